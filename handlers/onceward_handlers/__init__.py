@@ -1,0 +1,1 @@
+"""Ready-made handlers. Each is off until it is configured."""

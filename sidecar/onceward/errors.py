@@ -1,0 +1,34 @@
+"""Errors that Onceward reports to people. Each message names the cause and the remedy."""
+
+
+class OncewardError(Exception):
+    """The root of Onceward's errors. The command line prints these without a traceback."""
+
+
+class SetupError(OncewardError):
+    """A setting, plugin or server makes it unsafe or impossible to start."""
+
+
+class BadInput(OncewardError):
+    """An event or request that can never be processed as it stands.
+
+    `code` is one of a few stable words, fit for a metric label: `not_cloudevent`, `too_large`,
+    `too_deep`, `invalid_payload`, `unknown_type`, `missing_key`, `conflict`, `too_old`,
+    `unauthorized`, `not_found` and `refused`.
+    """
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+class Unavailable(OncewardError):
+    """A server gave no answer. What was asked of it may or may not have happened."""
+
+
+class StoreFull(Unavailable):
+    """The store has no room for new actions. Nothing of the refused change was written."""
+
+
+class StoreLost(Unavailable):
+    """The store lost acknowledged writes and is closed until it is recovered."""

@@ -1,0 +1,1 @@
+"""The running sidecar: admission, workers, the gate, the relay and their supervision."""

@@ -1,0 +1,271 @@
+"""What the runtime needs from a store: compare-and-set on opaque records, and little else.
+
+All times are Unix milliseconds on the store's clock. Every method raises `Unavailable` when the
+store gives no answer within its own bounded retries; those retries carry a token, so a call
+that ran twice has the effect and the answer of one.
+"""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from enum import IntEnum, StrEnum
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from onceward.core.stamp import Stamp
+
+TOMBSTONE_BYTES = 20
+"""The longest body that a tombstone may have."""
+
+
+def shard_of(action_id: str, shards: int) -> int:
+    """An id is 24 hex digits, and the first of them is its slot."""
+    return int(action_id[0], 16) % shards
+
+
+class Stored(Struct, frozen=True, gc=False):
+    id: str
+    stamp: Stamp
+    body: bytes
+    tombstone: bool = False
+    """A tombstone's stamp has version 1 and nothing else. It refuses every write."""
+
+
+class OutboxEvent(Struct, frozen=True, gc=False, array_like=True):
+    action_id: str
+    kind: Literal["receipt", "state", "history"]
+    value: bytes
+
+
+class Lease(IntEnum):
+    """What a write does to the lease."""
+
+    KEEP = 0
+    """A live lease stays, and the record stays due at its end. Without one, as DROP."""
+    TAKE = 1
+    """The fence advances, and the writer holds the lease for `Write.lease_ms`."""
+    DROP = 2
+    """The record is due at `Write.due_ms`. The fence advances if a lease was recorded."""
+
+
+class Retire(IntEnum):
+    """How a write removes a terminal record. It leaves the due list in both cases."""
+
+    NO = 0
+    TOMBSTONE = 1
+    DELETE = 2
+
+
+class Write(Struct, kw_only=True, gc=False):
+    """One change, applied whole or not at all."""
+
+    id: str
+    expect: Stamp
+    """Epoch, version and fence must be the stored ones. With version 0, the id must be free."""
+    body: bytes
+    lane: str
+    """Never changes for one id."""
+    due_ms: int | None
+    """When a worker may claim it; None for never."""
+    lease: Lease = Lease.KEEP
+    lease_ms: int = 0
+
+    needs_lease: bool = False
+    """Guard: the stored lease has not run out."""
+    not_after_ms: int = 0
+    """Guard, unless 0: the store's clock has not passed this."""
+    facts: tuple[tuple[str, int], ...] = ()
+    """Guard: each (name, version) is this shard's; a fact that was never set has version 0."""
+
+    terminal: int = 0
+    """0, or a code from 1 to 15. Constraint: once it is not 0, it never changes."""
+    release: int = 0
+    """The number of the release that is active afterwards, or 0."""
+    closes_release: int = 0
+    """Constraint: a stored active release must be `release` or this one."""
+    events: tuple[OutboxEvent, ...] = ()
+    """Constraint: an id has one receipt, ever."""
+
+    index_add: tuple[tuple[str, int], ...] = ()
+    """(index, score). Adding again changes the score."""
+    index_remove: tuple[str, ...] = ()
+    queue: str = ""
+    """A new record joins this queue's tail and gets a `turn`, above every earlier one and no
+    lower than the store's clock in microseconds; it is `waiting` unless it is the head. It leaves
+    on turning terminal, and is no longer `waiting`. A new head is then promoted: it stops
+    `waiting`, its version rises, and it is due at once unless it has a live lease."""
+    children: tuple["Write", ...] = ()
+    """New records of the same shard, written with this one. One that exists is left alone."""
+    retire: Retire = Retire.NO
+    intake: bool = False
+    """New work, which a store that is out of memory refuses with `Verdict.FULL`."""
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    STALE = "stale"
+    """`expect` is not the stored stamp."""
+    NO_LEASE = "no_lease"
+    LATE = "late"
+    """`not_after_ms` has passed."""
+    FACT_CHANGED = "fact_changed"
+    FULL = "full"
+    TERMINAL = "terminal"
+    SECOND_RECEIPT = "second_receipt"
+    SECOND_RELEASE = "second_release"
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    verdict: Verdict
+    stamp: Stamp
+    """After OK, the stamp that this write produced."""
+    current: Stored | None = None
+    """After any other verdict, what the store holds now; None if the id is free."""
+
+
+class Claimed(Struct, frozen=True, gc=False):
+    records: list[Stored]
+    next_due_ms: int | None
+    """When the earliest record that is left in the lanes asked for falls due."""
+
+
+class Fact(Struct, frozen=True, gc=False):
+    """A small named value that every shard has a copy of: a key rule, an incident, a pause."""
+
+    version: int = 0
+    value: bytes = b""
+
+
+class Position(Struct, frozen=True, gc=False, order=True):
+    """A place in an index, ordered by score and then by id."""
+
+    score: int
+    id: str
+
+
+class OutboxBatch(Struct, frozen=True, gc=False):
+    events: list[OutboxEvent]
+    cursor: str
+    """Opaque: names the end of this batch. A cursor from another store's life matches nothing."""
+
+
+class Depth(Struct, frozen=True, gc=False):
+    """How much work waits, over all shards."""
+
+    due: dict[str, int]
+    """By lane, the records that are due now."""
+    outbox: int
+    """Events not yet published."""
+    outbox_age_ms: int
+
+
+class Limit(Struct, frozen=True, gc=False):
+    """A fleet-wide limit. 0 switches a part off."""
+
+    name: str
+    interval_us: int = 0
+    """Permits are this far apart on average..."""
+    burst: int = 1
+    """...and at most this many may be granted at once."""
+    concurrency: int = 0
+    """Permits that may be held at the same time."""
+
+
+class Reading(Struct, frozen=True, gc=False):
+    """One look at the store's clock, taken between two `loop.time()` values of this process."""
+
+    store_ms: int
+    asked_at: float
+    answered_at: float
+
+
+Signal = Literal["due", "changed", "outbox", "facts"]
+"""What a listener can wait for, and the names that it is then given.
+
+due: lanes in which a write or promotion left an unleased record with a due time.
+changed: ids of actions that wrote a receipt or state event.
+outbox: shards, as decimal text, that have new events.
+facts: names of facts that were set.
+"""
+
+
+class Store(Protocol):
+    shards: int
+    """Recorded in the store, and known once it is open."""
+    reading: Reading
+    """Set by `open`, and refreshed by every `commit`, `claim`, `renew` and `ping`."""
+
+    async def open(self) -> None:
+        """Connect, and check the server and the stored format. Raises `SetupError`."""
+
+    async def close(self) -> None: ...
+
+    async def ping(self) -> None:
+        """Return only if every shard answers and is open."""
+
+    async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
+        """Apply writes to distinct ids in order, in one call and one durability wait.
+
+        What is returned is durable, and that includes the `current` record of a failed guard.
+        """
+
+    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
+        """Lease up to so many due records of each lane, earliest first.
+
+        Each one's fence and version advance, and it is next due when the lease ends. A lane with
+        a count of 0 only counts toward `next_due_ms`.
+        """
+
+    async def renew(
+        self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
+    ) -> list[bool]:
+        """Extend each (id, lane, stamp) whose epoch and fence stand and whose lease is live."""
+
+    async def load(self, ids: Sequence[str]) -> list[Stored | None]:
+        """Read records of any shards. What is returned is durable."""
+
+    async def scan(
+        self, index: str, *, after: Position | None = None, limit: int, reverse: bool = False
+    ) -> list[Position]:
+        """One page of an index, merged over all shards, starting just past `after`."""
+
+    async def count(self, indexes: Sequence[str]) -> list[int]: ...
+
+    async def depth(self, lanes: Sequence[str]) -> Depth: ...
+
+    async def facts(self, shard: int, names: Sequence[str]) -> list[Fact]:
+        """This shard's copies."""
+
+    async def list_facts(self, prefix: str) -> dict[str, Fact]:
+        """Shard 0's copies of the facts whose names start so."""
+
+    async def set_fact(self, name: str, expect_version: int, value: bytes) -> tuple[bool, Fact]:
+        """Compare-and-set on shard 0, and return whether it was set and the fact as it now is.
+
+        Either way, this returns only once every shard durably has that version or a later one.
+        """
+
+    async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
+        """Take or extend the lease on a duty that one sidecar does. 0 ms gives it up."""
+
+    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+        """The oldest unpublished events, all durable: about `limit`, and whole commits only."""
+
+    async def advance_outbox(self, shard: int, cursor: str) -> None:
+        """Drop the events up to a cursor. An old or foreign cursor changes nothing."""
+
+    async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
+        """Take a permit under all the limits and return 0, or take none and return the wait in ms.
+
+        The wait is a hint where a concurrency limit is the cause. A permit that is never
+        returned lapses after `hold_ms`.
+        """
+
+    async def return_permit(self, holder: str, limits: Sequence[Limit]) -> None: ...
+
+    def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
+        """Yield names as any process signals them, until the iterator is closed or cancelled.
+
+        An empty list means that signals may have been missed, so look at everything. It is yielded
+        first, once listening has begun, and again after each reconnection. This never raises
+        `Unavailable`.
+        """

@@ -1,0 +1,74 @@
+"""What moves between a transport and the runtime."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from onceward.store.protocol import OutboxEvent
+
+
+class Message(Struct, frozen=True, gc=False):
+    """One record as it arrived. From a file, `topic` is its name and `offset` the line."""
+
+    topic: str
+    partition: int
+    offset: int
+    value: bytes | None
+    headers: Sequence[tuple[str, bytes | None]] = ()
+    key: bytes | None = None
+    timestamp_ms: int | None = None
+
+
+class Event(Struct, frozen=True, gc=False):
+    """A decoded CloudEvent."""
+
+    id: str
+    source: str
+    type: str
+    data: Any
+    """The payload as exact JSON values; None for an event without data."""
+    time_ms: int | None = None
+    attributes: dict[str, str] = {}
+    """Every other attribute that is set, by lower-case name, in its canonical string form."""
+
+
+class DeadLetter(Struct, frozen=True, gc=False):
+    message: Message
+    code: str
+    reason: str
+    at_ms: int
+    id: str = ""
+    """Given by the place that keeps it."""
+    redriven: bool = False
+
+
+class DeadLetters(Protocol):
+    """Where bad input is kept."""
+
+    async def put(self, letters: Sequence[DeadLetter]) -> None:
+        """Return once all are durable, or raise `Unavailable`."""
+
+    async def page(
+        self, *, after: str | None = None, limit: int, redriven: bool = False
+    ) -> list[DeadLetter]:
+        """Oldest first, past the id `after`. Redriven letters are left out unless asked for."""
+
+    async def get(self, letter_id: str) -> DeadLetter | None: ...
+
+    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None: ...
+
+
+class Publisher(Protocol):
+    """Where one shard's outbox goes."""
+
+    async def open(self) -> str | None:
+        """Fence every earlier publisher of this shard, and return the last cursor published."""
+
+    async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
+        """Publish the events and the cursor together or not at all.
+
+        After `Unavailable`, close and open it again to learn which.
+        """
+
+    async def close(self) -> None: ...
