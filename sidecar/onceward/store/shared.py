@@ -1,0 +1,50 @@
+"""The little that both stores do alike."""
+
+import asyncio
+from collections.abc import Iterable
+
+from onceward.core.stamp import Stamp
+from onceward.store.protocol import TOMBSTONE_BYTES, Retire, Write
+
+FORMAT = 1
+"""The version of the stored layout."""
+FREE = Stamp()
+BURIED = Stamp(version=1)
+PERMIT_HINT_MS = 50
+"""The longest wait suggested under a concurrency limit: a permit may come back at any moment."""
+MAX_UNREAD_NAMES = 10_000
+"""A listener that is further behind is told to look at everything instead."""
+
+
+def check_retirement(write: Write) -> None:
+    if write.retire is Retire.TOMBSTONE and len(write.body) > TOMBSTONE_BYTES:
+        raise ValueError(f"the tombstone of {write.id} is longer than {TOMBSTONE_BYTES} bytes")
+
+
+class Mailbox:
+    """One listener's unread signals. Its first message is the empty list."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+        self._missed = True
+        self._ready = asyncio.Event()
+        self._ready.set()
+
+    def tell(self, names: Iterable[str]) -> None:
+        self._names.update(dict.fromkeys(names))
+        if len(self._names) > MAX_UNREAD_NAMES:
+            self.tell_missed()
+        self._ready.set()
+
+    def tell_missed(self) -> None:
+        self._names.clear()
+        self._missed = True
+        self._ready.set()
+
+    async def take(self) -> list[str]:
+        await self._ready.wait()
+        self._ready.clear()
+        names = [] if self._missed else list(self._names)
+        self._names.clear()
+        self._missed = False
+        return names

@@ -1,0 +1,174 @@
+"""One commit's guards and writes, inside a transaction that the caller holds."""
+
+import sqlite3
+
+from msgspec import Struct, msgpack
+
+from onceward.core.stamp import Stamp
+from onceward.store.protocol import Lease, OutboxEvent, Outcome, Retire, Stored, Verdict, Write
+from onceward.store.shared import BURIED, FREE, check_retirement
+
+COLUMNS = (
+    "id, version, fence, lease_until_ms, turn, waiting, terminal, receipt, active_release, "
+    "tombstone, lane, queue, due_ms, body"
+)
+_SELECT = f"SELECT {COLUMNS} FROM records WHERE id = ?"
+_REPLACE = "REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+class Row(Struct, gc=False):
+    id: str
+    version: int = 0
+    fence: int = 0
+    lease_until_ms: int = 0
+    turn: int = 0
+    waiting: int = 0
+    terminal: int = 0
+    receipt: int = 0
+    active_release: int = 0
+    tombstone: int = 0
+    lane: str = ""
+    queue: str | None = None
+    due_ms: int | None = None
+    body: bytes = b""
+
+    def stamp(self) -> Stamp:
+        return Stamp(
+            0, self.version, self.fence, self.lease_until_ms, self.turn, bool(self.waiting)
+        )
+
+    def stored(self) -> Stored | None:
+        if not self.version:
+            return None
+        return Stored(self.id, self.stamp(), self.body, bool(self.tombstone))
+
+
+def read_row(db: sqlite3.Connection, action_id: str) -> Row:
+    """A free id reads as a row of version 0."""
+    found = db.execute(_SELECT, (action_id,)).fetchone()
+    return Row(*found) if found else Row(action_id)
+
+
+class Commit:
+    def __init__(self, db: sqlite3.Connection, now_ms: int) -> None:
+        self._db = db
+        self._now_ms = now_ms
+        self.events: list[OutboxEvent] = []
+        self.due_lanes: list[str] = []
+
+    def apply(self, write: Write) -> Outcome:
+        row = read_row(self._db, write.id)
+        verdict = self._judge(write, row)
+        if verdict is not Verdict.OK:
+            return Outcome(verdict, row.stamp(), row.stored())
+        return Outcome(verdict, self._write(write, row))
+
+    def finish(self) -> None:
+        if self.events:
+            self._db.execute(
+                "INSERT INTO outbox (at_ms, size, events) VALUES (?, ?, ?)",
+                (self._now_ms, len(self.events), msgpack.encode(self.events)),
+            )
+
+    def _judge(self, write: Write, row: Row) -> Verdict:
+        expect = write.expect
+        if expect.version != row.version or (
+            row.version and (expect.epoch or expect.fence != row.fence)
+        ):
+            return Verdict.STALE
+        if row.tombstone:
+            return Verdict.TERMINAL
+        if write.needs_lease and row.lease_until_ms <= self._now_ms:
+            return Verdict.NO_LEASE
+        if write.not_after_ms and self._now_ms > write.not_after_ms:
+            return Verdict.LATE
+        for name, version in write.facts:
+            found = self._db.execute("SELECT version FROM facts WHERE name = ?", (name,)).fetchone()
+            if (found[0] if found else 0) != version:
+                return Verdict.FACT_CHANGED
+        if row.terminal not in (0, write.terminal) or (write.retire and not write.terminal):
+            return Verdict.TERMINAL
+        if row.receipt + _receipts(write) > 1:
+            return Verdict.SECOND_RECEIPT
+        if row.active_release not in (0, write.release, write.closes_release):
+            return Verdict.SECOND_RELEASE
+        return Verdict.OK
+
+    def _write(self, write: Write, row: Row) -> Stamp:
+        db = self._db
+        if not row.version and write.queue:
+            self._join(write.queue, row)
+        left = row.queue if write.terminal else None
+        if left:
+            row.queue, row.waiting = None, 0
+        stamp = self._retire(write) if write.retire else self._replace(write, row)
+        if left:
+            self._promote(left)
+        for name in write.index_remove:
+            db.execute("DELETE FROM entries WHERE name = ? AND id = ?", (name, write.id))
+        for name, score in write.index_add:
+            db.execute("REPLACE INTO entries VALUES (?, ?, ?)", (name, write.id, score))
+        self.events += write.events
+        for child in write.children:
+            child_row = read_row(db, child.id)
+            if not child_row.version:
+                self._write(child, child_row)
+        return stamp
+
+    def _replace(self, write: Write, row: Row) -> Stamp:
+        row.version += 1
+        if write.lease is Lease.TAKE:
+            row.fence += 1
+            row.due_ms = row.lease_until_ms = self._now_ms + write.lease_ms
+        elif write.lease is Lease.KEEP and row.lease_until_ms > self._now_ms:
+            row.due_ms = row.lease_until_ms
+        else:
+            if row.lease_until_ms:
+                row.fence += 1
+            row.lease_until_ms, row.due_ms = 0, write.due_ms
+            if write.due_ms is not None:
+                self.due_lanes.append(write.lane)
+        self._db.execute(
+            _REPLACE,
+            (
+                *(row.id, row.version, row.fence, row.lease_until_ms, row.turn, row.waiting),
+                *(write.terminal, row.receipt + _receipts(write), write.release, 0),
+                *(write.lane, row.queue, row.due_ms, write.body),
+            ),
+        )
+        return row.stamp()
+
+    def _retire(self, write: Write) -> Stamp:
+        check_retirement(write)
+        if write.retire is Retire.DELETE:
+            self._db.execute("DELETE FROM records WHERE id = ?", (write.id,))
+            return FREE
+        self._db.execute(
+            _REPLACE, (write.id, 1, 0, 0, 0, 0, 0, 0, 0, 1, "", None, None, write.body)
+        )
+        return BURIED
+
+    def _join(self, queue: str, row: Row) -> None:
+        db = self._db
+        db.execute("UPDATE meta SET last_turn = max(last_turn + 1, ?)", (self._now_ms * 1000,))
+        (row.turn,) = db.execute("SELECT last_turn FROM meta").fetchone()
+        row.queue = queue
+        row.waiting = bool(db.execute("SELECT 1 FROM records WHERE queue = ?", (queue,)).fetchone())
+
+    def _promote(self, queue: str) -> None:
+        found = self._db.execute(
+            f"SELECT {COLUMNS} FROM records WHERE queue = ? ORDER BY turn LIMIT 1", (queue,)
+        ).fetchone()
+        if found is None or not (head := Row(*found)).waiting:
+            return
+        if head.lease_until_ms <= self._now_ms:
+            head.due_ms = self._now_ms
+            self.due_lanes.append(head.lane)
+        self._db.execute(
+            "UPDATE records SET waiting = 0, version = version + 1, due_ms = ? WHERE id = ?",
+            (head.due_ms, head.id),
+        )
+
+
+def _receipts(write: Write) -> int:
+    return sum(event.kind == "receipt" for event in write.events) if write.events else 0

@@ -1,0 +1,102 @@
+"""The tables, and opening a file that has them."""
+
+import secrets
+import sqlite3
+import time
+from pathlib import Path
+
+from onceward.errors import SetupError
+from onceward.store.shared import FORMAT
+
+APPLICATION_ID = int.from_bytes(b"Once")
+LOCK_WAIT_S = 5.0
+
+_TABLES = (
+    "CREATE TABLE meta (identity TEXT, last_turn INT)",
+    """CREATE TABLE records (
+        id TEXT PRIMARY KEY, version INT, fence INT, lease_until_ms INT, turn INT, waiting INT,
+        terminal INT, receipt INT, active_release INT, tombstone INT,
+        lane TEXT, queue TEXT, due_ms INT, body BLOB)""",
+    "CREATE INDEX due ON records (lane, due_ms, id) WHERE due_ms IS NOT NULL",
+    "CREATE INDEX queues ON records (queue, turn) WHERE queue IS NOT NULL",
+    "CREATE TABLE entries (name TEXT, id TEXT, score INT, PRIMARY KEY (name, id)) WITHOUT ROWID",
+    "CREATE INDEX ranks ON entries (name, score, id)",
+    "CREATE TABLE outbox (seq INTEGER PRIMARY KEY AUTOINCREMENT, at_ms INT, size INT, events BLOB)",
+    "CREATE TABLE facts (name TEXT PRIMARY KEY, version INT, value BLOB) WITHOUT ROWID",
+    "CREATE TABLE duties (name TEXT PRIMARY KEY, holder TEXT, until_ms INT) WITHOUT ROWID",
+    "CREATE TABLE rates (name TEXT PRIMARY KEY, next_us INT) WITHOUT ROWID",
+    """CREATE TABLE permits (
+        name TEXT, holder TEXT, until_ms INT, PRIMARY KEY (name, holder)) WITHOUT ROWID""",
+)
+
+
+def open_memory(identity: str) -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    _create(db, identity)
+    return db
+
+
+def open_file(path: Path) -> sqlite3.Connection:
+    db = None
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(mode=0o600)  # Payloads are private, and SQLite's side files copy the mode.
+        db = sqlite3.connect(path, isolation_level=None, timeout=LOCK_WAIT_S)
+        _prepare(db, path)
+    except (OSError, sqlite3.Error, SetupError) as error:
+        if db is not None:
+            db.close()
+        if isinstance(error, SetupError):
+            raise
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            raise _foreign(path) from None
+        raise SetupError(
+            f"Cannot open the store {path}: {error}. "
+            "Give --data-dir a folder on a local disk that this user may write to."
+        ) from None
+    return db
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
+    db.execute("BEGIN IMMEDIATE")
+    (application,) = db.execute("PRAGMA application_id").fetchone()
+    (found,) = db.execute("PRAGMA user_version").fetchone()
+    if not application and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        _create(db, secrets.token_hex(8))
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {FORMAT}")
+    elif application != APPLICATION_ID:
+        raise _foreign(path)
+    elif found != FORMAT:
+        raise SetupError(
+            f"The store {path} has format {found}, and this Onceward reads format {FORMAT}. "
+            "Upgrade Onceward."
+        )
+    db.execute("COMMIT")
+    _switch_to_wal(db)
+
+
+def _switch_to_wal(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for this one lock by itself, and two processes may start together."""
+    for tries_left in reversed(range(100)):
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not tries_left:
+                raise
+            time.sleep(LOCK_WAIT_S / 100)
+        else:
+            return
+
+
+def _create(db: sqlite3.Connection, identity: str) -> None:
+    for table in _TABLES:
+        db.execute(table)
+    db.execute("INSERT INTO meta VALUES (?, 0)", (identity,))
+
+
+def _foreign(path: Path) -> SetupError:
+    return SetupError(f"{path} is not an Onceward store. Move it, or choose another --data-dir.")

@@ -1,0 +1,284 @@
+"""The store protocol on SQLite.
+
+Every call runs to its end on the event loop, with no threads, and takes the time only from `wall`
+and the loop. So a store in memory is deterministic under a virtual clock.
+"""
+
+import asyncio
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import msgpack
+
+from onceward.core.stamp import Stamp
+from onceward.errors import StoreFull, Unavailable
+from onceward.store.protocol import (
+    Claimed,
+    Depth,
+    Fact,
+    Limit,
+    OutboxBatch,
+    OutboxEvent,
+    Outcome,
+    Position,
+    Reading,
+    Signal,
+    Stored,
+    Write,
+)
+from onceward.store.shared import Mailbox
+from onceward.store.sqlite import permits, schema
+from onceward.store.sqlite.commit import COLUMNS, Commit, Row, read_row
+
+POLL_S = 0.2
+"""How often listeners look for other processes' commits."""
+
+_decode_events = msgpack.Decoder(list[OutboxEvent]).decode
+
+
+class SqliteStore:
+    """A store of one shard in the file `path`, which processes may share, or in memory."""
+
+    def __init__(self, path: Path | None, *, wall: Callable[[], float] = time.time) -> None:
+        self.shards = 1
+        self.reading = Reading(0, 0.0, 0.0)
+        self._path = path
+        self._wall = wall
+        self._db: sqlite3.Connection | None = None
+        self._identity = ""
+        self._mailboxes: defaultdict[Signal, list[Mailbox]] = defaultdict(list)
+        self._data_version = 0
+        self._poll: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        if self._db is None:
+            path = self._path
+            self._db = schema.open_file(path) if path else schema.open_memory(repr(self._wall()))
+        with self._transaction() as db:
+            (self._identity,) = db.execute("SELECT identity FROM meta").fetchone()
+        self._read_clock()
+
+    async def close(self) -> None:
+        if self._poll is not None:
+            self._poll.cancel()
+            self._poll = None
+        if self._db is not None:
+            self._db.close()
+            self._db = None
+
+    async def ping(self) -> None:
+        with self._transaction() as db:
+            db.execute("SELECT 1 FROM meta").fetchone()
+        self._read_clock()
+
+    async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
+        with self._transaction(write=True) as db:
+            commit = Commit(db, self._read_clock())
+            outcomes = [commit.apply(write) for write in writes]
+            commit.finish()
+        self._signal("due", commit.due_lanes)
+        if commit.events:
+            self._signal("changed", [e.action_id for e in commit.events if e.kind != "history"])
+            self._signal("outbox", ["0"])
+        return outcomes
+
+    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
+        records = []
+        next_due = []
+        with self._transaction(write=True) as db:
+            now_ms = self._read_clock()
+            until_ms = now_ms + lease_ms
+            for lane, count in lanes.items():
+                for found in db.execute(
+                    f"SELECT {COLUMNS} FROM records WHERE lane = ? AND due_ms <= ? "
+                    "ORDER BY due_ms, id LIMIT ?",
+                    (lane, now_ms, max(count, 0)),
+                ).fetchall():
+                    row = Row(*found)
+                    row.version += 1
+                    row.fence += 1
+                    row.lease_until_ms = until_ms
+                    db.execute(
+                        "UPDATE records SET version = ?, fence = ?, lease_until_ms = ?, due_ms = ? "
+                        "WHERE id = ?",
+                        (row.version, row.fence, until_ms, until_ms, row.id),
+                    )
+                    records.append(Stored(row.id, row.stamp(), row.body))
+                (due_ms,) = db.execute(
+                    "SELECT min(due_ms) FROM records WHERE lane = ? AND due_ms IS NOT NULL", (lane,)
+                ).fetchone()
+                if due_ms is not None:
+                    next_due.append(due_ms)
+        return Claimed(records, min(next_due, default=None))
+
+    async def renew(
+        self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
+    ) -> list[bool]:
+        with self._transaction(write=True) as db:
+            now_ms = self._read_clock()
+            return [
+                not stamp.epoch
+                and db.execute(
+                    "UPDATE records SET lease_until_ms = max(lease_until_ms, :until), "
+                    "due_ms = max(lease_until_ms, :until) "
+                    "WHERE id = :id AND fence = :fence AND lease_until_ms > :now",
+                    {"until": now_ms + lease_ms, "id": id_, "fence": stamp.fence, "now": now_ms},
+                ).rowcount
+                == 1
+                for id_, _, stamp in leases
+            ]
+
+    async def load(self, ids: Sequence[str]) -> list[Stored | None]:
+        with self._transaction() as db:
+            return [read_row(db, action_id).stored() for action_id in ids]
+
+    async def scan(
+        self, index: str, *, after: Position | None = None, limit: int, reverse: bool = False
+    ) -> list[Position]:
+        past, order = ("<", "DESC") if reverse else (">", "ASC")
+        start = f"AND (score, id) {past} (?, ?)" if after else ""
+        with self._transaction() as db:
+            rows = db.execute(
+                f"SELECT score, id FROM entries WHERE name = ? {start} "
+                f"ORDER BY score {order}, id {order} LIMIT ?",
+                (index, *((after.score, after.id) if after else ()), max(limit, 0)),
+            )
+            return [Position(*row) for row in rows]
+
+    async def count(self, indexes: Sequence[str]) -> list[int]:
+        with self._transaction() as db:
+            query = "SELECT count(*) FROM entries WHERE name = ?"
+            return [db.execute(query, (index,)).fetchone()[0] for index in indexes]
+
+    async def depth(self, lanes: Sequence[str]) -> Depth:
+        now_ms = int(self._wall() * 1000)
+        with self._transaction() as db:
+            query = "SELECT count(*) FROM records WHERE lane = ? AND due_ms <= ?"
+            due = {lane: db.execute(query, (lane, now_ms)).fetchone()[0] for lane in lanes}
+            size, oldest_ms = db.execute("SELECT sum(size), min(at_ms) FROM outbox").fetchone()
+        return Depth(due, size, max(now_ms - oldest_ms, 0)) if size else Depth(due, 0, 0)
+
+    async def facts(self, shard: int, names: Sequence[str]) -> list[Fact]:
+        with self._transaction() as db:
+            return [_read_fact(db, name) for name in names]
+
+    async def list_facts(self, prefix: str) -> dict[str, Fact]:
+        with self._transaction() as db:
+            rows = db.execute(
+                "SELECT name, version, value FROM facts WHERE name >= ? ORDER BY name", (prefix,)
+            )
+            return {name: Fact(*fact) for name, *fact in rows if name.startswith(prefix)}
+
+    async def set_fact(self, name: str, expect_version: int, value: bytes) -> tuple[bool, Fact]:
+        with self._transaction(write=True) as db:
+            fact = _read_fact(db, name)
+            if fact.version != expect_version:
+                return False, fact
+            db.execute("REPLACE INTO facts VALUES (?, ?, ?)", (name, expect_version + 1, value))
+        self._signal("facts", [name])
+        return True, Fact(expect_version + 1, value)
+
+    async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
+        with self._transaction(write=True) as db:
+            now_ms = int(self._wall() * 1000)
+            if db.execute(
+                "SELECT 1 FROM duties WHERE name = ? AND holder != ? AND until_ms > ?",
+                (duty, holder, now_ms),
+            ).fetchone():
+                return False
+            until_ms = now_ms + lease_ms if lease_ms else 0
+            db.execute("REPLACE INTO duties VALUES (?, ?, ?)", (duty, holder, until_ms))
+        return lease_ms > 0
+
+    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+        events: list[OutboxEvent] = []
+        last = 0
+        with self._transaction() as db:
+            rows = db.execute("SELECT seq, events FROM outbox ORDER BY seq")
+            while len(events) < limit and (row := rows.fetchone()):
+                last = row[0]
+                events += _decode_events(row[1])
+            rows.close()
+        return OutboxBatch(events, f"{self._identity}/{last}")
+
+    async def advance_outbox(self, shard: int, cursor: str) -> None:
+        identity, _, last = cursor.partition("/")
+        if identity == self._identity and last.isdecimal():
+            with self._transaction(write=True) as db:
+                db.execute("DELETE FROM outbox WHERE seq <= ?", (int(last),))
+
+    async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
+        with self._transaction(write=True) as db:
+            return permits.take_permit(db, holder, limits, hold_ms, int(self._wall() * 1e6))
+
+    async def return_permit(self, holder: str, limits: Sequence[Limit]) -> None:
+        with self._transaction(write=True) as db:
+            db.executemany(
+                "DELETE FROM permits WHERE name = ? AND holder = ?",
+                [(limit.name, holder) for limit in limits],
+            )
+
+    async def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
+        if self._path and self._poll is None:
+            self._watch_file()
+        mailbox = Mailbox()
+        self._mailboxes[signal].append(mailbox)
+        try:
+            while True:
+                yield await mailbox.take()
+        finally:
+            self._mailboxes[signal].remove(mailbox)
+
+    def _signal(self, signal: Signal, names: list[str]) -> None:
+        if names:
+            for mailbox in self._mailboxes[signal]:
+                mailbox.tell(names)
+
+    def _watch_file(self) -> None:
+        """SQLite says only that another connection committed, so listeners look at everything."""
+        with suppress(Unavailable), self._transaction() as db:
+            (version,) = db.execute("PRAGMA data_version").fetchone()
+            if version != self._data_version:
+                self._data_version = version
+                for mailboxes in self._mailboxes.values():
+                    for mailbox in mailboxes:
+                        mailbox.tell_missed()
+        self._poll = asyncio.get_running_loop().call_later(POLL_S, self._watch_file)
+
+    def _read_clock(self) -> int:
+        at = asyncio.get_running_loop().time()
+        now_ms = int(self._wall() * 1000)
+        self.reading = Reading(now_ms, at, at)
+        return now_ms
+
+    @contextmanager
+    def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        db = self._db
+        if db is None:
+            raise Unavailable("The store is not open.")
+        try:
+            try:
+                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield db
+                db.execute("COMMIT")
+            finally:
+                if db.in_transaction:
+                    db.execute("ROLLBACK")
+        except sqlite3.DatabaseError as error:
+            if isinstance(error, sqlite3.ProgrammingError):
+                raise
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise StoreFull(f"The disk of {self._path} is full. Free some space.") from None
+            raise Unavailable(
+                f"The store {self._path} failed: {error}. "
+                "Check its disk, and that no other program keeps it locked."
+            ) from None
+
+
+def _read_fact(db: sqlite3.Connection, name: str) -> Fact:
+    found = db.execute("SELECT version, value FROM facts WHERE name = ?", (name,)).fetchone()
+    return Fact(*found) if found else Fact()
