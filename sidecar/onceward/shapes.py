@@ -1,0 +1,270 @@
+"""Between a handler's own types and the exact JSON that is stored."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from pydantic import Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+
+from onceward.core import jsonvalue
+from onceward.errors import BadInput
+
+T = TypeVar("T")
+
+_MAX_PROBLEMS = 5
+_DECIMAL_MARK = "E0"
+"""Ends a Decimal in an untyped place, which would else come back as a float. Still a number."""
+_NOT_SCHEMAS = frozenset({"metadata", "default", "expected", "config", "custom_error_context"})
+_WRAPPERS = frozenset({"definitions", "nullable", "default", "model", "dataclass"})
+_EXACT_IN_PYDANTIC = _WRAPPERS | {
+    *("definition-ref", "model-fields", "model-field", "dataclass-args", "dataclass-field"),
+    *("typed-dict", "typed-dict-field", "list", "tuple", "union", "tagged-union"),
+    *("str", "int", "bool", "none", "literal", "uuid", "date", "time", "datetime"),
+}
+_QUOTES_INPUT = {
+    "union_tag_invalid": "the tag is none of {expected_tags}",
+    "uuid_parsing": "not a UUID",
+    "bytes_invalid_encoding": "not valid {encoding}",
+    "zoneinfo_str": "not a time zone",
+    "byte_size_unit": "not a unit of size",
+    "import_error": "not importable",
+}
+
+
+class Shape(Generic[T]):
+    """Reads and writes the values of one annotation: a payload, a request or a result."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self._adapter: TypeAdapter[T] = TypeAdapter(annotation)
+        self._adapter.rebuild()  # An undefined name fails here, not at the first event.
+        nodes = list(_nodes(self._adapter.core_schema))
+        configs = [node.get("config", {}) for node in nodes]
+        self._kinds = {node["type"] for node in nodes}
+        self._strict = any(part.get("strict") for part in nodes + configs)
+        self._untyped = any(map(_is_untyped, nodes))
+        self._plain = self._kinds <= _EXACT_IN_PYDANTIC and not self._untyped
+        # Where a field is read and written under different aliases, only its name can round-trip.
+        self._by_alias = all(
+            node.get("validation_alias") == node.get("serialization_alias")
+            for node in nodes
+            if node["type"] != "computed-field"
+        )
+        self._by_name = None if self._by_alias else True
+        self._decode = msgspec.json.Decoder(float_hook=self._number).decode
+        self._probe = msgspec.json.Decoder(float_hook=self._probe_number).decode
+
+    def load(self, raw: bytes) -> T:
+        """Validate JSON that `jsonvalue.dumps` or `dump` wrote, or raise `BadInput`."""
+        try:
+            try:
+                self._probe(raw)
+            except _NeedsDecimals:
+                return self._load_exactly(raw)
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                return self.load(jsonvalue.dumps(jsonvalue.loads(raw)))  # Names the cause.
+            return self._adapter.validate_json(raw, by_name=self._by_name)
+        except ValidationError as error:
+            raise BadInput("invalid_payload", _explain(error)) from None
+        except ArithmeticError:
+            raise BadInput("invalid_payload", "a number is out of its field's range") from None
+
+    def dump(self, value: T) -> bytes:
+        """Write JSON that `load` reads back as an equal value, or raise `ValueError`."""
+        options: dict[str, Any] = {
+            "by_alias": self._by_alias,
+            "round_trip": True,
+            "warnings": "error",
+        }
+        write = self._adapter.serializer
+        try:
+            written = write.to_python(value, mode="json", **options)
+            if not self._plain:
+                # Pydantic's JSON has null for NaN, strings for Decimals, and sets in any order.
+                written = self._mend(written, _as_python(write, value, options))
+            raw = jsonvalue.dumps(written)
+            if raw.count(b"{") + raw.count(b"[") > jsonvalue.MAX_DEPTH:
+                jsonvalue.loads(raw)
+        except (ValueError, TypeError, BadInput, RecursionError) as error:
+            cause = re.sub(r"input_value=.*input_type=", "got ", str(error), flags=re.DOTALL)
+            raise ValueError(f"cannot be stored as JSON: {' '.join(cause.split())}") from None
+        return raw
+
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of what `load` accepts."""
+        return self._adapter.json_schema()
+
+    def json_name(self, field: str) -> str:
+        """The JSON key of a top-level field, given by name or alias. `KeyError` if it has none."""
+        fields = _fields(self._adapter.core_schema)
+        if fields is None:
+            return field
+        keys = {name: _json_key(name, node) for name, node in fields.items()}
+        key = field if field in keys.values() else keys[field]
+        if key is None:
+            raise KeyError(field)
+        return key
+
+    def _number(self, text: str) -> float | Decimal:
+        number = jsonvalue.read_number(text)
+        if isinstance(number, Decimal):
+            if "float" in self._kinds and math.isinf(number):
+                raise BadInput("invalid_payload", "a number is too large for a float")
+            return number
+        if (
+            text.endswith(_DECIMAL_MARK)
+            or ("decimal" in self._kinds and _pydantic_respells(number, text))
+            or ("int" in self._kinds and 2**53 < abs(number) <= 2**63 and number != Decimal(text))
+        ):
+            return Decimal(text)
+        return number
+
+    def _probe_number(self, text: str) -> None:
+        if isinstance(self._number(text), Decimal):
+            raise _NeedsDecimals
+
+    def _load_exactly(self, raw: bytes) -> T:
+        """Pydantic's JSON reader rounds to floats, so hand it Python values instead."""
+        jsonvalue.loads(raw)  # The probe stopped early and has not seen all of it.
+        if self._strict:
+            # Strict Python validation would refuse a date given as a string. So the JSON reader
+            # judges the types, and the lax pass below judges the values.
+            try:
+                self._adapter.validate_json(raw, by_name=self._by_name)
+            except ValidationError as error:
+                if any(problem["type"].endswith("_type") for problem in error.errors()):
+                    raise
+        return self._adapter.validate_python(self._decode(raw), strict=False, by_name=self._by_name)
+
+    def _mend(self, written: Any, original: Any) -> Any:
+        kind = type(original)
+        if kind is str or kind is int or original is None:
+            return written
+        if isinstance(original, dict) and type(written) is dict:
+            if len(written) == len(original):
+                pairs = zip(written.items(), original.values(), strict=True)
+                return {name: self._mend(item, was) for (name, item), was in pairs}
+            if len({str(name) for name in original}) < len(original):
+                raise ValueError("two keys of a dict are the same as strings")
+        elif isinstance(original, set | frozenset) and type(written) is list:
+            return self._mend_set(written, original)
+        elif isinstance(original, list | tuple | deque) and type(written) is list:
+            if len(written) == len(original):
+                return list(map(self._mend, written, original))
+        elif isinstance(original, float) and not math.isfinite(original):
+            raise ValueError("a number is NaN or infinite")
+        elif isinstance(original, Decimal) and written == str(original):
+            text = jsonvalue.dumps(original)
+            if self._untyped and isinstance(jsonvalue.loads(text), float):
+                return msgspec.Raw(f"{original:f}{_DECIMAL_MARK}")
+            return original
+        elif isinstance(original, Secret | SecretStr | SecretBytes) and written == str(original):
+            raise ValueError("a secret would be stored as stars; keep it in the effect's client")
+        return written
+
+    def _mend_set(self, written: list[Any], original: set[Any] | frozenset[Any]) -> list[Any]:
+        # The two dumps of a set need not be in one order, so members are paired by their JSON.
+        write = _ANY.serializer.to_python
+        plain = [write(item, mode="json") for item in original]
+        mended = list(map(self._mend, plain, original))
+        if sorted(map(_unordered, plain)) != sorted(map(_unordered, written)):
+            mended = written  # The type has a serializer of its own.
+        return sorted(mended, key=jsonvalue.canonical)
+
+
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+class _NeedsDecimals(Exception):
+    """The JSON holds a number that a float would change."""
+
+
+def _as_python(serializer: Any, value: Any, options: dict[str, Any]) -> Any:
+    try:
+        return serializer.to_python(value, **options)
+    except TypeError:
+        # Pydantic dumps a set of models to a set of dicts, and dicts cannot be in a set.
+        raise ValueError("a set holds models or dataclasses; use a list or a tuple") from None
+
+
+def _unordered(value: Any) -> list[int]:
+    return sorted(jsonvalue.dumps(value))
+
+
+def _pydantic_respells(number: float, text: str) -> bool:
+    return repr(number) != text or text.endswith(".0")
+
+
+def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
+    """Every part of a pydantic core schema."""
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            yield from _nodes(part)
+    elif isinstance(schema, dict):
+        is_node = isinstance(schema.get("type"), str)  # Else it maps field names to nodes.
+        if is_node:
+            yield schema
+        for name, part in schema.items():
+            if not (is_node and name in _NOT_SCHEMAS):
+                yield from _nodes(part)
+
+
+def _is_untyped(node: dict[str, Any]) -> bool:
+    extra = node.get("extra_behavior") or node.get("config", {}).get("extra_fields_behavior")
+    return node["type"] in ("any", "function-plain") or extra == "allow"
+
+
+def _fields(schema: Any) -> dict[str, Any] | None:
+    """The declared top-level fields, or None where the type takes any key."""
+    definitions = {node["ref"]: node for node in schema.get("definitions", ())}
+
+    def find(node: Any) -> dict[str, Any] | None:
+        kind = node["type"]
+        if kind == "definition-ref":
+            return find(definitions[node["schema_ref"]])
+        if kind in ("model-fields", "typed-dict"):
+            return dict(node["fields"])
+        if kind == "dataclass-args":
+            return {field["name"]: field for field in node["fields"]}
+        if kind in ("union", "tagged-union"):
+            choices = node["choices"].values() if kind == "tagged-union" else node["choices"]
+            found = [find(each[0] if isinstance(each, tuple) else each) for each in choices]
+            if None in found:
+                return None
+            return {name: field for each in found if each for name, field in each.items()}
+        if "schema" in node:
+            return find(node["schema"])
+        return None if kind in ("any", "dict", "function-plain", "lax-or-strict") else {}
+
+    return find(schema)
+
+
+def _json_key(name: str, field: dict[str, Any]) -> str | None:
+    """None for a field that is read from deeper in the payload."""
+    alias = field.get("validation_alias", name)
+    if isinstance(alias, str):
+        return alias
+    paths = alias if isinstance(alias[0], list) else [alias]
+    return next((path[0] for path in paths if len(path) == 1), None)
+
+
+def _explain(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors(include_url=False)[:_MAX_PROBLEMS]:
+        place = ".".join(str(part)[:40] for part in problem["loc"]) or "the payload"
+        message = problem["msg"]
+        if problem["type"] in _QUOTES_INPUT:
+            message = _QUOTES_INPUT[problem["type"]].format_map(problem.get("ctx", {}))
+        elif problem["type"] in ("value_error", "assertion_error"):
+            # A validator's own message often quotes what it refused.
+            given = re.escape(str(problem["input"])[:200])
+            message = re.sub(rf"(?<!\w){given}.*" if given else "$^", "...", message, flags=re.S)
+        message = re.sub(r"[\x00-\x1f]", " ", f"{place}: {message[:200]}")
+        problems.append(message)
+    if error.error_count() > _MAX_PROBLEMS:
+        problems.append(f"and {error.error_count() - _MAX_PROBLEMS} more")
+    return "; ".join(problems)
