@@ -1,16 +1,18 @@
 """Between a handler's own types and the exact JSON that is stored."""
 
+import copy
+import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from pydantic import Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
 from onceward.core import jsonvalue
+from onceward.coreschema import fields_of, is_untyped, json_key, nodes_of
 from onceward.errors import BadInput
 
 T = TypeVar("T")
@@ -18,9 +20,8 @@ T = TypeVar("T")
 _MAX_PROBLEMS = 5
 _DECIMAL_MARK = "E0"
 """Ends a Decimal in an untyped place, which would else come back as a float. Still a number."""
-_NOT_SCHEMAS = frozenset({"metadata", "default", "expected", "config", "custom_error_context"})
-_WRAPPERS = frozenset({"definitions", "nullable", "default", "model", "dataclass"})
-_EXACT_IN_PYDANTIC = _WRAPPERS | {
+_EXACT_IN_PYDANTIC = {
+    *("definitions", "nullable", "default", "model", "dataclass"),
     *("definition-ref", "model-fields", "model-field", "dataclass-args", "dataclass-field"),
     *("typed-dict", "typed-dict-field", "list", "tuple", "union", "tagged-union"),
     *("str", "int", "bool", "none", "literal", "uuid", "date", "time", "datetime"),
@@ -42,11 +43,11 @@ class Shape(Generic[T]):
         self.annotation = annotation
         self._adapter: TypeAdapter[T] = TypeAdapter(annotation)
         self._adapter.rebuild()  # An undefined name fails here, not at the first event.
-        nodes = list(_nodes(self._adapter.core_schema))
+        nodes = list(nodes_of(self._adapter.core_schema))
         configs = [node.get("config", {}) for node in nodes]
         self._kinds = {node["type"] for node in nodes}
         self._strict = any(part.get("strict") for part in nodes + configs)
-        self._untyped = any(map(_is_untyped, nodes))
+        self._untyped = any(map(is_untyped, nodes))
         self._plain = self._kinds <= _EXACT_IN_PYDANTIC and not self._untyped
         # Where a field is read and written under different aliases, only its name can round-trip.
         self._by_alias = all(
@@ -66,7 +67,8 @@ class Shape(Generic[T]):
             except _NeedsDecimals:
                 return self._load_exactly(raw)
             except (ValueError, msgspec.DecodeError, RecursionError):
-                return self.load(jsonvalue.dumps(jsonvalue.loads(raw)))  # Names the cause.
+                raw = jsonvalue.dumps(jsonvalue.loads(raw))  # Names the cause, or drops a BOM.
+                return self._load_exactly(raw)
             return self._adapter.validate_json(raw, by_name=self._by_name)
         except ValidationError as error:
             raise BadInput("invalid_payload", _explain(error)) from None
@@ -85,7 +87,13 @@ class Shape(Generic[T]):
             written = write.to_python(value, mode="json", **options)
             if not self._plain:
                 # Pydantic's JSON has null for NaN, strings for Decimals, and sets in any order.
-                written = self._mend(written, _as_python(write, value, options))
+                try:
+                    original = write.to_python(value, **options)
+                except TypeError:  # A set of models cannot become a set of dicts.
+                    listed, options["warnings"] = _sets_as_lists(value), False
+                    written = write.to_python(listed, mode="json", **options)
+                    original = write.to_python(listed, **options)
+                written = self._mend(written, original)
             raw = jsonvalue.dumps(written)
             if raw.count(b"{") + raw.count(b"[") > jsonvalue.MAX_DEPTH:
                 jsonvalue.loads(raw)
@@ -100,10 +108,10 @@ class Shape(Generic[T]):
 
     def json_name(self, field: str) -> str:
         """The JSON key of a top-level field, given by name or alias. `KeyError` if it has none."""
-        fields = _fields(self._adapter.core_schema)
+        fields = fields_of(self._adapter.core_schema)
         if fields is None:
             return field
-        keys = {name: _json_key(name, node) for name, node in fields.items()}
+        keys = {name: json_key(name, node) for name, node in fields.items()}
         key = field if field in keys.values() else keys[field]
         if key is None:
             raise KeyError(field)
@@ -117,11 +125,20 @@ class Shape(Generic[T]):
             return number
         if (
             text.endswith(_DECIMAL_MARK)
-            or ("decimal" in self._kinds and _pydantic_respells(number, text))
-            or ("int" in self._kinds and 2**53 < abs(number) <= 2**63 and number != Decimal(text))
+            or ("decimal" in self._kinds and self._has_scale(text))
+            or self._fools_int(number, text)
         ):
             return Decimal(text)
         return number
+
+    def _fools_int(self, number: float, text: str) -> bool:
+        """Whether an int field would take the float's binary value for the number written."""
+        return "int" in self._kinds and 2**53 < abs(number) <= 2**63 and number != Decimal(text)
+
+    def _has_scale(self, text: str) -> bool:
+        if self._untyped and text.endswith(".0"):
+            return False  # This is how a whole float is written, and it should come back a float.
+        return text[-1] == "0" and "e" not in text.lower()
 
     def _probe_number(self, text: str) -> None:
         if isinstance(self._number(text), Decimal):
@@ -155,8 +172,11 @@ class Shape(Generic[T]):
         elif isinstance(original, list | tuple | deque) and type(written) is list:
             if len(written) == len(original):
                 return list(map(self._mend, written, original))
-        elif isinstance(original, float) and not math.isfinite(original):
-            raise ValueError("a number is NaN or infinite")
+        elif isinstance(original, float):
+            if not math.isfinite(original):
+                raise ValueError("a number is NaN or infinite")
+            if self._untyped and written == original and self._fools_int(original, repr(original)):
+                return int(original)  # Its short spelling would come back as an unequal Decimal.
         elif isinstance(original, Decimal) and written == str(original):
             text = jsonvalue.dumps(original)
             if self._untyped and isinstance(jsonvalue.loads(text), float):
@@ -183,73 +203,27 @@ class _NeedsDecimals(Exception):
     """The JSON holds a number that a float would change."""
 
 
-def _as_python(serializer: Any, value: Any, options: dict[str, Any]) -> Any:
-    try:
-        return serializer.to_python(value, **options)
-    except TypeError:
-        # Pydantic dumps a set of models to a set of dicts, and dicts cannot be in a set.
-        raise ValueError("a set holds models or dataclasses; use a list or a tuple") from None
+def _sets_as_lists(value: Any) -> Any:
+    """A copy with a sorted list in place of each set."""
+    if isinstance(value, set | frozenset):
+        return sorted(
+            map(_sets_as_lists, value), key=lambda item: _ANY.dump_json(item, warnings=False)
+        )
+    if isinstance(value, dict):
+        return {name: _sets_as_lists(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_sets_as_lists, value))
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=_sets_as_lists(dict(value)))
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _sets_as_lists(getattr(value, field.name)))
+    return value
 
 
 def _unordered(value: Any) -> list[int]:
     return sorted(jsonvalue.dumps(value))
-
-
-def _pydantic_respells(number: float, text: str) -> bool:
-    return repr(number) != text or text.endswith(".0")
-
-
-def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
-    """Every part of a pydantic core schema."""
-    if isinstance(schema, list | tuple):
-        for part in schema:
-            yield from _nodes(part)
-    elif isinstance(schema, dict):
-        is_node = isinstance(schema.get("type"), str)  # Else it maps field names to nodes.
-        if is_node:
-            yield schema
-        for name, part in schema.items():
-            if not (is_node and name in _NOT_SCHEMAS):
-                yield from _nodes(part)
-
-
-def _is_untyped(node: dict[str, Any]) -> bool:
-    extra = node.get("extra_behavior") or node.get("config", {}).get("extra_fields_behavior")
-    return node["type"] in ("any", "function-plain") or extra == "allow"
-
-
-def _fields(schema: Any) -> dict[str, Any] | None:
-    """The declared top-level fields, or None where the type takes any key."""
-    definitions = {node["ref"]: node for node in schema.get("definitions", ())}
-
-    def find(node: Any) -> dict[str, Any] | None:
-        kind = node["type"]
-        if kind == "definition-ref":
-            return find(definitions[node["schema_ref"]])
-        if kind in ("model-fields", "typed-dict"):
-            return dict(node["fields"])
-        if kind == "dataclass-args":
-            return {field["name"]: field for field in node["fields"]}
-        if kind in ("union", "tagged-union"):
-            choices = node["choices"].values() if kind == "tagged-union" else node["choices"]
-            found = [find(each[0] if isinstance(each, tuple) else each) for each in choices]
-            if None in found:
-                return None
-            return {name: field for each in found if each for name, field in each.items()}
-        if "schema" in node:
-            return find(node["schema"])
-        return None if kind in ("any", "dict", "function-plain", "lax-or-strict") else {}
-
-    return find(schema)
-
-
-def _json_key(name: str, field: dict[str, Any]) -> str | None:
-    """None for a field that is read from deeper in the payload."""
-    alias = field.get("validation_alias", name)
-    if isinstance(alias, str):
-        return alias
-    paths = alias if isinstance(alias[0], list) else [alias]
-    return next((path[0] for path in paths if len(path) == 1), None)
 
 
 def _explain(error: ValidationError) -> str:

@@ -93,6 +93,7 @@ def test_a_strict_model_stays_strict_and_reads_dates(amount):
         (set[Decimal], {Decimal("0.1"), Decimal(LONG)}),
         (set[Line], {Line("a", Decimal("0.10")), Line("b", Decimal(LONG))}),
         (dict[int, datetime], {1: NOON}),
+        (tuple[int, Any], (1, 6.107365050832343e16)),
         (None, None),
         (list, []),
     ],

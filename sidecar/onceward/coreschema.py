@@ -1,0 +1,59 @@
+"""What a pydantic core schema says about a type."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_NOT_SCHEMAS = frozenset({"metadata", "default", "expected", "config", "custom_error_context"})
+
+
+def nodes_of(schema: Any) -> Iterator[dict[str, Any]]:
+    """Every part of a pydantic core schema."""
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            yield from nodes_of(part)
+    elif isinstance(schema, dict):
+        is_node = isinstance(schema.get("type"), str)  # Else it maps field names to nodes.
+        if is_node:
+            yield schema
+        for name, part in schema.items():
+            if not (is_node and name in _NOT_SCHEMAS):
+                yield from nodes_of(part)
+
+
+def is_untyped(node: dict[str, Any]) -> bool:
+    extra = node.get("extra_behavior") or node.get("config", {}).get("extra_fields_behavior")
+    return node["type"] in ("any", "function-plain") or extra == "allow"
+
+
+def fields_of(schema: Any) -> dict[str, Any] | None:
+    """The declared top-level fields, or None where the type takes any key."""
+    definitions = {node["ref"]: node for node in schema.get("definitions", ())}
+
+    def find(node: Any) -> dict[str, Any] | None:
+        kind = node["type"]
+        if kind == "definition-ref":
+            return find(definitions[node["schema_ref"]])
+        if kind in ("model-fields", "typed-dict"):
+            return dict(node["fields"])
+        if kind == "dataclass-args":
+            return {field["name"]: field for field in node["fields"]}
+        if kind in ("union", "tagged-union"):
+            choices = node["choices"].values() if kind == "tagged-union" else node["choices"]
+            found = [find(each[0] if isinstance(each, tuple) else each) for each in choices]
+            if None in found:
+                return None
+            return {name: field for each in found if each for name, field in each.items()}
+        if "schema" in node:
+            return find(node["schema"])
+        return None if kind in ("any", "dict", "function-plain", "lax-or-strict") else {}
+
+    return find(schema)
+
+
+def json_key(name: str, field: dict[str, Any]) -> str | None:
+    """None for a field that is read from deeper in the payload."""
+    alias = field.get("validation_alias", name)
+    if isinstance(alias, str):
+        return alias
+    paths = alias if isinstance(alias[0], list) else [alias]
+    return next((path[0] for path in paths if len(path) == 1), None)

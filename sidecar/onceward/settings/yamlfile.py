@@ -1,0 +1,183 @@
+"""YAML files as people save them, read by the rules of YAML 1.2: `no` and `12:30` are text."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from onceward.core.encoding import detect_encoding
+from onceward.errors import SetupError
+
+MAX_YAML_BYTES = 1024 * 1024
+
+_MAX_DEPTH = 64
+_MAX_EXPANDED = 2 * MAX_YAML_BYTES
+_CONSTANTS = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# A leading zero keeps digits as text: 0123 is an account or a mode, never 83 or 123.
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,99})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a file, empty if it holds only comments, or `SetupError` naming the line."""
+    return parse_yaml(read_limited(path), str(path))
+
+
+def read_limited(path: Path) -> bytes:
+    """The bytes of a YAML file that is within the size limit."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_YAML_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_YAML_BYTES:
+        raise SetupError(f"{path} is over the limit of 1 MiB; is it the right file?")
+    return data
+
+
+def parse_yaml(data: bytes, name: str) -> dict[str, Any]:
+    """As `read_yaml`. Errors never quote a value, since these files hold secrets."""
+    import yaml
+
+    text = _decode(data, name)
+    try:
+        return _Builder(yaml.parse(text, Loader=yaml.SafeLoader), name).document()
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        _fail(name, line, "there is a control character; remove it")
+    except yaml.MarkedYAMLError as error:
+        at = error.problem_mark
+        problem = re.split(r", but | ['\"]", error.problem or "")[0]
+        if at and text[at.index : at.index + 1] == "\t":
+            problem = "there is a tab; use spaces"
+        elif error.context_mark and error.context:
+            problem += f" {error.context} from line {error.context_mark.line + 1}"
+        _fail(name, at.line + 1 if at else 1, f"not valid YAML: {problem}")
+    except (ValueError, OverflowError):
+        raise SetupError(f"{name}: an escape names no character; use single quotes") from None
+
+
+def _decode(data: bytes, name: str) -> str:
+    encoding = detect_encoding(data[:4])
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding).removeprefix("\ufeff"))
+    except UnicodeDecodeError as error:
+        line = len(re.split(r"\r\n?|\n", data[: error.start].decode(encoding)))
+        _fail(name, line, f"there are bytes that are not {encoding.upper()}; save it as UTF-8")
+
+
+def _fail(name: str, line: int, problem: str) -> NoReturn:
+    raise SetupError(f"{name}, line {line}: {problem}") from None
+
+
+class _Anchored(NamedTuple):
+    value: Any
+    size: int
+    height: int
+
+
+class _Builder:
+    """Builds values from parser events, so that limits apply before anything expands."""
+
+    def __init__(self, events: Iterator[Any], name: str) -> None:
+        self._events = events
+        self._name = name
+        self._anchors: dict[str, _Anchored] = {}
+        self._size = 0
+        self._deepest = 0
+
+    def document(self) -> dict[str, Any]:
+        found: dict[str, Any] | None = None
+        for event in self._events:
+            if _kind(event) == "DocumentStart":
+                start = next(self._events)
+                value = self._value(start, 0)
+                if value is None:
+                    continue
+                if found is not None:
+                    self._fail(event, "a second document starts here; keep one")
+                if not isinstance(value, dict):
+                    self._fail(start, "the file must be a mapping, with lines like `name: value`")
+                found = value
+        return found or {}
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind = _kind(event)
+        if kind == "Alias":
+            anchored = self._anchors.get(event.anchor)
+            if anchored is None:
+                self._fail(
+                    event, "this alias has no anchor before it; quote text that starts with *"
+                )
+            self._grow(event, anchored.size, depth + anchored.height)
+            return anchored.value
+        if event.tag is not None and (kind, event.tag) != ("Scalar", "tag:yaml.org,2002:str"):
+            self._fail(event, "tags are not supported; quote text that starts with !")
+        size, deepest, self._deepest = self._size, self._deepest, depth
+        self._grow(event, 1 + len(getattr(event, "value", "")), depth)
+        value: Any
+        if kind == "Scalar":
+            if _SURROGATE.search(event.value):
+                self._fail(event, "an escape names no character; write the character itself")
+            value = event.value if event.style or event.tag else _plain(event.value)
+        elif kind == "SequenceStart":
+            value = [self._value(item, depth + 1) for item in self._until("SequenceEnd")]
+        else:
+            value = self._mapping(depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(value, self._size - size, self._deepest - depth)
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key in self._until("MappingEnd"):
+            if _kind(key) != "Scalar":
+                self._fail(key, "a key must be plain text; quote a value that starts with {{")
+            self._value(key, depth)
+            if key.value in lines:
+                self._fail(key, f"{key.value[:60]!r} is also on line {lines[key.value]}; keep one")
+            lines[key.value] = key.start_mark.line + 1
+            value = self._value(next(self._events), depth)
+            if key.value != "<<" or key.style:
+                own[key.value] = value
+                continue
+            for part in reversed(value) if isinstance(value, list) else [value]:
+                if not isinstance(part, dict):
+                    self._fail(key, "only mappings can be merged with <<")
+                merged |= part
+        return merged | own
+
+    def _until(self, end: str) -> Iterator[Any]:
+        while _kind(event := next(self._events)) != end:
+            yield event
+
+    def _grow(self, event: Any, size: int, depth: int) -> None:
+        self._size += size
+        self._deepest = max(self._deepest, depth)
+        if self._size > _MAX_EXPANDED:
+            self._fail(event, "aliases expand to over 2 MiB; use fewer")
+        if depth > _MAX_DEPTH:
+            self._fail(event, f"this is nested more than {_MAX_DEPTH} levels deep")
+
+    def _fail(self, event: Any, problem: str) -> NoReturn:
+        _fail(self._name, event.start_mark.line + 1, problem)
+
+
+def _kind(event: Any) -> str:
+    return type(event).__name__.removesuffix("Event")
+
+
+def _plain(text: str) -> Any:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _CONSTANTS.get(text, text)

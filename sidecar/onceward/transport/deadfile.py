@@ -1,0 +1,140 @@
+"""Dead letters in a JSON Lines file, for embedded mode."""
+
+import time
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.errors import BadInput, Unavailable
+from onceward.transport.linefile import LineFile, with_lock
+from onceward.transport.message import DeadLetter
+
+
+class _Kept(Struct, tag="letter"):
+    letter: DeadLetter
+
+
+class _Redriven(Struct, tag="redriven"):
+    id: str
+    by: str
+    why: str
+    at_ms: int
+
+
+class _Place(NamedTuple):
+    offset: int
+    at_ms: int
+    redriven: bool = False
+
+
+_decode = msgspec.json.Decoder(_Kept | _Redriven).decode
+
+
+class DeadFile:
+    """Implements `DeadLetters`. A letter's bytes are in base64; a redrive is a line of its own.
+
+    A message refused twice for one code is one letter. If it is refused again after its redrive,
+    that letter is listed again.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._places: dict[str, _Place] = {}
+        self._read_to = 0
+        self._last_line = (0, b"")
+
+    async def put(self, letters: Sequence[DeadLetter]) -> None:
+        def work(file: LineFile) -> None:
+            self._catch_up(file)
+            lines: dict[str, bytes] = {}
+            for letter in map(_identified, letters):
+                place = self._places.get(letter.id)
+                if place is None or (place.redriven and place.at_ms != letter.at_ms):
+                    lines.setdefault(letter.id, msgspec.json.encode(_Kept(letter)))
+            file.append(list(lines.values()))
+
+        if letters:
+            await with_lock(self._path, work)
+
+    async def page(
+        self, *, after: str | None = None, limit: int, redriven: bool = False
+    ) -> list[DeadLetter]:
+        def work(file: LineFile) -> list[DeadLetter]:
+            self._catch_up(file)
+            ids = iter(self._places)
+            if after is not None:
+                self._require(after)
+                ids = islice(dropwhile(after.__ne__, ids), 1, None)
+            wanted = (each for each in ids if redriven or not self._places[each].redriven)
+            return [self._letter(file, each) for each in islice(wanted, max(limit, 0))]
+
+        return await with_lock(self._path, work) if self._path.exists() else []
+
+    async def get(self, letter_id: str) -> DeadLetter | None:
+        def work(file: LineFile) -> DeadLetter | None:
+            self._catch_up(file)
+            return self._letter(file, letter_id) if letter_id in self._places else None
+
+        return await with_lock(self._path, work) if self._path.exists() else None
+
+    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None:
+        def work(file: LineFile) -> None:
+            self._catch_up(file)
+            self._require(letter_id)
+            mark = _Redriven(letter_id, _text(by), _text(why), time.time_ns() // 1_000_000)
+            file.append([msgspec.json.encode(mark)])
+
+        await with_lock(self._path, work)
+
+    def _catch_up(self, file: LineFile) -> None:
+        """Index what any process has added since the last call."""
+        if self._read_to and next(file.lines(self._last_line[0]), None) != self._last_line:
+            self._places, self._read_to = {}, 0  # Someone emptied or replaced the file.
+        for offset, line in file.lines(self._read_to):
+            self._last_line = (offset, line)
+            if not line.strip():
+                continue
+            try:
+                entry = _decode(line)
+            except (msgspec.DecodeError, ValueError):
+                self._read_to = 0
+                raise Unavailable(
+                    f"{self._path} is damaged in the line at byte {offset}; "
+                    "remove that line or move the file away"
+                ) from None
+            if isinstance(entry, _Kept):
+                self._places[entry.letter.id] = _Place(offset, entry.letter.at_ms)
+            elif entry.id in self._places:
+                self._places[entry.id] = self._places[entry.id]._replace(redriven=True)
+        self._read_to = file.size
+
+    def _letter(self, file: LineFile, letter_id: str) -> DeadLetter:
+        place = self._places[letter_id]
+        _, line = next(file.lines(place.offset))
+        return replace(msgspec.json.decode(line, type=_Kept).letter, redriven=place.redriven)
+
+    def _require(self, letter_id: str) -> None:
+        if letter_id not in self._places:
+            raise BadInput("not_found", f"no dead letter has the id {letter_id[:60]!r}")
+
+
+def _identified(letter: DeadLetter) -> DeadLetter:
+    message = replace(
+        letter.message,
+        topic=_text(letter.message.topic),
+        headers=tuple((_text(name), value) for name, value in letter.message.headers),
+    )
+    digest = sha256(msgspec.json.encode((replace(message, timestamp_ms=None), letter.code)))
+    letter_id = digest.hexdigest()[:16]
+    return replace(letter, message=message, reason=_text(letter.reason), id=letter_id)
+
+
+def _text(text: str) -> str:
+    """A file name or an argument may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

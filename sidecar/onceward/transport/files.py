@@ -1,0 +1,110 @@
+"""Events from a file: JSON Lines, a JSON array or pretty-printed objects."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from onceward.core import jsonvalue
+from onceward.errors import BadInput, SetupError
+from onceward.transport.cloudevents import STRUCTURED, complete
+from onceward.transport.entries import MAX_KEPT_CHARS, Entry, split_entries
+from onceward.transport.message import Message
+
+FILE_SOURCE = "/onceward/file"
+"""The `source` of short forms. It leaves out the file's name, so a renamed file repeats nothing."""
+
+_HEADERS = (("content-type", STRUCTURED.encode()),)
+_PACKED = ("\x1f\udc8b", "PK\x03\x04")  # How gzip and zip files start.
+
+
+class BadLine(Struct, frozen=True, gc=False):
+    """An entry that is no event, with its bytes as they are in the file."""
+
+    name: str
+    line: int
+    code: str
+    reason: str
+    raw: bytes
+
+    @property
+    def message(self) -> Message:
+        """The entry as a dead letter holds it."""
+        return Message(self.name, 0, self.line, self.raw)
+
+    def __str__(self) -> str:
+        return f"{self.name}, line {self.line}: {self.reason}"
+
+
+def read_events(path: Path | BinaryIO, name: str | None = None) -> Iterator[Message | BadLine]:
+    """Each entry in turn, as a structured-mode message whose offset is the line it starts on.
+
+    `name` is the messages' topic, by default the path. An unreadable file is a `SetupError`.
+    """
+    name = name or (str(path) if isinstance(path, Path) else "input")
+    try:
+        if isinstance(path, Path):
+            with path.open("rb") as stream:
+                yield from _read(stream, name)
+        else:
+            yield from _read(path, name)
+    except OSError as error:
+        raise SetupError(f"cannot read {name}: {error.strerror or error}") from None
+
+
+def _read(stream: BinaryIO, name: str) -> Iterator[Message | BadLine]:
+    broken: Entry | None = None
+    for index, entry in enumerate(split_entries(stream)):
+        if index == 0 and entry.text.startswith(_PACKED):
+            reason = "the file is a gzip or zip archive; unpack it first"
+            yield BadLine(name, entry.line, "not_cloudevent", reason, entry.original())
+            return
+        if broken and entry.indent <= broken.indent:
+            broken = None
+        try:
+            if broken:
+                # After a stray bracket, an object from inside a payload could pass for an event.
+                raise _not_event(f"this is inside the broken entry of line {broken.line}")
+            item: Message | BadLine = Message(name, 0, entry.line, _event(entry), _HEADERS)
+        except BadInput as error:
+            if not broken and ("\n" in entry.text or "\r" in entry.text):
+                broken = entry
+            item = BadLine(name, entry.line, error.code, str(error), entry.original())
+        yield item
+
+
+def _event(entry: Entry) -> bytes:
+    if entry.unclosed_array:
+        raise _not_event("the array that starts here is never closed; is the file cut short?")
+    if len(entry.text) >= MAX_KEPT_CHARS:
+        raise BadInput(
+            "too_large",
+            f"the entry has over {MAX_KEPT_CHARS} characters, of which only the start is kept; "
+            f"a payload may have {jsonvalue.MAX_BYTES} bytes",
+        )
+    if (line := entry.undecodable_line()) is not None:
+        raise _not_event(
+            f"line {line} has bytes that are not {entry.encoding.upper()}; save the file as UTF-8"
+        )
+    text = entry.text.replace("\r\n", "\n").replace("\r", "\n").encode()
+    try:
+        envelope = jsonvalue.loads(text, max_depth=jsonvalue.MAX_DEPTH + 1, keep_scale=True)
+    except BadInput as error:
+        if error.code == "too_deep":
+            raise
+        reason = re.sub(
+            r"(?<= at line )\d{1,9}", lambda at: str(int(at[0]) + entry.line - 1), str(error)
+        )
+        raise _not_event(reason) from None
+    names = {name.lower() for name in envelope} if isinstance(envelope, dict) else set()
+    if "type" not in names:
+        raise _not_event('an event is a JSON object such as {"type": "...", "data": {...}}')
+    if "specversion" not in names:
+        return jsonvalue.dumps(complete(envelope, FILE_SOURCE))
+    return jsonvalue.dumps(envelope) if b"\n" in text else text
+
+
+def _not_event(reason: str) -> BadInput:
+    return BadInput("not_cloudevent", reason)

@@ -1,0 +1,94 @@
+"""The outbox as a JSON Lines file, for embedded mode."""
+
+import os
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+
+from onceward.errors import Unavailable
+from onceward.store.protocol import OutboxEvent
+from onceward.transport.linefile import LineFile, with_lock
+
+
+class _Progress(msgspec.Struct):
+    publisher: str = ""
+    cursor: str | None = None
+    start: int = 0
+    """The store may offer the lines from this offset on again."""
+    end: int = 0
+    """The cursor covers the lines before this offset."""
+
+
+class FilePublisher:
+    """Implements `Publisher` for one shard. The file holds events only, each exactly once.
+
+    The cursor is kept beside it in `NAME.cursor`, which may lag after a crash. The store then
+    offers those events again, and they are recognised by their bytes (R11) among the newest lines.
+    So no whole line is ever taken back from someone who follows the file.
+
+    `on_event` gets each event once it is on disk. A crash can cost that call, but not the line.
+    """
+
+    def __init__(self, path: Path, on_event: Callable[[OutboxEvent], None] | None = None) -> None:
+        self._path = path
+        self._progress_path = path.with_name(path.name + ".cursor")
+        self._on_event = on_event
+        self._token: str | None = None
+
+    async def open(self) -> str | None:
+        token = os.urandom(8).hex()
+
+        def work(file: LineFile) -> str | None:
+            progress = self._load(file)
+            progress.publisher = token
+            self._save(progress)
+            return progress.cursor
+
+        cursor = await with_lock(self._path, work)
+        self._token = token
+        return cursor
+
+    async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
+        token = self._token
+        # In JSON a line break can only be white space.
+        lines = [event.value.replace(b"\n", b" ").replace(b"\r", b" ") for event in events]
+
+        def work(file: LineFile) -> list[OutboxEvent]:
+            progress = self._load(file)
+            if progress.publisher != token:
+                raise Unavailable(f"{self._path} is closed or has a newer publisher; open it again")
+            end = file.size
+            written = {sha256(line).digest(): at for at, line in file.lines(progress.start)}
+            offsets = [written.get(sha256(line).digest(), end) for line in lines]
+            file.append([line for line, at in zip(lines, offsets, strict=True) if at == end])
+            fresh = [event for event, at in zip(events, offsets, strict=True) if at >= progress.end]
+            if offsets:
+                progress.start = min(offsets)
+                progress.end = file.size if end in offsets else max(progress.end, max(offsets) + 1)
+            progress.cursor = cursor
+            self._save(progress)
+            return fresh
+
+        for event in await with_lock(self._path, work):
+            if self._on_event:
+                self._on_event(event)
+
+    async def close(self) -> None:
+        self._token = None
+
+    def _load(self, file: LineFile) -> _Progress:
+        try:
+            progress = msgspec.json.decode(self._progress_path.read_bytes(), type=_Progress)
+        except (FileNotFoundError, msgspec.DecodeError, ValueError):
+            return _Progress()
+        if progress.end > file.size:
+            progress.start = progress.end = 0  # Someone emptied or rotated the file.
+        return progress
+
+    def _save(self, progress: _Progress) -> None:
+        # No fsync: an old or lost cursor only means more lines to compare with.
+        draft = self._progress_path.with_name(self._progress_path.name + ".new")
+        draft.write_bytes(msgspec.json.encode(progress))
+        draft.replace(self._progress_path)
