@@ -1,0 +1,167 @@
+"""Connections to one server: credentials, TLS, and sending several commands at once."""
+
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from redis.asyncio.connection import Connection, SSLConnection
+from redis.exceptions import AuthenticationError, ResponseError
+
+from onceward.errors import SetupError
+from onceward.settings.redis import RedisSettings
+from onceward.store.redis.url import Address, parse_url
+
+Command = Sequence[bytes | str | int]
+
+
+class Link:
+    """One connection, and what was last learned about the server at its other end.
+
+    It never reconnects by itself, since another server might answer.
+    """
+
+    def __init__(self, address: Address, connection: Connection) -> None:
+        self.address = address
+        self.connection = connection
+        self.server = ""
+        """The server's run id, which every restart changes."""
+        self.must_wait = False
+        """Whether a reply is durable only after WAITAOF."""
+        self.checked_at = float("-inf")
+
+    async def send(self, *commands: Command) -> None:
+        connection = self.connection
+        if not connection.is_connected:
+            raise ConnectionResetError("the connection was closed")
+        packed = [part for command in commands for part in connection.pack_command(*command)]
+        await connection.send_packed_command(b"".join(packed), check_health=False)
+
+    async def read(self) -> Any:
+        """The next reply. An error reply is returned, so that the ones after it are still read."""
+        try:
+            return await self.connection.read_response()
+        except ResponseError as error:
+            return error
+
+    async def ask(self, *command: bytes | str | int) -> Any:
+        await self.send(command)
+        return await self.connection.read_response()
+
+    async def info(self) -> dict[str, str]:
+        lines = (await self.ask("INFO")).decode(errors="replace").splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    async def close(self) -> None:
+        await self.connection.disconnect(nowait=True)
+
+
+class Dialer:
+    def __init__(self, settings: RedisSettings) -> None:
+        if settings.redis is None:
+            raise SetupError("No Redis is set. Give --redis URL, or --embedded to run without one.")
+        self.url = parse_url(settings.redis.get_secret_value())
+        self._settings = settings
+        self._secrets = {self.url.password} if self.url.password else set()
+        if self.url.password and settings.redis_password_file:
+            raise SetupError("Both --redis and --redis-password-file give a password. Keep one.")
+        self._check_tls_files()
+
+    async def dial(self, address: Address, *, sentinel: bool = False) -> Link:
+        settings, url = self._settings, self.url
+        options: dict[str, Any] = {
+            "host": address.host,
+            "port": address.port,
+            "protocol": 2,
+            "driver_info": None,
+            "socket_timeout": None,  # Callers set one deadline for all of a call.
+            "socket_connect_timeout": None,
+        }
+        if sentinel:
+            options["password"] = self._read_secret(settings.redis_sentinel_password_file)
+        else:
+            password = url.password or self._read_secret(settings.redis_password_file)
+            options.update(db=url.db, username=url.user, password=password)
+            if url.user and not password:
+                options["password"] = ""  # A user with `nopass`.
+        connection = (
+            SSLConnection(
+                ssl_ca_certs=_text(settings.redis_ca_file),
+                ssl_certfile=_text(settings.redis_cert_file),
+                ssl_keyfile=_text(settings.redis_key_file),
+                **options,
+            )
+            if url.tls
+            else Connection(**options)
+        )
+        try:
+            await connection.connect()  # type: ignore[no-untyped-call]
+        except AuthenticationError:
+            raise refused_login(address, sentinel=sentinel) from None
+        except ResponseError as error:
+            raise SetupError(
+                f"Redis at {address} refused the connection: {self.describe(error)}. "
+                "Check the user, password and database in --redis. A Cluster has only database 0."
+            ) from None
+        return Link(address, connection)
+
+    def describe(self, error: BaseException) -> str:
+        """The error in words, without any password that a server may have echoed."""
+        text = str(error) or "no answer in time"
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text.partition(", with args beginning")[0].rstrip(". ")
+
+    def _read_secret(self, path: Path | None) -> str | None:
+        if path is None:
+            return None
+        try:
+            secret = path.read_text(encoding="utf-8-sig").rstrip("\r\n")
+        except (OSError, UnicodeError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise SetupError(f"Cannot read the Redis password file {path}: {why}.") from None
+        if not secret:
+            raise SetupError(f"The Redis password file {path} is empty. Put the password in it.")
+        self._secrets.add(secret)
+        return secret
+
+    def _check_tls_files(self) -> None:
+        settings = self._settings
+        ca, cert, key = settings.redis_ca_file, settings.redis_cert_file, settings.redis_key_file
+        if not (ca or cert or key):
+            return
+        if not self.url.tls:
+            raise SetupError("Redis TLS files are set, but --redis has no TLS. Write rediss://.")
+        if key and not cert:
+            raise SetupError("--redis-key-file is set without --redis-cert-file. Set both.")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            if ca:
+                context.load_verify_locations(ca)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot use --redis-ca-file {ca}: {error.strerror}. Give a PEM certificate."
+            ) from None
+        try:
+            if cert:
+                context.load_cert_chain(cert, key, password="")  # Else OpenSSL prompts for one.
+        except OSError as error:
+            raise SetupError(
+                f"Cannot use --redis-cert-file {cert} with its key: {error.strerror}. "
+                "Give a PEM certificate and its unencrypted PEM key."
+            ) from None
+
+
+def refused_login(address: Address, *, sentinel: bool = False) -> SetupError:
+    if sentinel:
+        return SetupError(
+            f"The Sentinel at {address} refused the login. Check --redis-sentinel-password-file."
+        )
+    return SetupError(
+        f"Redis at {address} refused the login. "
+        "Check the user and password in --redis, or --redis-password-file."
+    )
+
+
+def _text(path: Path | None) -> str | None:
+    return None if path is None else str(path)

@@ -1,0 +1,124 @@
+-- Runs before every script: reads the shard's meta, refuses a shard that lost data, and finds
+-- the kept reply of a call that already ran.
+--
+-- KEYS[1]  the prefix of the shard's keys. No such key exists, so while a Cluster moves the slot
+--          it refuses the whole call, rather than one command in the middle of it.
+-- KEYS[2]  the meta: {format, shards, identity, epoch, server, counter, events, last_turn,
+--          creating, closed}
+-- ARGV[1]  the caller, see `Shard._caller`
+-- ARGV[2]  the script's own arguments. Binary ones follow, since cmsgpack reads none.
+--
+-- Every script returns {status, now_ms, counter, wrote, result}. The status is 'ok', or
+--   'lost'        the shard is closed, and the result says why
+--   'recovered'   the shard has a newer epoch than the caller knows
+--   'foreign'     the meta is not Onceward's
+--   'format'      the meta has another format, which is the result
+--   'superseded'  the caller gave this call up and has made a later one
+--
+-- An error undoes nothing, so every script checks first and writes last.
+
+local prefix, meta_key = KEYS[1], KEYS[2]
+local caller, args = cmsgpack.unpack(ARGV[1]), cmsgpack.unpack(ARGV[2])
+local clock = redis.call('TIME')
+local now_us = clock[1] * 1000000 + clock[2]
+local now = math.floor(now_us / 1000)
+
+local function digits(number)
+  return string.format('%d', number)
+end
+
+-- `unpack` takes fewer than 8,000 values. An even step keeps pairs together.
+local function call_in_parts(command, key, values)
+  local replies = {}
+  for first = 1, #values, 4000 do
+    local last = math.min(first + 3999, #values)
+    if key then
+      replies[#replies + 1] = redis.call(command, key, unpack(values, first, last))
+    else
+      replies[#replies + 1] = redis.call(command, unpack(values, first, last))
+    end
+  end
+  return replies
+end
+
+local function read_many(command, key, names)
+  local parts = call_in_parts(command, key, names)
+  local values = parts[1] or {}
+  for part = 2, #parts do
+    for _, value in ipairs(parts[part]) do values[#values + 1] = value end
+  end
+  return values
+end
+
+-- A signal is only a hint, so failing to send one must not fail a commit.
+local function signal(name, names)
+  if #names > 0 then redis.pcall('PUBLISH', caller.channels .. name, cmsgpack.pack(names)) end
+end
+
+local function refuse(status, why)
+  return {status, now, 0, 0, why or ''}
+end
+
+local token_key = caller.token and prefix .. ':call:' .. caller.token
+local found = redis.call('MGET', meta_key, token_key or prefix)
+local meta
+if found[1] then
+  local readable
+  readable, meta = pcall(cmsgpack.unpack, found[1])
+  if not readable or type(meta) ~= 'table' or not meta.format then return refuse('foreign') end
+  if meta.format ~= caller.format then return refuse('format', meta.format) end
+  if meta.closed then return refuse('lost', meta.closed) end
+end
+
+local wrote = 0
+local function save_meta()
+  meta.counter = meta.counter + 1
+  redis.call('SET', meta_key, cmsgpack.pack(meta))
+  wrote = 1
+end
+
+local function close(why)
+  meta = meta or {format = caller.format, counter = 0}
+  meta.closed = why
+  save_meta()
+  return refuse('lost', why)
+end
+
+-- Note where the last server's history ended. A caller that saw more of it can then tell, however
+-- far other callers have moved the counter since.
+if meta and meta.server ~= caller.server then
+  redis.call('HSET', prefix .. ':servers', meta.server, digits(meta.counter))
+  meta.server = caller.server
+  save_meta()
+end
+
+if caller.identity then -- Only `open` comes without one.
+  if not meta then return close('its data is gone') end
+  if meta.identity ~= caller.identity then return close('its data was replaced') end
+  if meta.epoch > caller.epoch then return refuse('recovered') end
+  local reached = meta.counter
+  if caller.seen_server ~= meta.server then
+    reached = tonumber(redis.call('HGET', prefix .. ':servers', caller.seen_server)) or -1
+  end
+  if meta.epoch < caller.epoch or reached < caller.seen_counter then
+    return close('it went back to an earlier state')
+  end
+end
+
+local replay -- What this call kept when it ran before.
+if found[2] then
+  local number, kept = cmsgpack.unpack(found[2])
+  if number > caller.number then return refuse('superseded') end
+  if number == caller.number then replay = kept end
+end
+
+local function keep(reply)
+  redis.call('SET', token_key, cmsgpack.pack(caller.number, reply), 'PX', digits(caller.token_ms))
+end
+
+-- WAITAOF covers only what its own connection wrote, so a caller that needs what it read to be
+-- durable asks for a write.
+local function done(result, changed)
+  if changed or caller.must_write then save_meta() end
+  return {'ok', now, meta.counter, wrote, result}
+end

@@ -1,0 +1,38 @@
+"""Reads the record layout that lua/records.lua writes."""
+
+from struct import Struct
+
+from onceward.core.stamp import Stamp
+from onceward.store.protocol import Stored
+from onceward.store.shared import BURIED
+
+ID_BYTES = 12
+_HEADER = Struct(">BQIIQQI")  # flags, epoch, version, fence, lease_until_ms, turn, release
+_WAITING = 32
+_TOMBSTONE = 128
+
+
+def join_ids(ids: list[str]) -> bytes:
+    joined = bytes.fromhex("".join(ids))
+    if len(joined) != ID_BYTES * len(ids):
+        raise ValueError(f"an action id is {2 * ID_BYTES} hex digits")
+    return joined
+
+
+def split_ids(joined: bytes) -> list[str]:
+    return joined.hex(" ", ID_BYTES).split()
+
+
+def read_stamps(headers: bytes) -> list[Stamp]:
+    return [
+        Stamp(epoch, version, fence, lease_until_ms, turn, flags & _WAITING != 0)
+        for flags, epoch, version, fence, lease_until_ms, turn, _ in _HEADER.iter_unpack(headers)
+    ]
+
+
+def read_record(action_id: str, value: bytes) -> Stored:
+    if value[0] == _TOMBSTONE:
+        return Stored(action_id, BURIED, value[1:], tombstone=True)
+    flags, epoch, version, fence, lease_until_ms, turn, _ = _HEADER.unpack_from(value)
+    stamp = Stamp(epoch, version, fence, lease_until_ms, turn, flags & _WAITING != 0)
+    return Stored(action_id, stamp, value[_HEADER.size :])

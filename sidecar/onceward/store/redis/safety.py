@@ -1,0 +1,79 @@
+"""Decides whether a server can keep the promise of a durability level (R13)."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from redis.exceptions import ReadOnlyError, ResponseError
+
+from onceward.errors import SetupError
+from onceward.store.redis.link import Link
+
+Durability = Literal["fsync", "none"]
+
+SLOW_FSYNC = (
+    "Each commit waits for Redis to sync its disk, which under `appendfsync everysec` takes up to "
+    "a second. That is safe but slow. Set `appendfsync always`, or use --durability journal."
+)
+_HAS_REPLICAS = (
+    "This Redis has replicas. If one is ever promoted it may lack acknowledged writes, and "
+    "--durability fsync cannot recover them. With automatic failover, use --durability journal."
+)
+
+
+def failover_error(what: str) -> SetupError:
+    return SetupError(
+        f"{what} can fail over to a replica that lacks acknowledged writes, which "
+        "--durability fsync does not survive. Use --durability journal."
+    )
+
+
+async def check_server(link: Link, durability: Durability, warn: Callable[[str], None]) -> None:
+    """Refuse an unsafe server, and note on the link who it is and how to wait for its disk."""
+    info = await link.info()
+    where = f"Redis at {link.address}"
+    version = tuple(int(part) for part in info.get("redis_version", "0").split(".")[:2])
+    if version < (7, 0):
+        raise SetupError(
+            f"{where} is version {info.get('redis_version')}. Upgrade to 7.2 or later."
+        )
+    if info.get("role") != "master":
+        raise ReadOnlyError("it is a replica, and only the primary will do")
+    if (policy := info.get("maxmemory_policy")) != "noeviction":
+        raise SetupError(
+            f"{where} has maxmemory-policy {policy}, so it may evict the record that prevents a "
+            "duplicate. Set `maxmemory-policy noeviction`."
+        )
+    link.server = info.get("run_id", "")
+    if durability == "none":
+        return
+    if info.get("connected_slaves", "0") != "0":
+        if info.get("cluster_enabled") == "1":
+            raise failover_error("A Redis Cluster with replicas")
+        warn(_HAS_REPLICAS)
+    if info.get("aof_enabled") != "1":
+        raise SetupError(
+            f"{where} has no append-only file, so a restart would forget what was sent. "
+            "Set `appendonly yes` and `appendfsync always`, or use --durability journal."
+        )
+    config = await _read_config(link)
+    policy = config.get(b"appendfsync", b"").decode()
+    syncs_now = policy == "always" and config.get(b"no-appendfsync-on-rewrite") == b"no"
+    # While the first append-only file is being written, replies do not wait for the disk.
+    building = "1" in (info.get("aof_rewrite_in_progress"), info.get("aof_rewrite_scheduled"))
+    link.must_wait = not syncs_now or (building and version >= (7, 2))
+    if policy == "no" or (link.must_wait and version < (7, 2)):
+        raise SetupError(
+            f"{where} cannot confirm that a write is on disk. Set `appendfsync always` and "
+            "`no-appendfsync-on-rewrite no`, or use --durability journal."
+        )
+    if policy == "everysec":
+        warn(SLOW_FSYNC)
+
+
+async def _read_config(link: Link) -> dict[bytes, bytes]:
+    """Empty where CONFIG is denied, as on most managed servers."""
+    try:
+        flat = await link.ask("CONFIG", "GET", "appendfsync", "no-appendfsync-on-rewrite")
+    except ResponseError:
+        return {}
+    return dict(zip(flat[::2], flat[1::2], strict=True))

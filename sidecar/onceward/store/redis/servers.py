@@ -1,0 +1,169 @@
+"""Finds the primary that holds a slot, and keeps checked connections to it.
+
+redis-py's Sentinel and Cluster clients retry and change connections unseen. A script and its
+WAITAOF must share one connection to a server whose identity is known, so routing is done here.
+"""
+
+import asyncio
+from collections import defaultdict
+
+import structlog
+from redis.exceptions import AuthenticationError, ClusterDownError, RedisError
+
+from onceward.errors import SetupError
+from onceward.settings.redis import RedisSettings
+from onceward.store.redis.link import Dialer, Link, refused_login
+from onceward.store.redis.safety import Durability, check_server, failover_error
+from onceward.store.redis.url import Address
+
+SLOTS = 16384
+MAX_LINKS = 16
+"""To one server. Further calls wait their turn."""
+RECHECK_S = 60.0
+"""How long a server's settings are trusted, since CONFIG SET can change them."""
+
+_Route = tuple[int, int, Address]
+
+
+class Servers:
+    def __init__(self, settings: RedisSettings, durability: Durability) -> None:
+        self.dialer = Dialer(settings)
+        self.timeout_s = settings.redis_timeout
+        self.cluster = self.dialer.url.cluster
+        """Certain once a route has been found."""
+        self._durability = durability
+        self._seeds = list(self.dialer.url.seeds)
+        self._routes: list[_Route] = []
+        self._finding = asyncio.Lock()
+        self._idle: defaultdict[Address, list[Link]] = defaultdict(list)
+        self._turns: defaultdict[Address, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(MAX_LINKS)
+        )
+        self._warned: set[str] = set()
+        self.closed = False
+        if self.dialer.url.service and durability == "fsync":
+            raise failover_error("Redis under Sentinel")
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.dialer.url.seeds))
+
+    async def primary(self, slot: int) -> Address:
+        if not self._routes:
+            async with self._finding:
+                self._routes = self._routes or await self._find_routes()
+        for first, last, address in self._routes:
+            if first <= slot <= last:
+                return address
+        raise ClusterDownError(f"no node of the Cluster serves slot {slot}")  # type: ignore[no-untyped-call]
+
+    def forget_routes(self) -> None:
+        self._routes = []
+
+    async def borrow(self, slot: int) -> Link:
+        """A checked link for one caller, who must `give_back` or `discard` it."""
+        address = await self.primary(slot)
+        await self._turns[address].acquire()
+        link = None
+        try:
+            idle = self._idle[address]
+            link = idle.pop() if idle else await self.dialer.dial(address)
+            now = asyncio.get_running_loop().time()
+            if now - link.checked_at > RECHECK_S:
+                await check_server(link, self._durability, self.warn_once)
+                link.checked_at = now
+        except BaseException:
+            if link is None:
+                self._turns[address].release()
+            else:
+                await self.discard(link)
+            raise
+        return link
+
+    async def give_back(self, link: Link) -> None:
+        self._turns[link.address].release()
+        if self.closed:
+            await link.close()
+        else:
+            self._idle[link.address].append(link)
+
+    async def discard(self, link: Link) -> None:
+        """Close a link that failed, and the idle ones that probably share its fate."""
+        self._turns[link.address].release()
+        for broken in (link, *self._idle.pop(link.address, ())):
+            await broken.close()
+
+    async def close(self) -> None:
+        self.closed = True
+        while self._idle:
+            for link in self._idle.popitem()[1]:
+                await link.close()
+
+    def warn_once(self, advice: str) -> None:
+        if advice not in self._warned:
+            self._warned.add(advice)
+            structlog.get_logger().warning(advice, redis=str(self))
+
+    async def _find_routes(self) -> list[_Route]:
+        failure: Exception = ConnectionError()
+        for seed in list(self._seeds):
+            # Go to the back first, so that a seed that hangs is not the first one asked next time.
+            self._seeds.remove(seed)
+            self._seeds.append(seed)
+            try:
+                async with asyncio.timeout(self.timeout_s / min(2 * len(self._seeds), 8)):
+                    return await self._ask_seed(seed)
+            except (RedisError, OSError, SetupError) as error:
+                if not isinstance(failure, SetupError):
+                    failure = error
+        raise failure
+
+    async def _ask_seed(self, seed: Address) -> list[_Route]:
+        service = self.dialer.url.service
+        link = await self.dialer.dial(seed, sentinel=bool(service))
+        try:
+            info = await link.info()
+            is_sentinel = "sentinel" in (info.get("redis_mode"), info.get("server_mode"))
+            if is_sentinel != bool(service):
+                raise SetupError(
+                    f"{seed} is {'' if is_sentinel else 'not '}a Sentinel. Write "
+                    "redis+sentinel://HOST:PORT/SERVICE for Sentinels, else redis://HOST:PORT."
+                )
+            if service:
+                return [(0, SLOTS - 1, await _ask_sentinel(link, service))]
+            if info.get("cluster_enabled") == "1":
+                self.cluster = True
+                return await self._ask_cluster(link)
+            if self.cluster:
+                raise SetupError(f"Redis at {seed} is not a Cluster. Write redis://{seed}.")
+            return [(0, SLOTS - 1, seed)]
+        except AuthenticationError:
+            raise refused_login(seed, sentinel=bool(service)) from None
+        finally:
+            await link.close()
+
+    async def _ask_cluster(self, link: Link) -> list[_Route]:
+        routes = []
+        for first, last, *nodes in await link.ask("CLUSTER", "SLOTS"):
+            if len(nodes) > 1 and self._durability == "fsync":
+                raise failover_error("A Redis Cluster with replicas")
+            # A node that does not know its own name is reached the way this one was.
+            addresses = [
+                Address((host or b"").decode().strip("?") or link.address.host, port)
+                for host, port, *_ in nodes
+            ]
+            routes.append((first, last, addresses[0]))
+            known = [address for address in self._seeds if address not in addresses]
+            self._seeds = addresses + known
+        # Nodes that have left are forgotten in time, but the URL's own never are.
+        self._seeds = list(dict.fromkeys([*self._seeds[:16], *self.dialer.url.seeds]))
+        return routes
+
+
+async def _ask_sentinel(link: Link, service: str) -> Address:
+    found = await link.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+    if not found:
+        raise SetupError(
+            f"The Sentinel at {link.address} monitors no service {service!r}. "
+            "End --redis with the name from its `sentinel monitor` line."
+        )
+    return Address(found[0].decode(), int(found[1]))

@@ -1,0 +1,222 @@
+"""Runs scripts on one shard: retries under a token, the durability wait, and loss checks."""
+
+import asyncio
+import hashlib
+import itertools
+import secrets
+from importlib.resources import files
+from typing import Any
+
+from msgspec import msgpack
+from redis.crc import key_slot
+from redis.exceptions import (
+    NoPermissionError,
+    NoScriptError,
+    OutOfMemoryError,
+    RedisError,
+    ResponseError,
+)
+
+from onceward.errors import SetupError, StoreLost, Unavailable
+from onceward.store.protocol import Reading
+from onceward.store.redis.link import Command, Link
+from onceward.store.redis.safety import SLOW_FSYNC
+from onceward.store.redis.servers import Servers
+from onceward.store.shared import FORMAT
+
+TAGS = (
+    "u0", "qp", "dj", "wz", "d2", "pv", "uh", "iy", "ly", "h9", "uv", "q6", "9s", "qn", "dt", "ha",
+)  # fmt: skip
+"""Each shard's hash tag. Tag n hashes to the middle of the nth sixteenth of a Cluster's slots."""
+PAUSES_S = (0.0, 0.0, 0.1, 0.4)
+"""Before each try of a call."""
+SLOW_WAIT_S = 0.4
+SLOW_WAITS_TO_WARN = 3
+
+_encode = msgpack.Encoder().encode
+
+
+class Script:
+    """The files of lua/ with these names, after the prelude."""
+
+    def __init__(
+        self,
+        *names: str,
+        durable: bool = False,
+        token: bool = False,
+        when_full: "Script | None" = None,
+    ) -> None:
+        self.opens = names == ("open",)
+        """It runs before the store's identity is known."""
+        self.durable = durable
+        """Its answer must be on disk before it is returned."""
+        self.token = token
+        """It keeps its reply, since running it twice would change the effect or the answer."""
+        self.when_full = when_full
+        """If set, a Redis that is out of memory refuses this script, and that one runs instead."""
+        folder = files(__package__) / "lua"
+        parts = [(folder / f"{name}.lua").read_bytes() for name in ("prelude", *names)]
+        self.source = b"\n".join([b"#!lua" if when_full else b"#!lua flags=allow-oom", *parts])
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+
+
+class Shard:
+    def __init__(self, servers: Servers, namespace: str, number: int) -> None:
+        self.number = number
+        self.channels = f"ow:{namespace}:"
+        self.prefix = f"{self.channels}{{{TAGS[number]}}}"
+        self.slot = key_slot(self.prefix.encode())
+        self.identity: str | None = None
+        """Which store this is. None until it is open."""
+        self.epoch = 0
+        self.reading = Reading(0, 0.0, 0.0)
+        self._servers = servers
+        self._keys = (2, self.prefix, f"{self.prefix}:meta")
+        self._seen = (0, "")
+        """The highest counter that was acknowledged as durable, and the server that did so."""
+        self._numbers = itertools.count(1)
+        self._free_tokens: list[str] = []
+        self._token_ms = int(max(60.0, 6 * servers.timeout_s) * 1000)
+        self._slow_waits = 0
+
+    async def run(self, script: Script, args: dict[str, Any], *blobs: bytes) -> Any:
+        """The script's result. An unsafe server is a `SetupError` at first, then `Unavailable`."""
+        if self.identity is None and not script.opens:
+            raise Unavailable("The store is not open.")
+        # A token's key holds its latest call's number and reply. Using it again for the next call
+        # bounds Redis's memory by the calls in flight, and turns away an older call that is late.
+        token = None
+        if script.token:
+            token = self._free_tokens.pop() if self._free_tokens else secrets.token_hex(8)
+        try:
+            return await self._retry(script, token, (_encode(args), *blobs))
+        except SetupError as error:
+            if self.identity is None:
+                raise
+            raise Unavailable(str(error)) from None
+        finally:
+            if token:
+                self._free_tokens.append(token)
+
+    async def _retry(self, script: Script, token: str | None, argv: Command) -> Any:
+        servers, clock = self._servers, asyncio.get_running_loop().time
+        deadline = clock() + servers.timeout_s
+        number = next(self._numbers)
+        problem = "no answer in time"
+        for tries, pause_s in enumerate(PAUSES_S):
+            if pause_s:
+                await asyncio.sleep(min(pause_s, deadline - clock()))
+            if servers.closed:
+                raise Unavailable("The store is not open.")
+            if clock() >= deadline:
+                break
+            try:
+                async with asyncio.timeout_at(min(deadline, clock() + servers.timeout_s / 2)):
+                    link = await servers.borrow(self.slot)
+                    try:
+                        caller = self._caller(script, link, token, number, retry=tries > 0)
+                        reply = await self._exchange(script, link, caller, argv)
+                    except BaseException:
+                        await servers.discard(link)
+                        raise
+                    await servers.give_back(link)
+            except (RedisError, OSError) as error:
+                problem = servers.dialer.describe(error)
+                if isinstance(error, NoPermissionError) or "ACL failure" in problem:
+                    raise self.denied(problem) from None
+                servers.forget_routes()
+            else:
+                return self._result(reply)
+        raise Unavailable(
+            f"Redis at {servers} is unavailable: {problem}. Check that it is running, and that "
+            "--redis has its address and the right scheme (rediss:// for TLS)."
+        )
+
+    def _caller(
+        self, script: Script, link: Link, token: str | None, number: int, *, retry: bool
+    ) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "identity": self.identity,
+            "epoch": self.epoch,
+            "seen_counter": self._seen[0],
+            "seen_server": self._seen[1],
+            "server": link.server,
+            "channels": self.channels,
+            "token": token,
+            "number": number,
+            "token_ms": self._token_ms,
+            "retry": retry,
+            "shards": len(TAGS) if self._servers.cluster else 1,
+            "must_write": script.durable and link.must_wait,
+        }
+
+    async def _exchange(
+        self, script: Script, link: Link, caller: dict[str, Any], argv: Command
+    ) -> Any:
+        clock = asyncio.get_running_loop().time
+        waits = script.durable and link.must_wait
+        wait = [("WAITAOF", 1, 0, max(int(self._servers.timeout_s * 400), 1))] if waits else []
+        for command in (("EVALSHA", script.sha), ("EVAL", script.source)):
+            asked_at = clock()
+            await link.send((*command, *self._keys, _encode(caller), *argv), *wait)
+            reply = await link.read()
+            answered_at = clock()
+            synced = await link.read() if waits else None
+            if not isinstance(reply, NoScriptError):
+                break
+        if isinstance(reply, OutOfMemoryError) and script.when_full:
+            return await self._exchange(script.when_full, link, {**caller, "full": True}, argv)
+        if isinstance(reply, ResponseError):
+            raise reply
+        status, now_ms, counter, wrote, _ = reply
+        if status == b"ok":
+            if waits:
+                self._check_sync(link, synced, clock() - answered_at)
+            self.reading = Reading(now_ms, asked_at, answered_at)
+            if counter > self._seen[0] and (not link.must_wait or (waits and wrote)):
+                self._seen = (counter, link.server)
+        return reply
+
+    def _check_sync(self, link: Link, synced: Any, waited_s: float) -> None:
+        if isinstance(synced, ResponseError) or synced[0] < 1:
+            why = self._servers.dialer.describe(synced) if isinstance(synced, Exception) else "late"
+            raise Unavailable(
+                f"Redis at {link.address} did not confirm that a write is on disk "
+                f"(WAITAOF: {why}). Check its disk, allow WAITAOF, and set `appendonly yes` and "
+                "`appendfsync always`; or use --durability journal."
+            )
+        self._slow_waits = self._slow_waits + 1 if waited_s > SLOW_WAIT_S else 0
+        if self._slow_waits == SLOW_WAITS_TO_WARN:
+            self._servers.warn_once(SLOW_FSYNC)
+
+    def _result(self, reply: list[Any]) -> Any:
+        status, result = reply[0], reply[4]
+        if status == b"ok":
+            return result
+        where = f"The store {self.channels}* in Redis at {self._servers}"
+        match status:
+            case b"lost":
+                raise StoreLost(
+                    f"{where} lost acknowledged writes (shard {self.number}: {result.decode()}) "
+                    "and is closed, since an action that it forgot could be sent twice. Stop every "
+                    "sidecar. Then restore Redis from its latest append-only file; or check recent "
+                    "actions at their providers and accept the loss by deleting the keys "
+                    f"{self.channels}{{*}}:meta. --durability journal recovers by itself."
+                )
+            case b"recovered":
+                raise StoreLost(f"{where} was recovered after a loss. Restart this sidecar.")
+            case b"format":
+                raise SetupError(
+                    f"{where} has format {result}, and this Onceward reads format {FORMAT}. "
+                    "Upgrade Onceward."
+                )
+            case b"foreign":
+                raise SetupError(f"{where} is not Onceward's. Choose another --namespace.")
+        raise Unavailable(f"{where} turned away a call that came after a later one.")
+
+    def denied(self, what: str) -> SetupError:
+        return SetupError(
+            f"The Redis user lacks a permission: {what}. Grant it the keys ~{self.channels}*, "
+            f"the channels &{self.channels}* and the commands listed in docs/redis.md."
+        )
