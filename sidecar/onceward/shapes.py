@@ -18,6 +18,7 @@ from onceward.errors import BadInput
 T = TypeVar("T")
 
 _MAX_PROBLEMS = 5
+_SCALARS = frozenset({str, int, bool, type(None)})
 _DECIMAL_MARK = "E0"
 """Ends a Decimal in an untyped place, which would else come back as a float. Still a number."""
 _EXACT_IN_PYDANTIC = {
@@ -49,6 +50,7 @@ class Shape(Generic[T]):
         self._strict = any(part.get("strict") for part in nodes + configs)
         self._untyped = any(map(is_untyped, nodes))
         self._plain = self._kinds <= _EXACT_IN_PYDANTIC and not self._untyped
+        self._any_object = annotation in (Any, dict, dict[str, Any])
         # Where a field is read and written under different aliases, only its name can round-trip.
         self._by_alias = all(
             node.get("validation_alias") == node.get("serialization_alias")
@@ -77,6 +79,8 @@ class Shape(Generic[T]):
 
     def dump(self, value: T) -> bytes:
         """Write JSON that `load` reads back as an equal value, or raise `ValueError`."""
+        if self._any_object and _is_flat(value):
+            return jsonvalue.dumps(value)  # The usual result, which needs nothing of pydantic.
         options: dict[str, Any] = {
             "by_alias": self._by_alias,
             "round_trip": True,
@@ -97,6 +101,8 @@ class Shape(Generic[T]):
             raw = jsonvalue.dumps(written)
             if raw.count(b"{") + raw.count(b"[") > jsonvalue.MAX_DEPTH:
                 jsonvalue.loads(raw)
+            if b"null" in raw:
+                self.load(raw)  # Pydantic writes None for any type, but would not read it back.
         except (ValueError, TypeError, BadInput, RecursionError) as error:
             cause = re.sub(r"input_value=.*input_type=", "got ", str(error), flags=re.DOTALL)
             raise ValueError(f"cannot be stored as JSON: {' '.join(cause.split())}") from None
@@ -159,7 +165,7 @@ class Shape(Generic[T]):
 
     def _mend(self, written: Any, original: Any) -> Any:
         kind = type(original)
-        if kind is str or kind is int or original is None:
+        if kind in _SCALARS:
             return written
         if isinstance(original, dict) and type(written) is dict:
             if len(written) == len(original):
@@ -201,6 +207,12 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 class _NeedsDecimals(Exception):
     """The JSON holds a number that a float would change."""
+
+
+def _is_flat(value: Any) -> bool:
+    if type(value) is not dict:
+        return False
+    return {str}.issuperset(map(type, value)) and _SCALARS.issuperset(map(type, value.values()))
 
 
 def _sets_as_lists(value: Any) -> Any:

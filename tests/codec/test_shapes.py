@@ -122,6 +122,8 @@ def test_dumps_use_aliases_numbers_and_sorted_sets():
         (dict, {1: "a", "1": "b"}, "two keys"),
         (SecretStr, SecretStr("hunter2"), "secret"),
         (int, "hunter2", "int"),
+        (dict, None, "object"),
+        (Line, Line(None, Decimal(1)), "sku"),
     ],
 )
 def test_what_cannot_be_stored_is_refused(annotation, value, cause):
