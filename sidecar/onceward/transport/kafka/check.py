@@ -1,0 +1,101 @@
+"""Tests the connection, the topics and the permissions, without writing anything."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from aiokafka import errors
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.client import CoordinationType
+
+from onceward.errors import OncewardError
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka.connection import DENIED, administer
+from onceward.transport.kafka.internals import client_of
+from onceward.transport.kafka.publisher import relay_id
+from onceward.transport.kafka.topics import TopicState, describe, loss_risk, new_topic
+
+_OPERATION_BITS = {"Read": 1 << 3, "Write": 1 << 4}
+
+
+class Finding(NamedTuple):
+    what: str
+    ok: bool
+    detail: str
+
+
+async def check_kafka(settings: KafkaSettings, names: Iterable[str] | None = None) -> list[Finding]:
+    """One finding for each thing tested. `names` defaults to the topics that are always used."""
+    topics = settings.topics
+    wanted = list(names or (topics.actions, topics.control, topics.outbox, topics.dead))
+    findings = []
+    try:
+        async with administer(settings) as admin:
+            found = await describe(admin, wanted)
+            brokers = len(client_of(admin).cluster.brokers())
+            findings.append(Finding("Kafka", True, f"{settings.kafka}: {brokers} broker(s)"))
+            for name in wanted:
+                verdict = await _judge_topic(settings, admin, name, found[name])
+                findings.append(Finding(f"topic {name}", *verdict))
+            relay = relay_id(settings, 0)
+            for what, kind, name in (
+                ("group", CoordinationType.GROUP, settings.group),
+                ("group", CoordinationType.GROUP, relay),
+                ("transactional id", CoordinationType.TRANSACTION, relay),
+            ):
+                findings.append(Finding(f"{what} {name}", *await _judge_id(admin, kind, name)))
+    except OncewardError as error:
+        findings.append(Finding("Kafka", False, str(error)))
+    return findings
+
+
+async def _judge_topic(
+    settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str, state: TopicState
+) -> tuple[bool, str]:
+    topics = settings.topics
+    needs = ["Read"] if name in (topics.actions, topics.control) else ["Read", "Write"]
+    if name == topics.history:
+        needs = ["Write"]
+    if state.hidden:
+        return False, f"Access is denied. Grant {' and '.join(needs)} on it."
+    if state.missing:
+        if not settings.kafka_create_topics:
+            return False, "It does not exist. Create it, or turn on kafka_create_topics."
+        if refusal := await _refusal_to_create(settings, admin, name):
+            return False, f"It does not exist and Kafka would not create it ({refusal}). Create it."
+        return True, "will be created"
+    if lacking := [need for need in needs if not state.operations & _OPERATION_BITS[need]]:
+        return False, f"Grant {' and '.join(lacking)} on it."
+    if not state.led:
+        return False, "A partition has no leader. Bring its brokers back."
+    if name == topics.dead and (risk := await loss_risk(admin, name)):
+        return False, risk
+    return True, f"{state.partitions} partition(s); {' and '.join(needs)} allowed"
+
+
+async def _refusal_to_create(
+    settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str
+) -> str | None:
+    brokers = len(client_of(admin).cluster.brokers())
+    topic = new_topic(settings, name, brokers, {}, {})
+    [(_, code, message)] = (await admin.create_topics([topic], validate_only=True)).topic_errors
+    return (message or errors.for_code(code).__name__).rstrip(".") if code else None
+
+
+async def _judge_id(admin: AIOKafkaAdminClient, kind: int, name: str) -> tuple[bool, str]:
+    # Finding the coordinator needs Describe, which Read and Write imply. Testing those two
+    # themselves would join the group or fence a running relay.
+    for _ in range(50):  # A new cluster first has to create the coordinator's own topic.
+        try:
+            await client_of(admin).coordinator_lookup(kind, name)
+        except DENIED:
+            need = "Read" if kind == CoordinationType.GROUP else "Write"
+            return False, f"Access is denied. Grant {need} on it."
+        except errors.CoordinatorNotAvailableError:
+            await asyncio.sleep(0.2)
+        else:
+            return True, "visible, and has a coordinator"
+    return False, (
+        "It has no coordinator. With fewer than three brokers, lower their "
+        "offsets.topic.replication.factor and transaction.state.log.replication.factor and min.isr."
+    )

@@ -1,0 +1,152 @@
+"""Connects to Kafka, and says in plain words why it could not."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiokafka import errors
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.protocol.metadata import MetadataRequest
+
+from onceward.errors import OncewardError, SetupError, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka.internals import client_of
+from onceward.transport.kafka.security import TokenHookFailed, connection_options
+
+REQUEST_TIMEOUT_S = 10
+ADMIN_TIMEOUT_S = 45
+
+FAILURES = (errors.KafkaError, OSError)
+"""What a call to aiokafka raises when the fault is not ours. `TimeoutError` is an `OSError`."""
+
+DENIED = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
+    errors.TransactionalIdAuthorizationFailed,
+)
+
+
+def explain(error: BaseException) -> str:
+    """One of aiokafka's errors as a clause for a message."""
+    while type(error) is errors.KafkaError and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, DENIED):
+        return f"{error}; grant the ACLs listed in docs/kafka.md"
+    if isinstance(error, errors.UnknownTopicOrPartitionError):
+        return "the topic does not exist; create it"
+    if isinstance(error, errors.MessageSizeTooLargeError):
+        return "a record is too large; raise the topic's max.message.bytes"
+    return str(error).rstrip(".") or type(error).__name__
+
+
+async def probe(settings: KafkaSettings) -> None:
+    """Return if a broker lets us in. aiokafka's own start only says "unable to bootstrap"."""
+    options = connection_options(settings)
+    hosts = collect_hosts(options.pop("bootstrap_servers"), randomize=False)
+    tries = [asyncio.create_task(_try(settings, host, port, options)) for host, port, _ in hosts]
+    problems = []
+    try:
+        for done in asyncio.as_completed(tries):
+            if (problem := await done) is None:
+                return
+            problems.append(problem)
+    finally:
+        for task in tries:
+            task.cancel()
+    raise next((p for p in problems if isinstance(p, SetupError)), problems[0])
+
+
+async def _try(
+    settings: KafkaSettings, host: str, port: int, options: dict[str, Any]
+) -> OncewardError | None:
+    where = f"Kafka at {host}:{port}"
+    for pause_s in (0, 0.5):  # A broker that is going down also hangs up, but only once.
+        await asyncio.sleep(pause_s)
+        try:
+            async with asyncio.timeout(REQUEST_TIMEOUT_S):
+                connection = await create_conn(host, port, **options)
+                try:
+                    answer = await connection.send(MetadataRequest([]))
+                finally:
+                    connection.close()
+        except TokenHookFailed as error:
+            return SetupError(f"{error.args[0]}. Call it by hand to see why.")
+        except ssl.SSLCertVerificationError as error:
+            return SetupError(
+                f"The certificate of {where} is not trusted: {error.verify_message.rstrip('.')}. "
+                "Set kafka_tls_ca to its CA, and use a host name that the certificate lists."
+            )
+        except errors.SaslAuthenticationFailed:
+            return SetupError(f"{where} refused the credentials. Check {_credentials(settings)}.")
+        except (errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError):
+            return SetupError(
+                f"{where} does not offer SASL {settings.kafka_sasl}. "
+                "Set kafka_sasl to what that listener offers."
+            )
+        except (errors.KafkaError, ssl.SSLError, ConnectionResetError, BrokenPipeError):
+            continue
+        except (OSError, UnicodeError) as error:
+            unknown = isinstance(error, socket.gaierror | UnicodeError)
+            refused = isinstance(error, ConnectionRefusedError)
+            why = "unknown host" if unknown else "connection refused" if refused else explain(error)
+            return Unavailable(
+                f"Cannot reach {where}: {why}. Start the broker, or correct the setting kafka."
+            )
+        else:
+            # aiokafka takes a refused token for success. The broker then answers with nothing.
+            if answer.brokers:
+                return None
+    return SetupError(
+        f"{where} turned the connection away. Check that it is a Kafka listener, and that it "
+        f"agrees with kafka_tls ({'on' if settings.kafka_tls else 'off'}), "
+        f"kafka_sasl ({settings.kafka_sasl or 'unset'}) and {_credentials(settings)}."
+    )
+
+
+def _credentials(settings: KafkaSettings) -> str:
+    if settings.kafka_token_hook:
+        return "the token from kafka_token_hook"
+    return "kafka_username and kafka_password_file" if settings.kafka_sasl else "kafka_tls_cert"
+
+
+async def start(settings: KafkaSettings, client: Any) -> None:
+    """Start an aiokafka client. If it cannot connect, raise the reason."""
+    if settings.kafka_token_hook:
+        await probe(settings)  # A refused token would not fail the start, only hang it.
+    try:
+        await client.start()
+    except errors.KafkaConnectionError:
+        await probe(settings)
+        raise
+
+
+@asynccontextmanager
+async def administer(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
+    """An admin client for a short job. Failures leave as `SetupError` or `Unavailable`."""
+    await probe(settings)
+    admin = AIOKafkaAdminClient(
+        **connection_options(settings), request_timeout_ms=2 * REQUEST_TIMEOUT_S * 1000
+    )
+    try:
+        async with asyncio.timeout(ADMIN_TIMEOUT_S):
+            await admin.start()
+            yield admin
+    except DENIED as error:
+        raise SetupError(f"Kafka refused a request: {explain(error)}.") from None
+    except errors.NodeNotReadyError:
+        brokers = sorted(f"{b.host}:{b.port}" for b in client_of(admin).cluster.brokers())
+        raise Unavailable(
+            f"Kafka at {settings.kafka} names its brokers {', '.join(brokers)}, and one cannot be "
+            "reached from here. Start it, or correct its advertised.listeners."
+        ) from None
+    except FAILURES as error:
+        raise Unavailable(f"Kafka at {settings.kafka} failed: {explain(error)}.") from None
+    finally:
+        await admin.close()

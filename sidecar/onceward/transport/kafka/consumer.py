@@ -1,0 +1,208 @@
+"""Takes in the actions and control topics. An offset is committed only once it is durable (R11)."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+from aiokafka import TopicPartition
+
+from onceward.errors import OncewardError, SetupError, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka.connection import DENIED, FAILURES, REQUEST_TIMEOUT_S, explain
+from onceward.transport.kafka.member import Member
+from onceward.transport.message import Message
+
+log = structlog.get_logger()
+
+Handle = Callable[[list[Message]], Awaitable[None]]
+
+LEAVE_S = 2
+MEASURE_GAP_S = 2
+ALARM_GAP_S = 300
+
+
+class _HandleFailed(Exception):
+    """Carries `handle`'s own error, as its cause, past the code that retries Kafka's."""
+
+
+class Consumer:
+    """A member of the namespace's consumer group, which outlasts any outage of Kafka.
+
+    `on_alarm(code, detail)` gets `offsets_lost`, `partition_unreadable` and `kafka_refused`.
+    """
+
+    def __init__(
+        self,
+        settings: KafkaSettings,
+        *,
+        on_alarm: Callable[[str, str], None],
+        stall_s: float = 120,
+    ) -> None:
+        self._settings = settings
+        self._on_alarm = on_alarm
+        self._stall_s = stall_s
+        self._member: Member | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._stopping = asyncio.Event()
+        self._handling_since: float | None = None
+        self._held_up_at = 0.0
+        self._answering = True
+        self._leaving = False
+        self._alarmed_at: dict[tuple[str, str], float] = {}
+        self.lag = 0
+        """Offsets not yet handled on this member's partitions, as of a few seconds ago."""
+
+    @property
+    def ready(self) -> bool:
+        """In the group, with Kafka answering. A rebalance or a pause does not change it."""
+        return self._member is not None and self._member.connected and self._answering
+
+    @property
+    def stalled(self) -> bool:
+        """One call of `handle` has hung for `stall_s`. An outage, which no restart cures, is not
+        a stall, and a wedged Kafka client is replaced from within."""
+        since = self._handling_since
+        return since is not None and time.monotonic() - since > self._stall_s
+
+    async def run(self, handle: Handle, accepting: Callable[[], bool]) -> None:
+        """Pass batches to `handle`, one at a time, until `stop`.
+
+        `handle` returns once the whole batch is durable. After `Unavailable` it gets the batch
+        again; any other exception ends the run. While `accepting()` is false it gets only
+        control events.
+        """
+        self._task = task = asyncio.create_task(self._keep_joining(handle, accepting))
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            await self.stop(timeout_s=0)
+            raise
+        if not task.cancelled() and (error := task.exception()):
+            raise (error.__cause__ or error) if isinstance(error, _HandleFailed) else error
+
+    async def stop(self, timeout_s: float = 5) -> None:
+        """Give the batch in hand `timeout_s`, then commit and leave within about 2 s more."""
+        first = not self._stopping.is_set()
+        self._stopping.set()
+        if (task := self._task) is None:
+            return
+        if first:
+            if self._handling_since is not None:
+                await asyncio.wait([task], timeout=timeout_s)
+            if not self._leaving:
+                task.cancel()
+        await asyncio.wait([task], timeout=timeout_s + LEAVE_S + 1)
+
+    async def _keep_joining(self, handle: Handle, accepting: Callable[[], bool]) -> None:
+        failures = 0
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            try:
+                await self._be_member(handle, accepting)
+            except (OncewardError, *FAILURES) as error:
+                if isinstance(error, (SetupError, *DENIED)):
+                    self._alarm("kafka_refused", f"Cannot consume: {explain(error)}.")
+                log.warning("not consuming; will try again", reason=explain(error))
+                failures = failures + 1 if time.monotonic() - began < 30 else 1
+                await self._back_off(failures + 3)
+
+    async def _be_member(self, handle: Handle, accepting: Callable[[], bool]) -> None:
+        member = Member(self._settings, self._alarm)
+        helpers: list[asyncio.Task[None]] = []
+        try:
+            await member.join()
+            self._member, self._answering = member, True
+            helpers += map(asyncio.create_task, (member.keep_committing(), self._watch(member)))
+            while not self._stopping.is_set():
+                for helper in helpers:
+                    if helper.done():
+                        helper.result()
+                open_ = accepting()
+                if batch := await member.take(open_):
+                    await self._deliver(member, batch, handle, accepting)
+                    await asyncio.sleep(0)  # Heartbeats share the loop, and `handle` may not yield.
+                else:
+                    member.finish()
+                    await member.wait(1 if open_ else 0.1)
+        finally:
+            self._member, self.lag, self._leaving = None, 0, True
+            for helper in helpers:
+                helper.cancel()
+            await asyncio.gather(*helpers, return_exceptions=True)
+            await member.leave(LEAVE_S)
+            self._leaving = False
+
+    async def _deliver(
+        self, member: Member, batch: list[Message], handle: Handle, accepting: Callable[[], bool]
+    ) -> None:
+        failures = 0
+        while True:
+            self._handling_since = time.monotonic()
+            try:
+                await handle(batch)
+            except Unavailable as error:
+                log.warning("events not admitted; will try again", reason=str(error))
+            except Exception as error:
+                raise _HandleFailed from error
+            else:
+                member.finish()
+                return
+            finally:
+                self._handling_since = None
+            self._held_up_at = time.monotonic()
+            failures += 1
+            await self._back_off(failures)
+            # Control events come first in a batch, and must not wait behind refused actions.
+            paused = not accepting() and batch[-1].topic == self._settings.topics.actions
+            if paused or self._stopping.is_set() or not member.holds_batch:
+                member.rewind()
+                return
+
+    async def _watch(self, member: Member) -> None:
+        """Keep `lag` and `ready` true, and raise if the client needs replacing."""
+        healthy_at = time.monotonic()
+        still: dict[tuple[TopicPartition, int], float] = {}
+        while True:
+            await asyncio.sleep(MEASURE_GAP_S)
+            try:
+                async with asyncio.timeout(REQUEST_TIMEOUT_S):
+                    self.lag, behind = await member.measure()
+                self._answering = True
+            except FAILURES as error:
+                if self._answering:
+                    log.warning("Kafka is not answering", reason=explain(error))
+                self._answering, behind = False, {}
+            now = time.monotonic()
+            if self.ready and member.assigned is not None:
+                healthy_at = now
+            elif now - healthy_at > self._stall_s / 2:
+                # A new client also finds brokers that have moved, and reads rotated secrets.
+                raise Unavailable("Kafka has not answered for a long time")
+            if self._handling_since is not None and now - self._handling_since > MEASURE_GAP_S:
+                self._held_up_at = now
+            still = {place: still.get(place, now) for place in behind.items()}
+            for (partition, offset), since in still.items():
+                if now - max(since, self._held_up_at) > self._stall_s:
+                    # aiokafka only logs most errors that a broker reports for a fetch.
+                    detail = (
+                        f"{partition.topic}/{partition.partition} has more records, but none "
+                        f"arrives at offset {offset}. Check the broker's log."
+                    )
+                    self._alarm("partition_unreadable", detail)
+                    raise Unavailable(detail)
+
+    async def _back_off(self, failures: int) -> None:
+        delay_s = min(0.025 * 2 ** min(failures, 10), 3) * random.uniform(0.5, 1)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(delay_s):
+                await self._stopping.wait()
+
+    def _alarm(self, code: str, detail: str) -> None:
+        now = time.monotonic()
+        self._alarmed_at = {k: at for k, at in self._alarmed_at.items() if now - at < ALARM_GAP_S}
+        if (code, detail) not in self._alarmed_at:
+            self._alarmed_at[code, detail] = now
+            self._on_alarm(code, detail)

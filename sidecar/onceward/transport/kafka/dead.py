@@ -1,0 +1,183 @@
+"""Dead letters on a Kafka topic.
+
+Everything is on partition 0, and a letter's id is its offset. A letter is the original record
+with our headers after its own. The last header says what kind of record it is, so an input that
+itself carries our headers is still kept exactly.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import msgspec
+
+from onceward.errors import BadInput, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka.batches import BATCH_BYTES, Record
+from onceward.transport.kafka.producer import Producer
+from onceward.transport.kafka.reader import read_partition
+from onceward.transport.kafka.topics import MAX_RECORD_BYTES
+from onceward.transport.message import DeadLetter, Message
+
+KIND = "onceward-dead-kind"
+_LETTER_HEADERS = ("onceward-dead-code", "onceward-dead-reason", "onceward-dead-origin", KIND)
+_MAX_REASON_CHARS = 8000
+
+
+class _Origin(msgspec.Struct, omit_defaults=True):
+    topic: str
+    partition: int
+    offset: int
+    timestamp_ms: int | None
+    at_ms: int
+    parts: list[int] = []
+    """For a record too large to keep whole: the offsets of its pieces."""
+
+
+class DeadTopic:
+    """`DeadLetters` on the dead topic. An input that is redelivered can be kept twice."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._settings = settings
+        self._topic = settings.topics.dead
+        self._producer = Producer(settings)
+        self._redriven: set[str] = set()
+        self._marks_read_to = 0
+
+    async def put(self, letters: Sequence[DeadLetter]) -> None:
+        try:
+            small: list[Record] = []
+            for letter in letters:
+                if _size(letter.message) <= BATCH_BYTES:
+                    small.append(_record(letter))
+                else:
+                    await self._send(small)
+                    small = []
+                    await self._put_large(letter)
+            await self._send(small)
+        except BadInput as error:  # The topic's limit is tiny. Wait for a person to raise it.
+            raise Unavailable(str(error)) from None
+
+    async def page(
+        self, *, after: str | None = None, limit: int, redriven: bool = False
+    ) -> list[DeadLetter]:
+        offset = -1 if after is None else _offset(after)
+        if offset is None:
+            raise BadInput("not_found", "A dead letter's id is a number. Take one from the list.")
+        await self._read_marks()
+        letters: list[DeadLetter] = []
+        async with aclosing(self._read(offset + 1, self._marks_read_to)) as records:
+            async for record in records:
+                if len(letters) >= limit:
+                    break
+                wanted = redriven or str(record.offset) not in self._redriven
+                if wanted and (letter := await self._letter(record)):
+                    letters.append(letter)
+        return letters
+
+    async def get(self, letter_id: str) -> DeadLetter | None:
+        if (offset := _offset(letter_id)) is None:
+            return None
+        await self._read_marks()
+        if offset >= self._marks_read_to:
+            return None
+        found = [record async for record in self._read(offset, offset + 1)]
+        return await self._letter(found[0]) if found else None
+
+    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None:
+        if (letter := await self.get(letter_id)) is None:
+            raise BadInput("not_found", "No dead letter has that id. Take one from the list.")
+        note = {"by": by, "why": why, "at_ms": time.time_ns() // 1_000_000}
+        await self._send([(letter.id.encode(), msgspec.json.encode(note), [(KIND, b"redriven")])])
+
+    async def close(self) -> None:
+        await self._producer.close()
+
+    async def _send(self, records: Sequence[Record]) -> int:
+        return await self._producer.send(self._topic, records, partition=0)
+
+    async def _put_large(self, letter: DeadLetter) -> None:
+        """No limit fits every input: the one on the actions topic counts compressed bytes."""
+        message = letter.message
+        if _size(message) < MAX_RECORD_BYTES:
+            try:
+                await self._send([_record(letter)])
+            except BadInput:
+                pass
+            else:
+                return
+        packed = msgspec.msgpack.encode((message.key, message.value, message.headers))
+        parts = [
+            await self._send([(None, packed[at : at + BATCH_BYTES], [(KIND, b"part")])])
+            for at in range(0, len(packed), BATCH_BYTES)
+        ]
+        await self._send([(None, None, _headers(letter, parts))])
+
+    async def _read(self, start: int, end: int | None) -> AsyncGenerator[Message, None]:
+        async with aclosing(read_partition(self._settings, self._topic, 0, start, end)) as batches:
+            async for batch in batches:
+                for record in batch:
+                    yield record
+
+    async def _read_marks(self) -> None:
+        async for record in self._read(self._marks_read_to, None):
+            if _kind(record) == b"redriven" and record.key:
+                self._redriven.add(record.key.decode(errors="replace"))
+            self._marks_read_to = max(self._marks_read_to, record.offset + 1)
+
+    async def _letter(self, record: Message) -> DeadLetter | None:
+        """None for a mark, a piece, or a record that someone else wrote."""
+        ours = dict(record.headers[-len(_LETTER_HEADERS) :])
+        if tuple(ours) != _LETTER_HEADERS or ours[KIND] != b"letter":
+            return None
+        code, reason, described, _ = (value or b"" for value in ours.values())
+        try:
+            origin = msgspec.json.decode(described, type=_Origin)
+        except msgspec.DecodeError:
+            return None
+        key, value, headers = record.key, record.value, record.headers[: -len(_LETTER_HEADERS)]
+        if origin.parts:
+            offsets = set(origin.parts)
+            stretch = self._read(origin.parts[0], record.offset)
+            parts = [part.value or b"" async for part in stretch if part.offset in offsets]
+            if len(parts) < len(offsets):  # Someone deleted the start of the topic.
+                return None
+            key, value, headers = msgspec.msgpack.decode(b"".join(parts), type=Record)
+        place = origin.topic, origin.partition, origin.offset
+        return DeadLetter(
+            Message(*place, value, tuple(headers), key, origin.timestamp_ms),
+            code.decode(errors="replace"),
+            reason.decode(errors="replace"),
+            origin.at_ms,
+            id=str(record.offset),
+            redriven=str(record.offset) in self._redriven,
+        )
+
+
+def _offset(letter_id: str) -> int | None:
+    valid = letter_id.isascii() and letter_id.isdigit() and len(letter_id) <= 18
+    return int(letter_id) if valid else None
+
+
+def _kind(record: Message) -> bytes | None:
+    return record.headers[-1][1] if record.headers and record.headers[-1][0] == KIND else None
+
+
+def _size(message: Message) -> int:
+    headers = sum(len(name.encode()) + len(value or b"") + 10 for name, value in message.headers)
+    return len(message.key or b"") + len(message.value or b"") + headers
+
+
+def _record(letter: DeadLetter) -> Record:
+    message = letter.message
+    return message.key, message.value, [*message.headers, *_headers(letter, [])]
+
+
+def _headers(letter: DeadLetter, parts: list[int]) -> list[tuple[str, bytes | None]]:
+    m = letter.message
+    topic = m.topic.encode(errors="backslashreplace").decode()
+    origin = _Origin(topic, m.partition, m.offset, m.timestamp_ms, letter.at_ms, parts)
+    # A reason may quote the input, which can be huge or hold half a surrogate pair.
+    reason = letter.reason[:_MAX_REASON_CHARS].encode(errors="backslashreplace")
+    values = letter.code.encode(), reason, msgspec.json.encode(origin), b"letter"
+    return list(zip(_LETTER_HEADERS, values, strict=True))

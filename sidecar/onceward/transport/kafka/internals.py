@@ -1,0 +1,110 @@
+"""Every use of aiokafka's private parts, each with the reason. Review it on an upgrade."""
+
+import asyncio
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.consumer.fetcher import OffsetResetStrategy
+from aiokafka.errors import ProducerClosed
+from aiokafka.producer import sender
+
+# A transaction that closely follows another is told to wait until the first one's markers are
+# written. That takes a millisecond or two; aiokafka would sleep for twenty.
+sender.BACKOFF_OVERRIDE = 0.002
+
+
+def client_of(owner: Any) -> Any:
+    """The connection pool under a consumer, a producer or one of their parts."""
+    return getattr(owner, "_client", None) or getattr(owner, "client", owner)
+
+
+async def shut_down(owner: AIOKafkaConsumer | AIOKafkaProducer, grace_s: float) -> None:
+    """Stop a client and all its tasks. Its own `stop` waits for a dead broker without end."""
+    client = client_of(owner)
+    stopping = asyncio.create_task(owner.stop())
+    try:
+        await asyncio.wait([stopping], timeout=grace_s)
+    finally:
+        # Several rounds, since these tasks swallow a cancellation and then wait for each other.
+        for _ in range(10):
+            if not (tasks := [task for task in asyncio.all_tasks() if _serves(task, client)]):
+                break
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(ignore_outcome)
+            await asyncio.wait(tasks, timeout=0.02)
+        stopping.add_done_callback(ignore_outcome)
+        if isinstance(owner, AIOKafkaProducer):
+            _fail_unsent(owner)
+        for connection in list(client._conns.values()):
+            connection.close()
+
+
+def _fail_unsent(producer: AIOKafkaProducer) -> None:
+    """Wake whoever waits for a batch that will now never be sent."""
+    accumulator = producer._message_accumulator
+    if ending := producer._txn_manager.wait_for_transaction_end():
+        ending.add_done_callback(ignore_outcome)
+    queued = [batch for batches in accumulator._batches.values() for batch in batches]
+    for batch in (*queued, *accumulator._pending_batches):
+        batch.future.add_done_callback(ignore_outcome)
+        batch._drain_waiter.add_done_callback(ignore_outcome)
+    accumulator.fail_all(ProducerClosed("the connection was given up"))
+
+
+def _serves(task: asyncio.Task[Any], client: Any) -> bool:
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    if frame is None or not frame.f_globals.get("__name__", "").startswith("aiokafka."):
+        return False
+    return client_of(frame.f_locals.get("self")) is client
+
+
+def ignore_outcome(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled():
+        future.exception()
+
+
+def fetch_only_when_drained(consumer: AIOKafkaConsumer) -> None:
+    """Ask a broker for more only once its last answer is used up.
+
+    Otherwise, 100 ms into a backlog, aiokafka long-polls the idle partitions alone, and the busy
+    ones wait behind that poll.
+    """
+    consumer._fetcher._prefetch_backoff = 3600
+
+
+def fetched(consumer: AIOKafkaConsumer) -> list[TopicPartition]:
+    """The partitions with records or an error waiting, oldest first.
+
+    Knowing them lets us take one partition at a time. An exception from a `getmany` over several
+    drops the records of the healthy ones, and does not say which is at fault.
+    """
+    return list(consumer._fetcher._records)
+
+
+def next_fetch(consumer: AIOKafkaConsumer) -> asyncio.Future[None]:
+    """Resolves when `fetched` has grown."""
+    waiter: asyncio.Future[None] = consumer._fetcher._create_fetch_waiter()
+    return waiter
+
+
+def raise_background_error(consumer: AIOKafkaConsumer) -> None:
+    """Raise what the group's or the fetcher's task died of. aiokafka never checks the latter."""
+    consumer._coordinator.check_errors()
+    if consumer._fetcher.error_future.done():
+        consumer._fetcher.error_future.result()
+
+
+def knows_coordinator(consumer: AIOKafkaConsumer) -> bool:
+    return consumer._coordinator is not None and consumer._coordinator.coordinator_id is not None
+
+
+def position(consumer: AIOKafkaConsumer, partition: TopicPartition) -> int | None:
+    """The next offset, or None while it is being looked up. The public method would block."""
+    state = consumer._subscription._assigned_state(partition)
+    return int(state.position) if state.has_valid_position else None
+
+
+def start_from_earliest(consumer: AIOKafkaConsumer, partition: TopicPartition) -> None:
+    """`seek_to_beginning`, without holding up the other partitions for the broker's answer."""
+    consumer._subscription._assigned_state(partition).await_reset(OffsetResetStrategy.EARLIEST)

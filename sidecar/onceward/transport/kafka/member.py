@@ -1,0 +1,240 @@
+"""One life of an aiokafka consumer in the group: its partitions, positions and commits."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+
+import structlog
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
+
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka import connection, internals
+from onceward.transport.kafka.reader import to_messages
+from onceward.transport.kafka.security import connection_options
+from onceward.transport.message import Message
+
+log = structlog.get_logger()
+
+BATCH_RECORDS = 500
+FETCH_BYTES = 2 << 20
+"""What is held from each broker at a time, however long the backlog."""
+COMMIT_GAP_S = 0.2
+COMMIT_TIMEOUT_S = 3
+ISOLATION_S = 10
+
+
+class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Hands out one batch at a time, which must then be `finish`ed or put back by `rewind`."""
+
+    def __init__(self, settings: KafkaSettings, alarm: Callable[[str, str], None]) -> None:
+        self._settings = settings
+        self._topics = settings.topics
+        self._alarm = alarm
+        session_ms = int(settings.kafka_session_timeout_s * 1000)
+        self._consumer = AIOKafkaConsumer(
+            **connection_options(settings),
+            group_id=settings.group,
+            group_instance_id=settings.kafka_instance_id,
+            isolation_level="read_committed",
+            enable_auto_commit=False,
+            auto_offset_reset="none",  # We go to the earliest ourselves, to see when it happens.
+            session_timeout_ms=session_ms,
+            heartbeat_interval_ms=min(session_ms // 4, 2000),
+            rebalance_timeout_ms=30_000,
+            request_timeout_ms=40_000,  # A join may take the whole rebalance timeout.
+            # Leaving the group cures no store outage. `Consumer.stalled` is the watchdog.
+            max_poll_interval_ms=2**53,
+            fetch_max_bytes=FETCH_BYTES,
+            consumer_timeout_ms=2000,
+            retry_backoff_ms=250,
+            metadata_max_age_ms=30_000,
+        )
+        self.assigned: frozenset[TopicPartition] | None = None
+        """None during a rebalance."""
+        self._taken: dict[TopicPartition, tuple[int, int]] = {}
+        self._between_batches = asyncio.Event()
+        self._between_batches.set()
+        self._uncommitted: dict[TopicPartition, int] = {}
+        self._commit_wanted = asyncio.Event()
+        self._committing = asyncio.Lock()
+        self._suspect: set[TopicPartition] = set()
+        self._isolated_until: dict[TopicPartition, float] = {}
+        self._paused: set[TopicPartition] = set()
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def join(self) -> None:
+        self._consumer.subscribe([self._topics.actions, self._topics.control], listener=self)
+        async with asyncio.timeout(120):
+            await connection.start(self._settings, self._consumer)
+        internals.fetch_only_when_drained(self._consumer)
+
+    async def leave(self, grace_s: float) -> None:
+        try:
+            await self.commit(grace_s / 2)
+        finally:
+            await internals.shut_down(self._consumer, grace_s / 2)
+
+    @property
+    def connected(self) -> bool:
+        return internals.knows_coordinator(self._consumer)
+
+    async def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
+        self.assigned = None
+        # Only to spare the next owner some duplicates, so neither step may take long.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._between_batches.wait(), COMMIT_TIMEOUT_S)
+        await self.commit(COMMIT_TIMEOUT_S)
+        self._taken.clear()
+        self._uncommitted.clear()
+
+    def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
+        self.assigned = frozenset(assigned)
+        self._paused.clear()  # aiokafka has just forgotten every pause.
+        self._isolated_until.clear()
+        log.info("partitions assigned", partitions=sorted(f"{t}/{p}" for t, p in self.assigned))
+        self.wake()
+
+    async def take(self, accepting: bool) -> list[Message]:
+        """What has been fetched already, control events first. It never waits."""
+        internals.raise_background_error(self._consumer)
+        if self.assigned is None:
+            return []
+        self._set_pauses(self.assigned, accepting)
+        batch: list[Message] = []
+        waiting = internals.fetched(self._consumer)
+        for partition in sorted(waiting, key=lambda p: p.topic != self._topics.control):
+            if len(batch) < BATCH_RECORDS and partition in self.assigned:
+                batch += await self._take_from(partition, BATCH_RECORDS - len(batch))
+        self._between_batches.clear()
+        return batch
+
+    @property
+    def holds_batch(self) -> bool:
+        """False once a rebalance has taken the batch away."""
+        return bool(self._taken)
+
+    def finish(self) -> None:
+        """The batch is durable, so its offsets may be committed."""
+        for partition, (_, end) in self._taken.items():
+            self._uncommitted[partition] = end
+            self._commit_wanted.set()
+        self._taken.clear()
+        self._between_batches.set()
+
+    def rewind(self) -> None:
+        """Put the batch back, to be fetched again."""
+        for partition, (start, _) in self._taken.items():
+            self._consumer.seek(partition, start)
+        self._taken.clear()
+        self._between_batches.set()
+
+    async def wait(self, timeout_s: float) -> None:
+        """Until there may be something to take."""
+        if self.assigned and not self.assigned.isdisjoint(internals.fetched(self._consumer)):
+            await asyncio.sleep(0)
+            return
+        self._waiter = internals.next_fetch(self._consumer)
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def keep_committing(self) -> None:
+        while True:
+            await self._commit_wanted.wait()
+            self._commit_wanted.clear()
+            if not await self.commit(connection.REQUEST_TIMEOUT_S):
+                self._commit_wanted.set()
+                await asyncio.sleep(1)
+            await asyncio.sleep(COMMIT_GAP_S)
+
+    async def commit(self, timeout_s: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout_s), self._committing:
+                if offsets := dict(self._uncommitted):
+                    await self._consumer.commit(offsets)
+        except connection.FAILURES as error:
+            log.warning("offsets not committed", reason=connection.explain(error))
+            return False
+        for partition, offset in offsets.items():
+            if self._uncommitted.get(partition) == offset:
+                del self._uncommitted[partition]
+        return True
+
+    async def measure(self) -> tuple[int, dict[TopicPartition, int]]:
+        """The lag, and the position of each partition that ought to be moving.
+
+        It asks the brokers, because fetches say nothing of a paused partition.
+        """
+        ends = await self._consumer.end_offsets(list(self.assigned or ()))
+        lag, behind = 0, {}
+        for partition in ends.keys() & (self.assigned or ()):
+            taken = self._taken.get(partition)
+            position = taken[0] if taken else internals.position(self._consumer, partition)
+            if position is not None and position < ends[partition]:
+                lag += ends[partition] - position
+                if partition not in self._paused:
+                    behind[partition] = position
+        return lag, behind
+
+    def _set_pauses(self, assigned: frozenset[TopicPartition], accepting: bool) -> None:
+        now = time.monotonic()
+        paused = {partition for partition, end in self._isolated_until.items() if end > now}
+        if not accepting:
+            paused.update(p for p in assigned if p.topic == self._topics.actions)
+        if paused != self._paused:
+            self._consumer.pause(*paused - self._paused)
+            self._consumer.resume(*self._paused - paused)
+            self._paused = paused
+
+    async def _take_from(self, partition: TopicPartition, room: int) -> list[Message]:
+        consumer = self._consumer
+        where = f"{partition.topic}/{partition.partition}"
+        start = safe = internals.position(consumer, partition)
+        # After a failure go record by record, to deliver all that precedes the bad one.
+        step = 1 if partition in self._suspect else room
+        messages: list[Message] = []
+        try:
+            for _ in range(room // step):
+                found = await consumer.getmany(partition, max_records=step)
+                messages += to_messages(found.get(partition, ()))
+                safe = internals.position(consumer, partition)
+                if not found:
+                    break
+        except errors.NoOffsetForPartitionError:
+            internals.start_from_earliest(consumer, partition)
+        except errors.OffsetOutOfRangeError:
+            internals.start_from_earliest(consumer, partition)
+            self._alarm(
+                "offsets_lost",
+                f"Offset {start} of {where} is no longer in Kafka, so events may have been "
+                "deleted unread. Reading goes on from the earliest that is left. Have producers "
+                "send the missing ones again, and check the topic's retention.",
+            )
+        except Exception as error:  # Codecs and the record parser raise all sorts.
+            if isinstance(error, errors.RecordTooLargeError):
+                start = safe = error.args[2]  # aiokafka has already stepped over the record.
+            if safe is None:
+                raise
+            consumer.seek(partition, safe)
+            if partition in self._suspect:
+                self._isolated_until[partition] = time.monotonic() + ISOLATION_S
+                self._alarm(
+                    "partition_unreadable",
+                    f"{where} cannot be read at offset {safe}: {connection.explain(error)}. "
+                    "Nothing is skipped, and the other partitions go on. See docs/kafka.md.",
+                )
+            self._suspect.add(partition)
+        else:
+            if safe != start and len(messages) < room:  # A whole fetch was read without fault.
+                self._suspect.discard(partition)
+        if start is not None and safe is not None and safe > start:
+            # Positions, not record offsets: they also pass markers and aborted records.
+            self._taken[partition] = start, safe
+        return messages

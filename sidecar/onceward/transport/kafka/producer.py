@@ -1,0 +1,97 @@
+"""Writes records to Kafka within a deadline."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+
+from aiokafka import AIOKafkaProducer, errors
+from aiokafka.partitioner import murmur2
+
+from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka.batches import Record, enqueue, new_producer
+from onceward.transport.kafka.connection import FAILURES, explain, start
+from onceward.transport.kafka.internals import shut_down
+
+
+class Producer:
+    """An idempotent producer that connects on first use. Calls may overlap."""
+
+    def __init__(self, settings: KafkaSettings, *, timeout_s: float = 20) -> None:
+        self._settings = settings
+        self._timeout_s = timeout_s
+        self._producer: AIOKafkaProducer | None = None
+        self._starting = asyncio.Lock()
+
+    async def send(
+        self, topic: str, records: Sequence[Record], *, partition: int | None = None
+    ) -> int:
+        """Return the last record's offset (-1 for no records) once every replica has them all.
+
+        Without `partition`, keys are placed as Java's client places them, and records without a
+        key share one partition. After an error any of the records may have been written: it is
+        `BadInput` if one is too large for the topic, and otherwise `Unavailable`.
+        """
+        if not records:
+            return -1
+        producer = None
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                producer = await self._started()
+                return await _write(producer, topic, records, partition)
+        except SetupError as error:
+            raise Unavailable(str(error)) from None
+        except FAILURES as error:
+            await self._discard(producer)
+            message = f"Cannot write to the Kafka topic {topic}: {explain(error)}."
+            if isinstance(error, errors.MessageSizeTooLargeError):
+                raise BadInput("too_large", message) from None
+            raise Unavailable(message) from None
+        except asyncio.CancelledError:
+            await self._discard(producer)  # Or it would go on retrying, and write much later.
+            raise
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer:
+            await shut_down(producer, grace_s=1)
+
+    async def _started(self) -> AIOKafkaProducer:
+        async with self._starting:
+            if self._producer is None:
+                producer = new_producer(self._settings)
+                try:
+                    await start(self._settings, producer)
+                except BaseException:
+                    await shut_down(producer, grace_s=0)
+                    raise
+                self._producer = producer
+            return self._producer
+
+    async def _discard(self, producer: AIOKafkaProducer | None) -> None:
+        """A failed batch leaves a gap in the producer's sequence numbers, which wedges it."""
+        if producer is not None and producer is self._producer:
+            self._producer = None
+            await shut_down(producer, grace_s=0)
+
+
+async def _write(
+    producer: AIOKafkaProducer, topic: str, records: Sequence[Record], partition: int | None
+) -> int:
+    count = len(await producer.partitions_for(topic))
+    placed: dict[tuple[str, int], list[Record]] = {}
+    if partition is None:
+        partition = unkeyed = random.randrange(count)
+        for record in records:
+            key = record[0]
+            partition = unkeyed if key is None else (murmur2(key) & 0x7FFFFFFF) % count
+            placed.setdefault((topic, partition), []).append(record)
+    elif 0 <= partition < count:
+        placed[topic, partition] = list(records)
+    else:
+        raise SetupError(f"The Kafka topic {topic} has no partition {partition}. Add partitions.")
+    last = await enqueue(producer, placed)
+    for acknowledged, _ in last.values():
+        await acknowledged
+    acknowledged, size = last[topic, partition]
+    return int(acknowledged.result().offset) + size - 1

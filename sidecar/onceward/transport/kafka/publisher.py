@@ -1,0 +1,138 @@
+"""Publishes one shard's outbox in Kafka transactions, each with the cursor that it reaches."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from zlib import crc32
+
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka.client import CoordinationType
+
+from onceward.errors import SetupError, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.store.protocol import OutboxEvent
+from onceward.transport.kafka.batches import Record, enqueue, new_producer
+from onceward.transport.kafka.connection import FAILURES, explain, start
+from onceward.transport.kafka.internals import shut_down
+from onceward.transport.kafka.wire import FetchStableOffset
+
+_HEADERS = [("content-type", b"application/cloudevents+json; charset=utf-8")]
+
+
+def relay_id(settings: KafkaSettings, shard: int) -> str:
+    """The shard's transactional id, and the group whose offset metadata holds its cursor."""
+    return f"{settings.namespace}.relay.{shard}"
+
+
+class KafkaPublisher:
+    """A `Publisher`. One call at a time; after any failure it must be opened again."""
+
+    def __init__(self, settings: KafkaSettings, shard: int, *, timeout_s: float = 20) -> None:
+        self._settings = settings
+        self._topics = settings.topics
+        self._id = relay_id(settings, shard)
+        self._timeout_s = timeout_s
+        self._producer: AIOKafkaProducer | None = None
+
+    async def open(self) -> str | None:
+        await self.close()
+        async with self._or_close("open"):
+            self._producer = producer = new_producer(
+                self._settings,
+                transactional_id=self._id,
+                # How long a dead relay with no successor holds up the outbox's readers.
+                transaction_timeout_ms=int(self._timeout_s * 1000) + 10_000,
+            )
+            # Starting fences the last publisher and settles its open transaction.
+            await start(self._settings, producer)
+            return await self._last_cursor(producer)
+
+    async def publish(
+        self,
+        events: Sequence[OutboxEvent],
+        cursor: str,
+        *,
+        also: Sequence[tuple[str, int, bytes | None, bytes | None]] = (),
+    ) -> None:
+        """`also` holds more records for the same transaction: (topic, partition, key, value)."""
+        if (producer := self._producer) is None:
+            raise Unavailable(f"The publisher {self._id} is closed. Open it first.")
+        async with self._or_close("publish as"):
+            await self._transact(producer, await self._place(producer, events, also), cursor)
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer:
+            # Nothing is worth a wait: the next `open` settles what is unfinished.
+            await shut_down(producer, grace_s=0)
+
+    @asynccontextmanager
+    async def _or_close(self, doing: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                yield
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, errors.ProducerFenced | errors.InvalidProducerEpoch):
+                raise Unavailable(f"Another relay took over {self._id}.") from None
+            # aiokafka reports a transaction that has already failed with an assertion.
+            if isinstance(error, (SetupError, AssertionError, *FAILURES)):
+                raise Unavailable(f"Cannot {doing} {self._id}: {explain(error)}.") from None
+            raise
+
+    async def _place(
+        self,
+        producer: AIOKafkaProducer,
+        events: Sequence[OutboxEvent],
+        also: Sequence[tuple[str, int, bytes | None, bytes | None]],
+    ) -> dict[tuple[str, int], list[Record]]:
+        placed: dict[tuple[str, int], list[Record]] = {}
+        counts: dict[str, int] = {}
+        for event in events:
+            topic = self._topics.history if event.kind == "history" else self._topics.outbox
+            if topic not in counts:
+                counts[topic] = len(await producer.partitions_for(topic))
+            key = event.action_id.encode()
+            # CRC-32 is librdkafka's default. aiokafka's murmur2, in Python, would cost more than
+            # all else that is done for an event.
+            place = topic, crc32(key) % counts[topic]
+            placed.setdefault(place, []).append((key, event.value, _HEADERS))
+        for topic, partition, extra_key, value in also:
+            if topic not in counts:
+                counts[topic] = len(await producer.partitions_for(topic))
+            if not 0 <= partition < counts[topic]:
+                raise errors.KafkaError(f"{topic} has no partition {partition}; add partitions")
+            placed.setdefault((topic, partition), []).append((extra_key, value, ()))
+        return placed
+
+    async def _transact(
+        self, producer: AIOKafkaProducer, placed: dict[tuple[str, int], list[Record]], cursor: str
+    ) -> None:
+        await producer.begin_transaction()
+        # Wait for the records before adding the cursor. aiokafka would commit a transaction in
+        # which a batch was refused. And a broker turns records away while their transaction is
+        # being added to, which costs far more than the round trip that overlapping would save.
+        for acknowledged, _ in (await enqueue(producer, placed)).values():
+            await acknowledged
+        offsets = {TopicPartition(self._topics.outbox, 0): (0, cursor)}
+        await producer.send_offsets_to_transaction(offsets, self._id)
+        await producer.commit_transaction()
+
+    async def _last_cursor(self, producer: AIOKafkaProducer) -> str | None:
+        await producer.partitions_for(self._topics.outbox)
+        request = FetchStableOffset(self._id, self._topics.outbox, 0)
+        while True:  # `open` has a deadline.
+            try:
+                node = await producer.client.coordinator_lookup(CoordinationType.GROUP, self._id)
+                response = await producer.client.send(node, request)
+                if response.error_code:
+                    raise errors.for_code(response.error_code)(self._id)
+                [(_, [(_, offset, _, cursor, code)])] = response.topics
+                if not code:
+                    return str(cursor) if offset >= 0 else None
+                if code != FetchStableOffset.UNSTABLE:
+                    raise errors.for_code(code)(self._topics.outbox)
+            except errors.KafkaError as error:
+                if not error.retriable:
+                    raise
+            await asyncio.sleep(0.05)

@@ -1,0 +1,112 @@
+"""Turns settings into aiokafka's connection options, and keeps secrets out of logs."""
+
+import asyncio
+import importlib
+import inspect
+import logging
+import ssl
+from pathlib import Path
+from typing import Any
+
+from aiokafka.abc import AbstractTokenProvider
+from aiokafka.errors import KafkaConnectionError
+
+from onceward.errors import SetupError
+from onceward.settings.kafka import KafkaSettings
+
+TOKEN_TIMEOUT_S = 8
+
+# At DEBUG this logger prints whole requests, and a SASL request holds the password or token.
+logging.getLogger("aiokafka.conn").addFilter(lambda record: record.levelno > logging.DEBUG)
+
+
+class TokenHookFailed(KafkaConnectionError):  # type: ignore[misc]
+    """A connection error, because any other kind ends aiokafka's background tasks."""
+
+
+class _TokenHook(AbstractTokenProvider):  # type: ignore[misc]
+    def __init__(self, name: str) -> None:
+        module, function = name.split(":")
+        try:
+            self._hook = getattr(importlib.import_module(module), function)
+        except Exception as error:
+            raise SetupError(
+                f"kafka_token_hook {name} cannot be imported ({type(error).__name__}). "
+                "Check the name, and that the module is installed or on PYTHONPATH."
+            ) from None
+        self._name = name
+
+    async def token(self) -> str:
+        try:
+            async with asyncio.timeout(TOKEN_TIMEOUT_S):
+                token = await asyncio.to_thread(self._hook)
+                if inspect.isawaitable(token):
+                    token = await token
+        except Exception as error:
+            # Only the type: the text of an identity provider's error can quote credentials.
+            problem = f"raised {type(error).__name__}"
+        else:
+            if isinstance(token, str) and token.strip():
+                return token.strip()
+            problem = "must return the token as a string"
+        raise TokenHookFailed(f"kafka_token_hook {self._name} {problem}")
+
+
+def connection_options(settings: KafkaSettings) -> dict[str, Any]:
+    """Options for any aiokafka client. Files are read anew, so rotated secrets are picked up."""
+    if not settings.kafka:
+        raise SetupError("No Kafka broker is set. Set kafka to HOST:PORT.")
+    protocol = "SSL" if settings.kafka_tls else "PLAINTEXT"
+    options: dict[str, Any] = {
+        "bootstrap_servers": settings.kafka,
+        "client_id": f"onceward-{settings.namespace}",
+        "security_protocol": f"SASL_{protocol}" if settings.kafka_sasl else protocol,
+    }
+    if settings.kafka_tls:
+        options["ssl_context"] = _tls_context(settings)
+    if settings.kafka_sasl:
+        options["sasl_mechanism"] = settings.kafka_sasl
+    if settings.kafka_token_hook:
+        options["sasl_oauth_token_provider"] = _TokenHook(settings.kafka_token_hook)
+    if settings.kafka_password_file:
+        options["sasl_plain_username"] = settings.kafka_username
+        options["sasl_plain_password"] = _secret(
+            "kafka_password_file", settings.kafka_password_file
+        )
+    return options
+
+
+def _secret(setting: str, path: Path) -> str:
+    # The path is not quoted, in case someone put the password itself in the setting.
+    try:
+        secret = path.read_text(encoding="utf-8-sig").rstrip("\r\n")
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror})"
+    except UnicodeError:
+        problem = "is not UTF-8"
+    else:
+        if secret:
+            return secret
+        problem = "is empty"
+    raise SetupError(f"The file named by {setting} {problem}. It must hold just the password.")
+
+
+def _tls_context(settings: KafkaSettings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.kafka_tls_ca)
+    except OSError as error:
+        raise SetupError(
+            f"kafka_tls_ca cannot be loaded ({error.strerror}). Name a PEM file of certificates."
+        ) from None
+    if settings.kafka_tls_cert:
+        file = settings.kafka_tls_key_password_file
+        # Never None, which makes OpenSSL ask at the terminal.
+        password = _secret("kafka_tls_key_password_file", file) if file else ""
+        try:
+            context.load_cert_chain(settings.kafka_tls_cert, settings.kafka_tls_key, password)
+        except OSError as error:
+            raise SetupError(
+                f"kafka_tls_cert and kafka_tls_key cannot be loaded ({error.strerror}). Name a "
+                "matching pair of PEM files; an encrypted key needs kafka_tls_key_password_file."
+            ) from None
+    return context

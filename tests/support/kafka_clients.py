@@ -1,0 +1,96 @@
+"""Plain Kafka clients, and a running `Consumer`, for the transport's tests."""
+
+import asyncio
+import inspect
+from contextlib import asynccontextmanager
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka import Consumer, ensure_topics
+from onceward.transport.kafka.connection import administer
+
+
+async def until(condition, timeout_s=60):
+    async with asyncio.timeout(timeout_s):
+        while not (await met if inspect.isawaitable(met := condition()) else met):
+            await asyncio.sleep(0.05)
+
+
+async def with_topics(bootstrap, namespace, **more):
+    settings = KafkaSettings(kafka=bootstrap, namespace=namespace, **{"kafka_partitions": 2} | more)
+    await ensure_topics(settings, settings.topics)
+    return settings
+
+
+async def write(settings, topic, values, partition=0, **options):
+    async with AIOKafkaProducer(
+        bootstrap_servers=settings.kafka, enable_idempotence=True, **options
+    ) as producer:
+        await asyncio.gather(*[await producer.send(topic, v, partition=partition) for v in values])
+
+
+async def read_all(settings, topic, isolation="read_committed"):
+    """Every record, once no transaction is open on the topic (if reading committed ones)."""
+    async with AIOKafkaConsumer(topic, bootstrap_servers=settings.kafka) as plain:
+        ends = await plain.end_offsets(list(plain.assignment()))
+    records = []
+    async with (
+        asyncio.timeout(60),
+        AIOKafkaConsumer(
+            topic,
+            bootstrap_servers=settings.kafka,
+            isolation_level=isolation,
+            auto_offset_reset="earliest",
+            fetch_max_wait_ms=50,
+        ) as consumer,
+    ):
+        while any([await consumer.position(place) < end for place, end in ends.items()]):
+            for found in (await consumer.getmany(timeout_ms=50)).values():
+                records += found
+    return records
+
+
+async def committed(settings, topic, partition=0):
+    async with administer(settings) as admin:
+        offsets = await admin.list_consumer_group_offsets(settings.group)
+    found = offsets.get(TopicPartition(topic, partition))
+    return found.offset if found else None
+
+
+def aiokafka_tasks():
+    frames = {task: getattr(task.get_coro(), "cr_frame", None) for task in asyncio.all_tasks()}
+    return [t for t, frame in frames.items() if frame and "aiokafka" in frame.f_code.co_filename]
+
+
+class Intake:
+    """What a `Consumer` has handed over. `before` runs on each batch before it counts."""
+
+    def __init__(self, settings, before, accepting, **options):
+        self.batches, self.alarms = [], []
+        self.before, self.accepting = before, accepting
+        self.consumer = Consumer(settings, on_alarm=lambda *a: self.alarms.append(a), **options)
+        self.task = asyncio.create_task(self.consumer.run(self._handle, lambda: self.accepting))
+
+    async def _handle(self, batch):
+        if self.before:
+            await self.before(batch)
+        self.batches.append(batch)
+
+    @property
+    def values(self):
+        return [message.value for batch in self.batches for message in batch]
+
+    async def gets(self, *values):
+        await until(lambda: self.task.done() or set(values) <= set(self.values))
+        assert not self.task.done(), self.task.result()
+
+
+@asynccontextmanager
+async def consuming(settings, before=None, accepting=True, **options):
+    intake = Intake(settings, before, accepting, **options)
+    try:
+        yield intake
+    finally:
+        await intake.consumer.stop(timeout_s=1)
+        await intake.task

@@ -1,0 +1,99 @@
+"""Settings, topics and the check before a rollout."""
+
+import asyncio
+
+import pytest
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from pydantic import ValidationError
+from structlog.testing import capture_logs
+
+from onceward.errors import SetupError, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.transport.kafka import check_kafka, ensure_topics
+from onceward.transport.kafka.connection import administer
+from tests.support.ports import free_port
+
+
+def test_names_default_to_the_namespace():
+    settings = KafkaSettings(namespace="shop", topic_dead="bin", kafka=" a:1, [::1]:2")
+    assert settings.topics[:4] == ("shop.actions", "shop.control", "shop.outbox", "bin")
+    assert (settings.group, settings.kafka) == ("shop", "a:1,[::1]:2")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"namespace": "a{b}"}, "namespace must be"),
+        ({"namespace": ""}, "namespace must be"),
+        ({"namespace": "shop\n"}, "namespace must be"),
+        ({"topic_dead": ".."}, "topic_dead must be"),
+        ({"kafka": "broker"}, "HOST:PORT"),
+        ({"kafka": "broker:99999"}, "HOST:PORT"),
+        ({"kafka": "kafka://broker:9092"}, "no scheme"),
+        ({"topic_outbox": "onceward.actions"}, "topic_actions and topic_outbox"),
+        ({"kafka_tls_ca": "ca.pem"}, "kafka_tls_ca is set but kafka_tls is not"),
+        ({"kafka_tls": True, "kafka_tls_cert": "c.pem"}, "kafka_tls_cert.*kafka_tls_key"),
+        ({"kafka_sasl": "plain", "kafka_username": "u"}, "kafka_sasl.*kafka_password_file"),
+        ({"kafka_sasl": "OAUTHBEARER"}, "kafka_sasl.*kafka_token_hook"),
+        ({"kafka_username": "u"}, "kafka_username.*kafka_sasl"),
+        ({"kafka_token_hook": "module.function"}, "MODULE:FUNCTION"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_its_remedy(fields, message):
+    with pytest.raises(ValidationError, match=message):
+        KafkaSettings(**fields)
+
+
+async def test_an_unreachable_broker_is_named():
+    settings = KafkaSettings(kafka=f"127.0.0.1:{free_port()}")
+    with pytest.raises(Unavailable, match=f"Cannot reach Kafka at {settings.kafka}.*refused"):
+        await ensure_topics(settings, settings.topics)
+    [(_, ok, detail)] = await check_kafka(settings)
+    assert not ok and settings.kafka in detail
+
+
+async def test_sidecars_that_start_together_all_get_their_topics(kafka, namespace):
+    settings = KafkaSettings(kafka=f"127.0.0.1:{free_port()},{kafka}", namespace=namespace)
+    topics = settings.topics
+    starts = [ensure_topics(settings, topics, partitions={topics.journal: 4}) for _ in range(3)]
+    for counts in await asyncio.gather(*starts):
+        assert list(counts.values()) == [6, 1, 6, 1, 4, 6]
+    async with administer(settings) as admin:
+        [found] = await admin.describe_configs(
+            [ConfigResource(ConfigResourceType.TOPIC, topics.dead)]
+        )
+    config = {name: value for name, value, *_ in found.resources[0][4]}
+    assert config["retention.ms"] == "-1" and int(config["max.message.bytes"]) > 2 << 20
+    assert all(ok for _, ok, _ in await check_kafka(settings))
+
+
+async def test_missing_topics_are_named_where_they_may_not_be_created(kafka, namespace):
+    settings = KafkaSettings(kafka=kafka, namespace=namespace, kafka_create_topics=False)
+    with pytest.raises(
+        SetupError, match=f"{namespace}.actions, {namespace}.control.*create_topics"
+    ):
+        await ensure_topics(settings, settings.topics)
+
+
+async def test_a_topic_that_the_broker_refuses_is_an_error(kafka, namespace):
+    settings = KafkaSettings(kafka=kafka, namespace=namespace, kafka_replication=50)
+    with pytest.raises(SetupError, match=f"{namespace}.dead.*kafka_replication"):
+        await ensure_topics(settings, [settings.topics.dead])
+    assert sum(not ok for _, ok, _ in await check_kafka(settings)) == 4
+
+
+async def test_the_check_creates_nothing(kafka, namespace):
+    settings = KafkaSettings(kafka=kafka, namespace=namespace)
+    for _ in range(2):
+        assert (f"topic {namespace}.dead", True, "will be created") in await check_kafka(settings)
+
+
+async def test_a_dead_topic_that_forgets_is_reported(kafka, namespace):
+    settings = KafkaSettings(kafka=kafka, namespace=namespace)
+    dead = settings.topics.dead
+    await ensure_topics(settings, [dead], {dead: {"retention.ms": "60000"}})
+    with capture_logs() as logs:
+        await ensure_topics(settings, [dead])
+    [(what, _, detail)] = [finding for finding in await check_kafka(settings) if not finding.ok]
+    assert what == f"topic {dead}" and "Set retention.ms=-1" in detail
+    assert [entry["detail"] for entry in logs] == [detail]
