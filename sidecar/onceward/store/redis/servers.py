@@ -54,7 +54,7 @@ class Servers:
         for first, last, address in self._routes:
             if first <= slot <= last:
                 return address
-        raise ClusterDownError(f"no node of the Cluster serves slot {slot}")  # type: ignore[no-untyped-call]
+        raise ClusterDownError(f"no node of the Cluster serves slot {slot}")
 
     def forget_routes(self) -> None:
         self._routes = []
