@@ -100,6 +100,7 @@ class RedisServer(_Running):
             self.port,
             password=self._password,
             protocol=2,
+            driver_info=None,
             retry=Retry(NoBackoff(), 0),
             socket_timeout=PATIENCE_S,
         )
@@ -235,6 +236,11 @@ class RedisSentinel(_Running):
     def current_primary(self):
         _, port = self.sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.SERVICE)
         return self.primary if int(port) == self.primary.port else self.replica
+
+    def cut_replication(self):
+        """From now on the replica misses every write, yet can still be promoted."""
+        self.primary.call("ACL", "SETUSER", "default", "-psync", "-sync")
+        self.primary.call("CLIENT", "KILL", "TYPE", "replica")
 
     def fail_over(self):
         """Kill the primary, and wait until the replica has taken its place."""

@@ -48,20 +48,30 @@ class Servers:
         return ",".join(map(str, self.dialer.url.seeds))
 
     async def primary(self, slot: int) -> Address:
-        if not self._routes:
-            async with self._finding:
-                self._routes = self._routes or await self._find_routes()
-        for first, last, address in self._routes:
-            if first <= slot <= last:
-                return address
+        if address := self._route(slot):
+            return address
+        async with self._finding:
+            if self._route(slot) is None:
+                self._routes = await self._find_routes()
+        if address := self._route(slot):
+            return address
         raise ClusterDownError(f"no node of the Cluster serves slot {slot}")
 
-    def forget_routes(self) -> None:
-        self._routes = []
+    def _route(self, slot: int) -> Address | None:
+        return next((to for first, last, to in self._routes if first <= slot <= last), None)
 
-    async def borrow(self, slot: int) -> Link:
+    async def distrust(self, address: Address | None) -> None:
+        """After a failure, find this server's slots anew and drop its idle links.
+
+        Calls to other servers go on meanwhile.
+        """
+        if address is not None:
+            self._routes = [route for route in self._routes if route[2] != address]
+            for link in self._idle.pop(address, ()):
+                await link.close()
+
+    async def borrow(self, address: Address) -> Link:
         """A checked link for one caller, who must `give_back` or `discard` it."""
-        address = await self.primary(slot)
         await self._turns[address].acquire()
         link = None
         try:
@@ -87,10 +97,9 @@ class Servers:
             self._idle[link.address].append(link)
 
     async def discard(self, link: Link) -> None:
-        """Close a link that failed, and the idle ones that probably share its fate."""
+        """Close a link on which a reply may still be due."""
         self._turns[link.address].release()
-        for broken in (link, *self._idle.pop(link.address, ())):
-            await broken.close()
+        await link.close()
 
     async def close(self) -> None:
         self.closed = True
@@ -107,14 +116,16 @@ class Servers:
         failure: Exception = ConnectionError()
         for seed in list(self._seeds):
             # Go to the back first, so that a seed that hangs is not the first one asked next time.
-            self._seeds.remove(seed)
-            self._seeds.append(seed)
+            self._seeds.sort(key=seed.__eq__)
             try:
                 async with asyncio.timeout(self.timeout_s / min(2 * len(self._seeds), 8)):
-                    return await self._ask_seed(seed)
+                    routes = await self._ask_seed(seed)
             except (RedisError, OSError, SetupError) as error:
                 if not isinstance(failure, SetupError):
                     failure = error
+            else:
+                self._seeds.sort(key=seed.__ne__)
+                return routes
         raise failure
 
     async def _ask_seed(self, seed: Address) -> list[_Route]:
@@ -143,6 +154,7 @@ class Servers:
 
     async def _ask_cluster(self, link: Link) -> list[_Route]:
         routes = []
+        members = list(self.dialer.url.seeds)
         for first, last, *nodes in await link.ask("CLUSTER", "SLOTS"):
             if len(nodes) > 1 and self._durability == "fsync":
                 raise failover_error("A Redis Cluster with replicas")
@@ -152,10 +164,9 @@ class Servers:
                 for host, port, *_ in nodes
             ]
             routes.append((first, last, addresses[0]))
-            known = [address for address in self._seeds if address not in addresses]
-            self._seeds = addresses + known
-        # Nodes that have left are forgotten in time, but the URL's own never are.
-        self._seeds = list(dict.fromkeys([*self._seeds[:16], *self.dialer.url.seeds]))
+            members += addresses
+        staying = [seed for seed in self._seeds if seed in members]
+        self._seeds = list(dict.fromkeys(staying + members))
         return routes
 
 

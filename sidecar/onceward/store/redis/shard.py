@@ -110,9 +110,11 @@ class Shard:
                 raise Unavailable("The store is not open.")
             if clock() >= deadline:
                 break
+            address = None
             try:
                 async with asyncio.timeout_at(min(deadline, clock() + servers.timeout_s / 2)):
-                    link = await servers.borrow(self.slot)
+                    address = await servers.primary(self.slot)
+                    link = await servers.borrow(address)
                     try:
                         caller = self._caller(script, link, token, number, retry=tries > 0)
                         reply = await self._exchange(script, link, caller, argv)
@@ -124,7 +126,7 @@ class Shard:
                 problem = servers.dialer.describe(error)
                 if isinstance(error, NoPermissionError) or "ACL failure" in problem:
                     raise self.denied(problem) from None
-                servers.forget_routes()
+                await servers.distrust(address)
             else:
                 return self._result(reply)
         raise Unavailable(

@@ -62,10 +62,11 @@ class Subscription:
         servers = self._servers
         pause_s = RECONNECT_S
         while True:
-            link = None
+            address = link = None
             try:
                 async with asyncio.timeout(servers.timeout_s):
-                    link = await servers.dialer.dial(await servers.primary(self._slot))
+                    address = await servers.primary(self._slot)
+                    link = await servers.dialer.dial(address)
                     await link.ask("SUBSCRIBE", self._channel)
                 pause_s = RECONNECT_S
                 for mailbox in self._mailboxes:
@@ -75,7 +76,7 @@ class Subscription:
             except (RedisError, OSError, SetupError):
                 # The store's calls meet the same fault, and report it.
                 self._subscribed.clear()
-                servers.forget_routes()
+                await servers.distrust(address)
             finally:
                 if link is not None:
                     await link.close()
