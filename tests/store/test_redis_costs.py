@@ -45,7 +45,7 @@ async def test_an_idle_claim_is_four_commands_and_no_write(own_redis):
         assert own_redis.call("INFO")["aof_current_size"] == size
 
 
-async def test_a_tombstone_takes_at_most_100_bytes(own_redis):
+async def test_a_tombstones_key_and_value_take_at_most_100_bytes(own_redis):
     fields = {"terminal": 1, "retire": Retire.TOMBSTONE, "body": b"t" * TOMBSTONE_BYTES}
     async with redis_store(own_redis.url, "payments") as store:
         await store.commit(0, [write(ident(1), **fields)])

@@ -26,7 +26,7 @@ from tests.store.helpers import (
     use_everything,
     write,
 )
-from tests.support.redis_server import HOST
+from tests.support.redis_server import HOST, RedisServer
 from tests.support.tcp_proxy import TcpProxy
 
 SCRIPTS = {name: value for name, value in vars(scripts).items() if isinstance(value, Script)}
@@ -62,6 +62,21 @@ async def test_a_repeated_commit_has_the_answer_and_events_of_one(store, proxy):
     assert (created.verdict, created.stamp.version, proxy.dropped) == ("ok", 1, 1)
     assert (refused.verdict, refused.current.body) == ("stale", b"first")
     assert (await store.read_outbox(0, 5)).events == [event(A)]
+
+
+@pytest.mark.parametrize(("flavor", "waits"), [("redis", 2), ("valkey", 2), ("redis-7.2", 1)])
+async def test_a_repeated_commit_waits_for_the_disk_on_its_own_connection(
+    start_redis, flavor, waits
+):
+    """The first try's WAITAOF goes with its script, except to 7.2, where that would be slow."""
+    server = start_redis(RedisServer(flavor, rename_command='CONFIG ""'))
+    async with TcpProxy(server.port) as proxy, redis_store(f"redis://{HOST}:{proxy.port}") as store:
+        await put(store, B)
+        proxy.sent.clear()
+        proxy.drop_reply_to(b"EVALSHA")
+        await put(store, A)
+        assert (proxy.dropped, proxy.sent.count(b"WAITAOF")) == (1, waits)
+        assert proxy.sent.rindex(b"WAITAOF") > proxy.sent.rindex(b"EVALSHA")
 
 
 async def test_a_repeated_claim_takes_nothing_more(store, proxy):

@@ -28,6 +28,8 @@ class Link:
         """The server's run id, which every restart changes."""
         self.must_wait = False
         """Whether a reply is durable only after WAITAOF."""
+        self.pipelines_wait = True
+        """Whether WAITAOF is sent with its script, rather than after the script's reply."""
         self.checked_at = float("-inf")
 
     async def send(self, *commands: Command) -> None:

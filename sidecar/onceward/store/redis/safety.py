@@ -61,6 +61,8 @@ async def check_server(link: Link, durability: Durability, warn: Callable[[str],
     # While the first append-only file is being written, replies do not wait for the disk.
     building = "1" in (info.get("aof_rewrite_in_progress"), info.get("aof_rewrite_scheduled"))
     link.must_wait = not syncs_now or (building and version >= (7, 2))
+    # An idle 7.2 answers a pipelined WAITAOF only at its next timer tick, 100 ms later.
+    link.pipelines_wait = int(info.get("valkey_version", str(version[0])).partition(".")[0]) >= 8
     if policy == "no" or (link.must_wait and version < (7, 2)):
         raise SetupError(
             f"{where} cannot confirm that a write is on disk. Set `appendfsync always` and "

@@ -158,12 +158,15 @@ class Shard:
     ) -> Any:
         clock = asyncio.get_running_loop().time
         waits = script.durable and link.must_wait
-        wait = [("WAITAOF", 1, 0, max(int(self._servers.timeout_s * 400), 1))] if waits else []
+        wait = ("WAITAOF", 1, 0, max(int(self._servers.timeout_s * 400), 1))
+        pipelined = [wait] if waits and link.pipelines_wait else []
         for command in (("EVALSHA", script.sha), ("EVAL", script.source)):
             asked_at = clock()
-            await link.send((*command, *self._keys, _encode(caller), *argv), *wait)
+            await link.send((*command, *self._keys, _encode(caller), *argv), *pipelined)
             reply = await link.read()
             answered_at = clock()
+            if waits and not pipelined:
+                await link.send(wait)
             synced = await link.read() if waits else None
             if not isinstance(reply, NoScriptError):
                 break

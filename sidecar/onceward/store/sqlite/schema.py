@@ -3,6 +3,8 @@
 import secrets
 import sqlite3
 import time
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from onceward.errors import SetupError
@@ -32,8 +34,17 @@ _TABLES = (
 
 def open_memory(identity: str) -> sqlite3.Connection:
     db = sqlite3.connect(":memory:", isolation_level=None)
-    _create(db, identity)
+    db.deserialize(_empty_store())
+    db.execute("UPDATE meta SET identity = ?", (identity,))
     return db
+
+
+@cache
+def _empty_store() -> bytes:
+    """Copying this is several times faster than creating the tables, which a simulator feels."""
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+        _create(db, "")
+        return db.serialize()
 
 
 def open_file(path: Path) -> sqlite3.Connection:
