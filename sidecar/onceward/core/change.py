@@ -1,0 +1,140 @@
+"""What a rule works on: a copy of one record, the time, and all that follows from changing it."""
+
+from copy import copy
+from typing import Any, Literal
+
+from onceward.core.history import Entry, pack_entry
+from onceward.core.policy import MAX_MINOR_ENTRIES, MAX_TEXT_CHARS, Policy
+from onceward.core.record import Fence, Record, Step
+from onceward.core.states import TRANSITIONS, State
+from onceward.errors import BadInput
+
+
+class LeaseLost(Exception):
+    """The worker's lease ran out or was revoked (R7)."""
+
+
+class FactsChanged(Exception):
+    """An incident changed between reading it and the commit that relied on it (R12)."""
+
+
+class ForbiddenMove(AssertionError):
+    """A rule tried a move that the transition table does not have. This is a bug."""
+
+
+def clip(text: str) -> str:
+    return text if len(text) <= MAX_TEXT_CHARS else text[: MAX_TEXT_CHARS - 1] + "…"
+
+
+class Change:
+    """Rules are functions of a change and an input. They do no I/O, and may be run again."""
+
+    # Class attributes are the defaults, so that the usual change sets few of them.
+    lease: Literal["keep", "take", "drop"] = "keep"
+    retire: Literal["no", "tombstone", "delete"] = "no"
+    needs_lease = False
+    not_after_ms = 0
+    facts: tuple[tuple[str, int], ...] = ()
+    intake = False
+    announced: tuple[tuple[Record, str], ...] = ()
+    """(the record at that moment, alarm or ""): one outbox event each."""
+    children: tuple["Change", ...] = ()
+
+    lease_lapsed = False
+    """Input: the store has already refused this change for want of a live lease."""
+    facts_changed = False
+    """Input: the store has already refused this change because a fact is not as it was read."""
+
+    def __init__(self, id: str, before: Record | None, now_ms: int, policy: Policy) -> None:
+        self.id = id
+        self.before = before
+        self.now_ms = now_ms
+        self.policy = policy
+        self.entries: list[Entry] = []
+        self.after = copy(before)
+
+    @property
+    def record(self) -> Record:
+        if self.after is None:
+            raise BadInput("not_found", f"there is no action {self.id}")
+        return self.after
+
+    @property
+    def dirty(self) -> bool:
+        if self.before is not None and self.before.tombstone:
+            return False
+        return self.lease != "keep" or self.retire != "no" or self.after != self.before
+
+    def require_lease(self, fence: Fence) -> Record:
+        record = self.after
+        if record is None or record.fence != fence or self.lease_lapsed or self.lease != "keep":
+            raise LeaseLost
+        self.needs_lease = True
+        return record
+
+    def require_facts(self, facts: tuple[tuple[str, int], ...]) -> None:
+        if facts and self.facts_changed:
+            raise FactsChanged
+        self.facts = facts
+
+    def note(self, what: str, who: str = "", /, **detail: Any) -> None:
+        entry = Entry(self.now_ms, what, who, self.policy.where, detail)
+        record = self.record
+        record.history += pack_entry(entry)
+        record.entries += 1
+        self.entries.append(entry)
+
+    def note_repeat(self, what: str, who: str = "", /, **detail: Any) -> None:
+        """Note something that can happen without end, while the history has room."""
+        if self.record.entries < MAX_MINOR_ENTRIES:
+            self.note(what, who, **detail)
+
+    def move(self, state: State, reason: str = "", who: str = "", **detail: Any) -> None:
+        record = self.record
+        reason = clip(reason)
+        if state is not record.state:
+            if state not in TRANSITIONS.get(record.state, ()):
+                raise ForbiddenMove(f"{record.state} -> {state}")
+            record.state, record.since_ms = state, self.now_ms
+            if reason:
+                detail["reason"] = reason
+            self.note(state.value, who, **detail)
+        record.reason = reason
+
+    def park(self, state: State, due_ms: int | None, reason: str = "", who: str = "") -> None:
+        """Give up the lease, and wait in a state until a time or until something happens."""
+        self.move(state, reason, who)
+        record = self.record
+        lapse_ms = 0 if state is State.UNKNOWN else lapses_at(record)
+        record.due_ms = lapse_ms if lapse_ms and (due_ms is None or lapse_ms < due_ms) else due_ms
+        self.lease = "drop"
+
+    def put(self, step: Step) -> None:
+        record = self.record
+        if record.step(step.name) is None:
+            record.steps += (step,)
+        else:
+            record.steps = tuple([step if s.name == step.name else s for s in record.steps])
+
+    def link(self, relation: str, action_id: str) -> None:
+        if (relation, action_id) not in self.record.links:
+            self.record.links += ((relation, action_id),)
+
+    def announce(self, alarm: str = "") -> None:
+        self.announced += ((copy(self.record), alarm),)
+
+    def alarm(self, code: str, reason: str, **detail: Any) -> None:
+        if code in self.record.alarms:
+            self.note_repeat("alarm", code=code, reason=clip(reason), **detail)
+            return
+        self.note("alarm", code=code, reason=clip(reason), **detail)
+        self.record.alarms += (code,)
+        self.announce(code)
+
+
+def lapses_at(record: Record) -> int:
+    """When the action, or an approval that it has not used, expires. 0 for never."""
+    if record.stop or not (record.expires_ms or record.approvals):
+        return 0
+    times = [approval.expires_ms for approval in record.approvals if not approval.step]
+    return min(filter(None, [record.expires_ms, *times]), default=0)

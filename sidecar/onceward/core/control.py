@@ -1,0 +1,65 @@
+"""The `data` of control events."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+Text = Annotated[str, Meta(max_length=1000)]
+
+
+class Named(Struct, kw_only=True):
+    type: Name
+    key: Any
+    """The key field's value, or a list of the values of several."""
+    scope: Any = None
+
+
+class Cancel(Named, kw_only=True):
+    """Stop an action, also one that has not arrived yet."""
+
+    reason: Text = ""
+
+
+class Approve(Named, kw_only=True):
+    """Answer a request for approval. Signed by an approver."""
+
+    digest: Name
+    """From the request that was shown."""
+    version: int | None = None
+    decision: Literal["approve", "deny"] = "approve"
+    reason: Text = ""
+
+
+class CallbackData(Struct, kw_only=True):
+    """Report the outcome of an effect. Signed by a provider."""
+
+    key: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+    outcome: Literal["applied", "not_applied", "rejected"]
+    send: Annotated[int, Meta(ge=1)] | None = None
+    result: Any = None
+    reason: Text = ""
+
+
+class RepairData(Struct):
+    type: Name
+    data: Any = None
+
+
+class IncidentData(Struct, kw_only=True):
+    """Open, reopen or close an incident on a dependency. Signed by a monitor or an operator."""
+
+    dependency: Name
+    incident: Name
+    status: Literal["open", "reopened", "closed"]
+    reason: Text = ""
+    owner: Annotated[str, Meta(max_length=200)] = ""
+    repair: RepairData | None = None
+
+
+CONTROL_EVENTS: dict[str, type[Struct]] = {
+    "onceward.cancel": Cancel,
+    "onceward.approve": Approve,
+    "onceward.callback": CallbackData,
+    "onceward.incident": IncidentData,
+}

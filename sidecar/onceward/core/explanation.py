@@ -1,0 +1,142 @@
+"""The one explanation of an action: where it stands, who must act, and what is needed next."""
+
+from msgspec import Struct
+
+from onceward.core.identity import external_key
+from onceward.core.policy import Policy
+from onceward.core.record import Hold, Record, Step
+from onceward.core.rules import approvals, reconciliation
+from onceward.core.states import State
+from onceward.core.times import iso
+
+
+class Blocker(Struct):
+    dependency: str
+    incident: str
+    generation: int
+    reason: str
+    repair: str
+    """The id of the repair action, if there is one."""
+    repair_state: str
+    needs: str
+
+
+class Reference(Struct):
+    """What to look up at the provider."""
+
+    provider: str
+    key: str
+    step: str
+    last_send: int
+    sent_at: list[str]
+    quiet_at: str
+    """Finding nothing before this time proves nothing."""
+    last_error: str
+
+
+class ApprovalRequest(Struct):
+    summary: str
+    digest: str
+    version: int
+    expires_at: str
+
+
+class Explanation(Struct, omit_defaults=True):
+    summary: str
+    owner: str
+    """Who moves it on: sidecar, worker, gate, approver, operator, a named owner, or nobody."""
+    next: str = ""
+    blockers: list[Blocker] = []
+    look_up: Reference | None = None
+    approval: ApprovalRequest | None = None
+    released_by: str = ""
+
+
+def explain(record: Record, policy: Policy) -> Explanation:
+    told = Explanation(_summary(record), _owner(record), released_by=record.last_release)
+    if record.quarantine:
+        told.blockers = [_blocker(hold) for hold in record.quarantine.holds]
+    if record.state is State.QUARANTINED:
+        told.next = "; ".join(f"{b.dependency}: {b.needs}" for b in told.blockers)
+    if record.state is State.AWAITING_APPROVAL and (asked := approvals.awaited(record)):
+        expires_at = iso(asked.expires_ms)
+        told.approval = ApprovalRequest(asked.summary, asked.digest, record.version, expires_at)
+        told.next = f"an approval or a denial before {expires_at}"
+    if record.state is not State.RUNNING and (step := record.open_step):
+        told.look_up = reference = _reference(record, step, policy)
+        told.next = f"whether {reference.provider} has the external key {reference.key}"
+    elif record.state is State.UNKNOWN:
+        told.next = "deploy the handler that began it and recheck it, or cancel it"
+    return told
+
+
+def _summary(record: Record) -> str:
+    if record.tombstone:
+        return f"It ended as {record.state}. Its retention has passed, and only that is kept."
+    if record.state is State.PENDING and record.stamp.waiting:
+        return "It waits for its turn: an earlier action of its scope has not ended."
+    if record.state is State.PENDING and record.due_ms and record.due_ms > record.since_ms:
+        opening = f"It waits until {iso(record.due_ms)}"
+    elif record.terminal:
+        partly = " after some of its effects were applied" if is_partial(record) else ""
+        opening = f"It ended as {record.state}{partly}"
+    else:
+        opening = _OPENINGS[record.state]
+    stopping = record.stop and not record.terminal
+    tail = f" Nothing more is sent: it is to be {record.stop.state}." if record.stop else ""
+    said = f"{opening}: {record.reason.rstrip('.')}." if record.reason else f"{opening}."
+    return said + (tail if stopping else "")
+
+
+_OPENINGS = {
+    State.PENDING: "It waits for a worker",
+    State.AWAITING_APPROVAL: "It waits for an approval",
+    State.QUARANTINED: "It is held",
+    State.RUNNING: "A worker is running it",
+    State.RECONCILING: "An effect is open, and is being settled",
+    State.UNKNOWN: "Its outcome is unknown",
+}
+_OWNERS = {
+    State.PENDING: "sidecar",
+    State.AWAITING_APPROVAL: "approver",
+    State.QUARANTINED: "gate",
+    State.RUNNING: "worker",
+    State.RECONCILING: "sidecar",
+    State.UNKNOWN: "operator",
+}
+
+
+def _owner(record: Record) -> str:
+    if record.state is State.QUARANTINED and record.quarantine:
+        named = sorted({hold.owner for hold in record.quarantine.holds if hold.owner})
+        return ", ".join(named) or "gate"
+    return _OWNERS.get(record.state, "operator" if record.alarms else "nobody")
+
+
+def is_partial(record: Record) -> bool:
+    return record.terminal and record.state is not State.SUCCEEDED and bool(record.applied)
+
+
+def _blocker(hold: Hold) -> Blocker:
+    needs = hold.needs or "a first review"
+    return Blocker(
+        hold.dependency,
+        hold.incident,
+        hold.generation,
+        hold.reason,
+        hold.repair_id,
+        hold.repair_state,
+        needs,
+    )
+
+
+def _reference(record: Record, step: Step, policy: Policy) -> Reference:
+    return Reference(
+        provider=step.provider,
+        key=external_key(record.id, step.name),
+        step=step.name,
+        last_send=step.sends[-1].number,
+        sent_at=[iso(send.at_ms) for send in step.sends],
+        quiet_at=iso(reconciliation.quiet_at(policy, step)),
+        last_error=step.last_error,
+    )

@@ -1,0 +1,134 @@
+"""How actions and effects are named. Stored data and providers depend on every byte of this."""
+
+import re
+from decimal import Decimal
+from hashlib import sha256
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from onceward.core import jsonvalue
+from onceward.errors import BadInput
+
+MAX_KEY_CHARS = 512
+
+Kind = Literal["action", "repair", "compensation"]
+
+_ACTION_ID = re.compile(r"[0-9a-f]{24}")
+_EXTERNAL_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+def digest(*parts: str) -> str:
+    """Each part is framed by its length, so that no two lists of parts read alike."""
+    return sha256("".join([f"{len(part)}:{part}" for part in parts]).encode()).hexdigest()
+
+
+def action_id(namespace: str, type: str, scope: str, key: str, kind: Kind = "action") -> str:
+    """24 hex digits. The first is the slot, which keeps one scope's actions on one shard.
+
+    The kind keeps an agent from naming, and so from forestalling, a repair or a compensation.
+    """
+    return digest(scope or key)[0] + digest(kind, namespace, type, scope, key)[:23]
+
+
+def compensation_id(parent_id: str, step: str) -> str:
+    """In its parent's slot, so that both can be written in one commit."""
+    return parent_id[0] + digest("compensation", parent_id, step)[:23]
+
+
+def external_key(action_id: str, step: str) -> str:
+    """32 hex digits that end in the action's id, so that a callback needs no index to find it.
+
+    The step comes first, so that a provider that cuts references short still tells steps apart.
+    """
+    return digest("effect", action_id, step)[:8] + action_id
+
+
+def is_action_id(text: str) -> bool:
+    return _ACTION_ID.fullmatch(text) is not None
+
+
+def action_of(external_key: str) -> str | None:
+    return external_key[8:] if _EXTERNAL_KEY.fullmatch(external_key) else None
+
+
+def key_text(value: Any, what: str) -> str:
+    """A key or scope as text: one value as it is, and several as a JSON array of texts."""
+    if isinstance(value, list | tuple) and value:
+        parts = [_part_text(part, what) for part in value]
+        text = parts[0] if len(parts) == 1 else jsonvalue.dumps(parts).decode()
+    else:
+        text = _part_text(value, what)
+    if len(text) > MAX_KEY_CHARS:
+        raise BadInput("too_large", f"{what} is longer than {MAX_KEY_CHARS} characters")
+    return text
+
+
+def _part_text(value: Any, what: str) -> str:
+    # 7, 7.0 and "7" are one key: a payload model reads all three as the same order.
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        number = Decimal(str(value))
+        if not -MAX_KEY_CHARS < number.adjusted() < MAX_KEY_CHARS:
+            raise BadInput("too_large", f"{what} is longer than {MAX_KEY_CHARS} characters")
+        text = format(number, "f") if number else "0"
+        return text.rstrip("0").rstrip(".") if "." in text else text
+    raise BadInput("missing_key", f"{what} must be a number or a string that is not blank")
+
+
+class KeyRule(Struct, frozen=True, kw_only=True):
+    """How events of one type become actions. It is pinned in the store, for every pod to use."""
+
+    type: str
+    key: tuple[str, ...] = ()
+    scope: tuple[str, ...] = ()
+    lane: str = ""
+    ordered: bool = False
+    consequence: Literal["high", "low"] = "high"
+    conceal: tuple[str, ...] = ()
+
+    def identity(self) -> str:
+        """The part that may never change, in words."""
+        return f"key={list(self.key)}, scope={list(self.scope)}, lane={self.lane!r}"
+
+    def key_of(self, payload: Any, attribute: str | None, source: str, event_id: str) -> str:
+        if self.key:
+            return _from_payload(payload, self.key, "key", attribute)
+        if attribute is not None:
+            return key_text(attribute, "the actionkey attribute")
+        if self.consequence == "low":
+            return key_text([source, event_id], "source and id")
+        raise BadInput(
+            "missing_key",
+            f"{self.type} is high-consequence and its handler has no key=, "
+            "so the event needs an actionkey attribute",
+        )
+
+    def scope_of(self, payload: Any, attribute: str | None) -> str:
+        if self.scope:
+            return _from_payload(payload, self.scope, "scope", attribute)
+        return key_text(attribute, "the actionscope attribute") if attribute else ""
+
+    def lane_of(self, payload: Any) -> str:
+        if not self.lane:
+            return self.type
+        return lane_name(self.type, _from_payload(payload, (self.lane,), "lane", None))
+
+
+def lane_name(type: str, value: str) -> str:
+    return f"{type}/{value}"
+
+
+def _from_payload(payload: Any, fields: tuple[str, ...], what: str, attribute: str | None) -> str:
+    for field in fields:
+        if not isinstance(payload, dict) or payload.get(field) is None:
+            raise BadInput("missing_key", f"the payload lacks {field!r}, which is its {what}")
+    text = key_text([payload[field] for field in fields], f"the {what} ({', '.join(fields)})")
+    if attribute and attribute != text:
+        raise BadInput(
+            "conflict",
+            f"the action{what} attribute is {attribute[:80]!r}, but the payload's {what} is "
+            f"{text[:80]!r}; leave the attribute out",
+        )
+    return text

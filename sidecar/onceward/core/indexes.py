@@ -1,0 +1,57 @@
+"""The lists that an action appears in. They follow from its record, and so never drift from it."""
+
+from onceward.core.identity import digest
+from onceward.core.record import Record
+from onceward.core.states import State
+
+ALARMS = "alarms"
+BRAKED = "braked"
+
+
+def by_state(state: State, type: str) -> str:
+    return f"state:{state}:{type}"
+
+
+def by_scope(scope: str) -> str:
+    return f"scope:{digest(scope)[:16]}"
+
+
+def by_key(key: str) -> str:
+    """Only for actions with a scope. Without one, type and key give the id."""
+    return f"key:{digest(key)[:16]}"
+
+
+def by_correlation(correlation: str) -> str:
+    return f"correlation:{digest(correlation)[:16]}"
+
+
+def linking_to(action_id: str) -> str:
+    return f"link:{action_id}"
+
+
+def held_on(dependency: str) -> str:
+    return f"held:{dependency}"
+
+
+def queue_of(record: Record) -> str:
+    """Ordered actions of every type share their scope's queue."""
+    return digest(record.scope)[:24] if record.ordered and record.scope else ""
+
+
+def indexes_of(record: Record) -> dict[str, int]:
+    """Each index with the record's score in it, which is a time."""
+    found = {by_state(record.state, record.handler_type): record.since_ms}
+    if record.scope:
+        found[by_scope(record.scope)] = found[by_key(record.key)] = record.created_ms
+    if record.correlation:
+        found[by_correlation(record.correlation)] = record.created_ms
+    for _, action_id in record.links:
+        found[linking_to(action_id)] = record.created_ms
+    if record.quarantine:
+        for hold in record.quarantine.holds:
+            found[held_on(hold.dependency)] = record.quarantine.since_ms
+    if record.brake and record.state is State.PENDING:
+        found[BRAKED] = record.created_ms
+    if record.alarms:
+        found[ALARMS] = record.since_ms
+    return found

@@ -1,0 +1,287 @@
+"""What is stored about one action.
+
+These are stored as arrays, by position: a new field goes at the end of its struct, with a
+default. Values from handlers and agents are JSON bytes, so their numbers stay exact.
+"""
+
+from enum import IntEnum, StrEnum
+
+from msgspec import Struct
+
+from onceward.core.identity import Kind
+from onceward.core.stamp import Stamp
+from onceward.core.states import TERMINAL, State
+
+Fence = tuple[int, int]
+"""(epoch, n): names one lease."""
+
+
+class SendStatus(IntEnum):
+    IN_FLIGHT = 0
+    AMBIGUOUS = 1
+    """It ended in an error or a timeout that proves nothing."""
+    LOST = 2
+    """Its worker lost the lease."""
+    ACCEPTED = 3
+    """The provider took it, and will tell the outcome later."""
+    APPLIED = 4
+    REFUSED = 5
+    """Refuted by `NotApplied` or a callback, or never started."""
+    REJECTED = 6
+    ABSENT = 7
+    """Refuted by a lookup or an operator that found nothing."""
+
+
+class Send(Struct, frozen=True, array_like=True, gc=False):
+    number: int
+    fence: Fence
+    at_ms: int
+    deadline_ms: int
+    status: SendStatus = SendStatus.IN_FLIGHT
+
+    @property
+    def open(self) -> bool:
+        return self.status <= SendStatus.ACCEPTED
+
+
+class Terms(Struct, frozen=True, array_like=True, gc=False):
+    """What an effect's author promised about its provider. 0 means not offered."""
+
+    timeout_ms: int
+    settle_ms: int
+    key_window_ms: int = 0
+    callback_within_ms: int = 0
+    lookup: bool = False
+    proves_absence: bool = True
+    threaded: bool = False
+    undo: bool = False
+
+
+class EffectState(StrEnum):
+    OPEN = "open"
+    APPLIED = "applied"
+    NOT_APPLIED = "not_applied"
+    DUPLICATE = "duplicate"
+
+
+class Step(Struct, frozen=True, array_like=True, gc=False):
+    """One effect of one action, and all that is known about it."""
+
+    name: str
+    effect: str
+    provider: str
+    terms: Terms
+    request: bytes
+    sends: tuple[Send, ...] = ()
+    matches: int = 0
+    """How many times the provider is known to have applied it."""
+    result: bytes = b"null"
+    rejection: str | None = None
+    void: bool = False
+    """It belongs to a replaced version, and is kept so that late evidence still finds it."""
+    lookups: int = 0
+    """Since the last send or recheck."""
+    looked_at_ms: int = 0
+    """When the last lookup that gave an answer began."""
+    last_error: str = ""
+    rechecked_ms: int = 0
+    audited: bool = False
+
+    @property
+    def open(self) -> bool:
+        """Until it is applied or every one of its sends is refuted (R2)."""
+        return not self.matches and any(send.open for send in self.sends)
+
+    @property
+    def state(self) -> EffectState:
+        if self.matches:
+            return EffectState.APPLIED if self.matches == 1 else EffectState.DUPLICATE
+        return EffectState.OPEN if self.open else EffectState.NOT_APPLIED
+
+    @property
+    def needs_audit(self) -> bool:
+        """A send that was written off by "no match" may still land late (R3)."""
+        return (
+            self.terms.lookup
+            and not self.audited
+            and any(send.status is SendStatus.ABSENT for send in self.sends)
+        )
+
+
+class Stop(Struct, frozen=True, array_like=True, gc=False):
+    """A decision that nothing more is sent. The ending waits for what is open (R9)."""
+
+    state: State
+    reason: str
+
+
+class Approval(Struct, frozen=True, array_like=True, gc=False):
+    digest: str
+    summary: str
+    expires_ms: int
+    by: str = ""
+    """Empty until it is granted."""
+    step: str = ""
+    """The step that used it."""
+
+
+class RepairRequest(Struct, frozen=True, array_like=True, gc=False):
+    type: str
+    payload: bytes
+
+
+class Hold(Struct, frozen=True, array_like=True, gc=False):
+    """One reason for a quarantine."""
+
+    dependency: str
+    incident: str
+    generation: int
+    reason: str
+    observed_ms: int
+    by_check: bool = False
+    """Raised by the effect's check rather than by an incident."""
+    repair: RepairRequest | None = None
+    repair_id: str = ""
+    repair_state: str = ""
+    owner: str = ""
+    """Who must act, where the gate cannot get further alone."""
+    needs: str = ""
+    """The evidence that is needed next."""
+
+
+class Standing(Struct, frozen=True, array_like=True, gc=False):
+    """What a release is bound to, beside the action's version."""
+
+    policy: str
+    generations: dict[str, int]
+
+
+class Quarantine(Struct, frozen=True, array_like=True, gc=False):
+    """The send that is held, and why. It lasts until a release is consumed."""
+
+    step: str
+    effect: str
+    request: bytes
+    standing: Standing
+    holds: tuple[Hold, ...]
+    since_ms: int
+    reviews: int = 0
+    nudged: bool = False
+    """Something changed during a review, so the next one is due at once."""
+
+
+class Release(Struct, frozen=True, array_like=True, gc=False):
+    number: int
+    version: int
+    step: str
+    standing: Standing
+    authority: str
+    issued_ms: int
+    expires_ms: int
+    verifications: tuple[int, ...] = ()
+    approvals: tuple[str, ...] = ()
+    mappings: tuple[str, ...] = ()
+    waives: tuple[str, ...] = ()
+    """The dependencies that an operator's override sets aside."""
+    reason: str = ""
+
+
+class Record(Struct, array_like=True, kw_only=True, gc=False):
+    """A rule changes only its own copy of a record, and replaces the values inside it whole."""
+
+    id: str
+    stamp: Stamp = Stamp()
+    kind: Kind = "action"
+    type: str
+    key: str
+    scope: str = ""
+    lane: str
+    state: State = State.PENDING
+    reason: str = ""
+    """Why it is in this state."""
+    created_ms: int
+    since_ms: int
+    due_ms: int | None = None
+
+    version: int = 0
+    fingerprint: bytes = b""
+    """Empty for an action that was stopped before it arrived."""
+    field_marks: bytes = b""
+    payload: bytes = b""
+    """Dropped at the ending, as are requests and remembered values."""
+    proposer: str = ""
+    high_consequence: bool = True
+    ordered: bool = False
+    conceal: tuple[str, ...] = ()
+    not_before_ms: int = 0
+    expires_ms: int = 0
+    traceparent: str = ""
+    correlation: str = ""
+    target: str = ""
+    """The dependency that a repair is to clear, or the effect that a compensation undoes."""
+    links: tuple[tuple[str, str], ...] = ()
+    """(relation, action id)."""
+
+    attempts: int = 0
+    failures: int = 0
+    steps: tuple[Step, ...] = ()
+    remembered: dict[str, bytes] = {}
+    result: bytes = b"null"
+    stop: Stop | None = None
+    diverged: bool = False
+    brake: str = ""
+    """The provider whose pause, limit or breaker it waits for."""
+    braked: int = 0
+    """How often it has waited so since its last send."""
+
+    approvals: tuple[Approval, ...] = ()
+    quarantine: Quarantine | None = None
+    release: Release | None = None
+    """The active one. All of them are in the history."""
+    releases: int = 0
+    verifications: int = 0
+    last_release: str = ""
+    """What allowed the latest gated send, in words."""
+
+    belief: str = ""
+    alarms: tuple[str, ...] = ()
+    """Those that no operator has acknowledged."""
+    signatures: tuple[tuple[str, str], ...] = ()
+    """(nonce, delivery) of the signed control events that were taken."""
+    tombstone: bool = False
+    erased: bool = False
+    entries: int = 0
+    """The length of the history, which serves as the revision that an operator saw."""
+    history: bytes = b""
+
+    @property
+    def fence(self) -> Fence:
+        return self.stamp.epoch, self.stamp.fence
+
+    @property
+    def terminal(self) -> bool:
+        return self.state in TERMINAL
+
+    @property
+    def open_step(self) -> Step | None:
+        for step in self.steps:
+            if step.open:
+                return step
+        return None
+
+    @property
+    def applied(self) -> list[Step]:
+        return [step for step in self.steps if step.matches]
+
+    @property
+    def handler_type(self) -> str:
+        return self.type.removesuffix(UNDO_SUFFIX) if self.kind == "compensation" else self.type
+
+    def step(self, name: str) -> Step | None:
+        for step in self.steps:
+            if step.name == name:
+                return step
+        return None
+
+
+UNDO_SUFFIX = ".undo"

@@ -1,0 +1,1 @@
+"""The rules. Each is a function of a `Change` and an input."""

@@ -1,0 +1,170 @@
+"""How an attempt begins and the ways in which it finishes (R6, R7, R15)."""
+
+from enum import Enum, auto
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.core.change import Change
+from onceward.core.record import Fence, SendStatus, Step
+from onceward.core.rules import endings, reconciliation
+from onceward.core.states import State
+
+
+class Duty(Enum):
+    """What a worker is to do with a record that it has claimed."""
+
+    NOTHING = auto()
+    RUN = auto()
+    RECONCILE = auto()
+    REVIEW = auto()
+    AUDIT = auto()
+
+
+class Brake(Struct, frozen=True):
+    """A cause, outside the action, for not sending now."""
+
+    cause: Literal["paused", "breaker", "limit", "skew", "draining"]
+    provider: str
+    reason: str
+    wait_ms: int = 0
+
+
+def begin(change: Change, fence: Fence, brake: Brake | None = None) -> Duty:
+    """`brake` is what still stops the sends of an action that was postponed."""
+    record = change.require_lease(fence)
+    if record.terminal:
+        return Duty.AUDIT
+    endings.notice_expiry(change)
+    if record.state is State.RUNNING:
+        _take_over(change)
+        return Duty.NOTHING
+
+    step = record.open_step
+    if record.state is State.UNKNOWN and (step or record.diverged):
+        change.park(State.UNKNOWN, None, record.reason)
+    elif step and (
+        record.state is State.RECONCILING or not reconciliation.may_resend(change, step)
+    ):
+        change.move(State.RECONCILING, record.reason)
+        return Duty.RECONCILE
+    elif record.state in (State.UNKNOWN, State.RECONCILING):
+        reconciliation.go_on(change, "late evidence settled its effect")
+    elif record.stop and not (record.applied and record.state is State.PENDING):
+        endings.route(change, record.stop.reason)
+    elif record.state is State.QUARANTINED:
+        assert record.quarantine
+        record.quarantine = replace(record.quarantine, nudged=False)
+        return Duty.REVIEW
+    elif record.state is State.AWAITING_APPROVAL:
+        change.park(record.state, None, record.reason)
+    elif record.stamp.waiting:
+        change.park(State.PENDING, None, "an earlier action of its scope has not ended")
+    elif record.not_before_ms > change.now_ms:
+        change.park(State.PENDING, record.not_before_ms)
+    elif brake and not record.stop:
+        change.park(State.PENDING, change.now_ms + _brake(change, brake), brake.reason)
+    else:
+        start(change)
+        return Duty.RUN
+    return Duty.NOTHING
+
+
+def start(change: Change) -> None:
+    change.record.attempts += 1
+    change.record.brake = ""
+    change.move(State.RUNNING, attempt=change.record.attempts)
+
+
+def _take_over(change: Change) -> None:
+    """The last worker died or stalled. Whatever it had in flight may have happened."""
+    record = change.record
+    record.failures += 1
+    change.note("lease_lost", attempt=record.attempts, silent_ms=change.now_ms - record.since_ms)
+    for step in record.steps:
+        if step.sends[-1].status is SendStatus.IN_FLIGHT:
+            change.put(_lose_last_send(step, change.now_ms))
+    endings.route(change, "its worker lost the lease")
+
+
+def _lose_last_send(step: Step, now_ms: int) -> Step:
+    send = step.sends[-1]
+    deadline_ms = send.deadline_ms
+    if step.terms.threaded:  # The thread may have outlived its timeout, up to this moment.
+        deadline_ms = max(deadline_ms, now_ms + step.terms.timeout_ms)
+    lost = replace(send, status=SendStatus.LOST, deadline_ms=deadline_ms)
+    return replace(step, sends=(*step.sends[:-1], lost))
+
+
+def succeed(change: Change, fence: Fence, result: bytes) -> None:
+    record = change.require_lease(fence)
+    if record.open_step:
+        endings.route(change, "the handler returned while an effect was open")
+    elif record.stop and not record.applied:
+        endings.end(change, record.stop.state, record.stop.reason)
+    else:
+        record.result = result
+        endings.end(change, State.SUCCEEDED)
+
+
+def reject(change: Change, fence: Fence, reason: str) -> None:
+    """The handler let `Rejected` out, so trying again is of no use."""
+    if change.require_lease(fence).open_step:
+        fail(change, fence, reason)
+    else:
+        endings.end(change, State.FAILED, reason)
+
+
+def fail(change: Change, fence: Fence, reason: str, retry_after_ms: int = 0) -> None:
+    """The attempt ended early. An open effect is looked at without delay; the rest backs off."""
+    record = change.require_lease(fence)
+    record.failures += 1
+    backoff_ms = 0 if record.open_step else change.policy.backoff(record.id, record.failures)
+    endings.route(change, reason, max(backoff_ms, retry_after_ms))
+    if record.state is State.PENDING:
+        change.announce()
+
+
+def postpone(change: Change, fence: Fence, brake: Brake) -> None:
+    """Give the action back instead of sending. This spends no attempt."""
+    record = change.require_lease(fence)
+    if endings.end_if_stopped(change):
+        return
+    if not any(step.sends[-1].fence == fence for step in record.steps):
+        record.attempts -= 1
+    change.note_repeat("postponed", cause=brake.cause, provider=brake.provider)
+    # With an effect open this is a resend, which `begin` turns into a reading if it comes too late.
+    change.park(State.PENDING, change.now_ms + _brake(change, brake), brake.reason)
+
+
+def _brake(change: Change, brake: Brake) -> int:
+    if brake.cause == "draining":
+        return 0
+    record = change.record
+    record.brake, record.braked = brake.provider, record.braked + 1
+    return max(brake.wait_ms, change.policy.backoff(record.id, record.braked))
+
+
+def lift_brake(change: Change) -> None:
+    record = change.after
+    if record and record.brake and record.state is State.PENDING:
+        record.due_ms = change.now_ms
+
+
+def diverge(change: Change, fence: Fence, reason: str) -> None:
+    record = change.require_lease(fence)
+    if record.stop and not record.open_step:
+        endings.end(change, record.stop.state, record.stop.reason)
+        return
+    record.diverged = True
+    change.park(State.UNKNOWN, None, f"the replay diverged: {reason}")
+    change.announce()
+
+
+def remember(change: Change, fence: Fence, values: dict[str, bytes]) -> None:
+    record = change.require_lease(fence)
+    new = [name for name in values if name not in record.remembered]
+    if new:
+        record.remembered = {**values, **record.remembered}
+        change.note("remembered", names=new)

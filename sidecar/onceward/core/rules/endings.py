@@ -1,0 +1,138 @@
+"""Where an action goes next, how it is stopped, and how it ends (R8, R9, R15)."""
+
+from msgspec.structs import replace
+
+from onceward.core.change import Change, clip, lapses_at
+from onceward.core.identity import compensation_id
+from onceward.core.record import UNDO_SUFFIX, Record, Step, Stop
+from onceward.core.states import State
+
+
+def route(change: Change, reason: str = "", delay_ms: int = 0, who: str = "") -> None:
+    """Take the action off its worker, and send it where its record says that it belongs."""
+    record = change.record
+    due_ms = change.now_ms + delay_ms
+    if record.open_step:
+        change.park(State.RECONCILING, due_ms, reason, who)
+    elif record.stop and (not record.applied or out_of_attempts(change)):
+        end(change, record.stop.state, record.stop.reason)
+    elif out_of_attempts(change):
+        end(change, State.FAILED, f"gave up after {record.failures} attempts: {reason}")
+    else:
+        # A stopped action with applied effects is replayed too: it may need no further send.
+        change.park(State.PENDING, max(due_ms, record.not_before_ms), reason, who)
+
+
+def out_of_attempts(change: Change) -> bool:
+    return change.record.failures >= change.policy.max_attempts
+
+
+def stop(change: Change, state: State, reason: str, who: str = "") -> None:
+    """Forbid any further intent, and end the action as soon as that is true to the facts."""
+    record = change.record
+    if record.terminal or record.stop:
+        change.note_repeat("stop_ignored", who, asked=state.value)
+        return
+    mark_stopped(change, state, reason, who)
+    if record.diverged and not record.open_step:
+        end(change, state, reason)
+    elif not (record.open_step or record.applied) or record.state in _IDLE:
+        route(change, reason)
+
+
+_IDLE = (State.PENDING, State.QUARANTINED, State.AWAITING_APPROVAL)
+
+
+def mark_stopped(change: Change, state: State, reason: str, who: str = "") -> None:
+    change.record.stop = Stop(state, clip(reason))
+    change.note("stop", who, asked=state.value, reason=clip(reason))
+    void_release(change, f"the action is to be {state}")
+
+
+def notice_expiry(change: Change) -> None:
+    record = change.record
+    if 0 < lapses_at(record) <= change.now_ms:
+        overdue = 0 < record.expires_ms <= change.now_ms
+        reason = "its expiry time passed" if overdue else "its approval lapsed"
+        mark_stopped(change, State.EXPIRED, reason)
+
+
+def end_if_stopped(change: Change) -> bool:
+    """For a handler that wants to go further: if it may not, end as soon as nothing is open."""
+    notice_expiry(change)
+    record = change.record
+    if record.stop is None:
+        return False
+    if record.open_step:
+        route(change, record.stop.reason)
+    else:
+        end(change, record.stop.state, record.stop.reason)
+    return True
+
+
+def void_release(change: Change, reason: str) -> None:
+    record = change.record
+    if record.release:
+        change.note("release_voided", release=record.release.number, reason=reason)
+        record.release = None
+
+
+def end(change: Change, state: State, reason: str = "", who: str = "") -> None:
+    record = change.record
+    unsettled = record.open_step is not None
+    assert state is State.UNVERIFIABLE or not unsettled, "no action ends with an open effect"
+    void_release(change, "the action ended")
+    change.move(state, reason, who)
+    # What may yet turn out to have been delivered must not be refunded.
+    if state is not State.SUCCEEDED and not unsettled:
+        for step in record.applied:
+            if step.terms.undo:
+                _compensate(change, step)
+    record.payload, record.remembered, record.quarantine = b"", {}, None
+    record.steps = tuple(
+        [replace(s, lookups=0) if s.needs_audit else replace(s, request=b"") for s in record.steps]
+    )
+    waits = [s.terms.timeout_ms + s.terms.settle_ms for s in record.steps if s.needs_audit]
+    record.due_ms = change.now_ms + max(waits) if waits else None
+    change.lease = "drop"
+    change.announce()
+    if record.kind != "action" and state is not State.SUCCEEDED:
+        change.alarm(f"{record.kind}_failed", reason)
+
+
+def _compensate(change: Change, step: Step) -> None:
+    parent = change.record
+    child = Change(compensation_id(parent.id, step.name), None, change.now_ms, change.policy)
+    child.after = Record(
+        id=child.id,
+        kind="compensation",
+        type=parent.type + UNDO_SUFFIX,
+        key=f"{parent.id}/{step.name}",
+        scope=parent.scope,
+        lane=parent.lane,
+        created_ms=change.now_ms,
+        since_ms=change.now_ms,
+        due_ms=change.now_ms,
+        payload=b"[%b,%b]" % (step.request, step.result),
+        conceal=parent.conceal,
+        traceparent=parent.traceparent,
+        correlation=parent.correlation,
+        target=step.effect,
+        links=(("compensates", parent.id),),
+    )
+    child.note("admitted", compensates=parent.id, step=step.name)
+    change.children += (child,)
+    change.link("compensation", child.id)
+
+
+def retire(change: Change) -> bool:
+    """Drop a record whose retention has passed, leaving a tombstone where a repeat would hurt."""
+    record = change.after
+    if record is None or record.tombstone or not record.terminal:
+        return False
+    kept_until_ms = record.since_ms + change.policy.retention_ms
+    if record.alarms or record.due_ms is not None or change.now_ms < kept_until_ms:
+        return False
+    permanent = record.high_consequence or not record.fingerprint
+    change.retire = "tombstone" if permanent else "delete"
+    return True

@@ -1,0 +1,112 @@
+"""What an operator may decide (R5, R14). Every decision records who and why."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.core.change import Change, clip
+from onceward.core.record import Record, SendStatus, Step
+from onceward.core.rules import endings, evidence, gate, reconciliation
+from onceward.core.states import State
+from onceward.core.times import iso
+from onceward.errors import BadInput
+
+Finding = Literal["applied", "not_applied", "unverifiable", "recheck"]
+
+
+class Decision(Struct, frozen=True):
+    by: str
+    why: str
+    revision: int | None = None
+    """The length of the history that was shown. If it has grown, the decision is refused."""
+
+
+def require_author(decision: Decision) -> None:
+    if not decision.by.strip() or not decision.why.strip():
+        raise BadInput("refused", "say who decides this, and why")
+    if len(decision.by) > 200:
+        raise BadInput("too_large", "a name can have 200 characters")
+
+
+def decide(change: Change, decision: Decision) -> Record:
+    record = change.record
+    require_author(decision)
+    if decision.revision not in (None, record.entries):
+        raise BadInput("conflict", "the action changed since it was read; look at it again")
+    return record
+
+
+def resolve(
+    change: Change,
+    decision: Decision,
+    finding: Finding,
+    *,
+    result: bytes = b"null",
+    send: int | None = None,
+) -> None:
+    """`send` is the number of the last send that the operator knows of."""
+    record = decide(change, decision)
+    allowed = record.state is State.UNKNOWN or (
+        record.state is State.RECONCILING and finding != "unverifiable"
+    )
+    if not allowed:
+        raise BadInput("refused", f"the action is {record.state}, so there is nothing to resolve")
+    step = record.open_step
+    if step is None and finding == "applied" and record.applied:
+        step = record.applied[-1]  # To correct a result that the handler cannot read.
+    if step is None and finding in ("applied", "not_applied"):
+        raise BadInput("refused", "no effect is open; recheck the action, or cancel it")
+    if step and finding == "not_applied":
+        _check_negative(change, step, send)
+
+    detail = {"step": step.name} if step else {}
+    change.note("resolved", decision.by, finding=finding, why=clip(decision.why), **detail)
+    if finding == "unverifiable":
+        endings.end(change, State.UNVERIFIABLE, decision.why, decision.by)
+        return
+    if step and finding == "applied":
+        evidence.apply(change, replace(step, result=result), result)
+    elif step and finding == "not_applied":
+        evidence.refute(change, step, [s for s in step.sends if s.open], SendStatus.ABSENT)
+    elif step:
+        change.put(replace(step, lookups=0, looked_at_ms=0, rechecked_ms=change.now_ms))
+    reconciliation.go_on(change, f"{decision.by}: {finding.replace('_', ' ')}", decision.by)
+
+
+def _check_negative(change: Change, step: Step, send: int | None) -> None:
+    last = step.sends[-1].number
+    if send != last:
+        raise BadInput("refused", f"name the last send, which is number {last}")
+    if not evidence.all_quiet(change, step, change.now_ms):
+        until = iso(reconciliation.quiet_at(change.policy, step))
+        raise BadInput(
+            "refused",
+            f"send {last} may still take effect until {until}; look at the provider after that",
+        )
+
+
+def cancel(change: Change, decision: Decision) -> None:
+    record = decide(change, decision)
+    if record.terminal:
+        raise BadInput("refused", f"the action has already ended as {record.state}")
+    endings.stop(change, State.CANCELED, decision.why, decision.by)
+
+
+def override(change: Change, decision: Decision, dependencies: tuple[str, ...]) -> None:
+    """Release one held send of this version without verification of the dependencies named."""
+    record = decide(change, decision)
+    if record.state is not State.QUARANTINED or record.quarantine is None:
+        raise BadInput("refused", f"the action is {record.state}, so there is no hold to override")
+    held = sorted({hold.dependency for hold in record.quarantine.holds})
+    if sorted(set(dependencies)) != held:
+        raise BadInput("refused", f"name exactly the dependencies that hold it: {', '.join(held)}")
+    gate.release(change, authority=decision.by, waives=tuple(held), reason=clip(decision.why))
+
+
+def acknowledge(change: Change, decision: Decision) -> None:
+    record = decide(change, decision)
+    if not record.alarms:
+        raise BadInput("refused", "the action has no alarm")
+    change.note("acknowledged", decision.by, alarms=list(record.alarms), why=clip(decision.why))
+    record.alarms = ()

@@ -1,0 +1,69 @@
+"""A change as the one write that carries its record, history, indexes and events (R11)."""
+
+import msgspec
+
+from onceward.core import outbox
+from onceward.core.change import Change
+from onceward.core.indexes import indexes_of, queue_of
+from onceward.core.states import TERMINAL
+from onceward.store.protocol import Lease, OutboxEvent, Retire, Write
+from onceward.store.records import pack, pack_tombstone
+
+_LEASES = {"keep": Lease.KEEP, "take": Lease.TAKE, "drop": Lease.DROP}
+_json = msgspec.json.Encoder().encode
+
+
+def write_of(change: Change) -> Write:
+    before, record = change.before, change.record
+    was, now = indexes_of(before) if before else {}, indexes_of(record)
+    write = Write(
+        id=change.id,
+        expect=record.stamp,
+        body=pack(record),
+        lane=record.lane,
+        due_ms=record.due_ms,
+        lease=_LEASES[change.lease],
+        lease_ms=change.policy.lease_ms,
+        needs_lease=change.needs_lease,
+        not_after_ms=change.not_after_ms,
+        facts=change.facts,
+        terminal=TERMINAL.get(record.state, 0),
+        queue=queue_of(record),
+        intake=change.intake,
+    )
+    if change.retire != "no":
+        keep = change.retire == "tombstone"
+        write.retire = Retire.TOMBSTONE if keep else Retire.DELETE
+        write.body, now = pack_tombstone(record), {}
+    if was != now:
+        write.index_add = tuple([item for item in now.items() if was.get(item[0]) != item[1]])
+        write.index_remove = tuple([index for index in was if index not in now])
+    if record.release:
+        write.release = record.release.number
+    if before and before.release and _closed(change, before.release.number):
+        write.closes_release = before.release.number
+    if change.announced:
+        write.events = _events_of(change)
+    if change.children:
+        write.children = tuple([write_of(child) for child in change.children])
+    return write
+
+
+def _closed(change: Change, release: int) -> bool:
+    """Read from the history, so that the store catches a release that was merely overwritten."""
+    return any(
+        entry.what in ("release_consumed", "release_voided") and entry.detail["release"] == release
+        for entry in change.entries
+    )
+
+
+def _events_of(change: Change) -> tuple[OutboxEvent, ...]:
+    events = []
+    for record, alarm in change.announced:
+        if record.terminal and not alarm:
+            receipt = outbox.receipt_of(record, change.policy)
+            events.append(OutboxEvent(change.id, "receipt", _json(receipt)))
+        else:
+            notice = outbox.notice_of(record, change.policy, change.now_ms, alarm)
+            events.append(OutboxEvent(change.id, "state", _json(notice)))
+    return tuple(events)
