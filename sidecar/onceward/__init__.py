@@ -1,1 +1,65 @@
-"""Onceward."""
+"""Onceward's handler API: one intended action, one effect, one receipt."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onceward.plugins.configured import plugin
+    from onceward.plugins.context import Context
+    from onceward.plugins.effects import Effect, current_send, effect
+    from onceward.plugins.handlers import Handler, handler
+    from onceward.plugins.receivers import Incoming, Receiver, Report, receiver
+    from onceward.plugins.resources import Resource, resource
+    from onceward.plugins.signals import (
+        Accepted,
+        Clear,
+        NotApplied,
+        Obsolete,
+        Rejected,
+        Repair,
+        Stale,
+    )
+    from onceward.plugins.verifiers import Subject, Verifier, verifier
+    from onceward.secrets import Secret
+
+__all__ = [
+    "Accepted",
+    "Clear",
+    "Context",
+    "Effect",
+    "Handler",
+    "Incoming",
+    "NotApplied",
+    "Obsolete",
+    "Receiver",
+    "Rejected",
+    "Repair",
+    "Report",
+    "Resource",
+    "Secret",
+    "Stale",
+    "Subject",
+    "Verifier",
+    "current_send",
+    "effect",
+    "handler",
+    "plugin",
+    "receiver",
+    "resource",
+    "verifier",
+]
+
+if not TYPE_CHECKING:
+    _HOMES = ("signals", "effects", "handlers", "resources", "verifiers", "receivers", "configured")
+
+    def __getattr__(name: str) -> Any:
+        # On first use, so that `onceward.client` and the command line load without pydantic.
+        if name in __all__:
+            for home in (*(f"plugins.{module}" for module in _HOMES), "secrets"):
+                if (found := getattr(import_module(f"onceward.{home}"), name, None)) is not None:
+                    globals()[name] = found
+                    return found
+        raise AttributeError(f"module 'onceward' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""A sidecar process: the runtime, joined to its servers as the settings say."""

@@ -1,0 +1,90 @@
+"""A namespace's store and dead letters, for a sidecar or a command to work on."""
+
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
+
+from onceward.app.stores import STORE_FILE, make_store
+from onceward.core.policy import Policy
+from onceward.errors import SetupError
+from onceward.plugins.catalog import Catalog
+from onceward.plugins.configured import Configuration
+from onceward.plugins.loading import load
+from onceward.runtime.engine import Engine
+from onceward.runtime.operations import Operations
+from onceward.runtime.telemetry import Logs, Observer
+from onceward.settings.model import Settings
+from onceward.transport.deadfile import DeadFile
+from onceward.transport.message import DeadLetters
+from onceward.transport.signing import Keyring
+
+OUTBOX_FILE = "outbox.jsonl"
+DEAD_FILE = "dead.jsonl"
+
+
+class Backend:
+    def __init__(self, settings: Settings, observers: Sequence[Observer] = ()) -> None:
+        self.settings = settings
+        self.engine = Engine(make_store(settings), policy_of(settings), [Logs(), *observers])
+        self.operations = Operations(self.engine)
+        self._stack = AsyncExitStack()
+        self._stack.push_async_callback(self.engine.store.close)
+
+    @cached_property
+    def dead(self) -> DeadLetters:
+        if self.settings.embedded:
+            return DeadFile(self.settings.data_dir / DEAD_FILE)
+        from onceward.transport.kafka import DeadTopic
+
+        require_kafka(self.settings)
+        topic = DeadTopic(self.settings)
+        self._stack.push_async_callback(topic.close)
+        return topic
+
+    @cached_property
+    def keyring(self) -> Keyring:
+        return Keyring.load(self.settings.keyring) if self.settings.keyring else Keyring.empty()
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+
+@asynccontextmanager
+async def connect(settings: Settings) -> AsyncIterator[Backend]:
+    """Open a namespace for one command. It does no work of its own, and publishes nothing."""
+    if settings.embedded and not (settings.data_dir / STORE_FILE).exists():
+        raise SetupError(f"{settings.data_dir} holds no store; pass the --data-dir of the sidecar")
+    backend = Backend(settings)
+    try:
+        await backend.engine.store.open()
+        yield backend
+    finally:
+        await backend.close()
+
+
+def require_kafka(settings: Settings) -> None:
+    if settings.kafka is None:
+        raise SetupError(
+            "no broker is set: pass --kafka HOST:PORT, or --embedded to use no servers"
+        )
+
+
+def load_catalog(settings: Settings) -> Catalog:
+    origin = str(settings.config) if settings.config else "the settings"
+    return load(settings.handlers, Configuration(settings.plugins, origin))
+
+
+def policy_of(settings: Settings) -> Policy:
+    return Policy(
+        namespace=settings.namespace,
+        where=settings.name or socket.gethostname(),
+        lease_ms=round(settings.lease * 1000),
+        max_attempts=settings.max_attempts,
+        backoff_ms=round(settings.backoff * 1000),
+        max_backoff_ms=round(settings.max_backoff * 1000),
+        reconcile_budget_ms=round(settings.reconcile_budget * 1000),
+        max_skew_ms=round(settings.max_skew * 1000),
+        release_ttl_ms=round(settings.release_ttl * 1000),
+        retention_ms=round(settings.retention * 1000),
+    )

@@ -1,0 +1,131 @@
+"""Running a file of events to its end, embedded."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from onceward.app.backend import OUTBOX_FILE
+from onceward.app.sidecar import Sidecar
+from onceward.core import indexes
+from onceward.core.explanation import explain
+from onceward.core.record import Record
+from onceward.core.states import TRANSITIONS, State
+from onceward.plugins.catalog import Catalog
+from onceward.runtime.admit import Admitted
+from onceward.settings.model import Settings
+from onceward.store.protocol import OutboxEvent
+from onceward.transport.files import BadLine, read_events
+from onceward.transport.message import DeadLetter, Message
+
+HORIZON_MS = 600_000
+"""What is not due within this time is left for a later run."""
+
+BAD_LINES, UNFINISHED = 1, 3
+
+
+class _Published(msgspec.Struct):
+    type: str
+    subject: str = ""
+
+
+class Batch:
+    """Prints the receipt of each action in the file, also those that ended in an earlier run."""
+
+    def __init__(self, settings: Settings, catalog: Catalog, path: Path) -> None:
+        self.sidecar = Sidecar(settings, catalog, self._print)
+        self._path = path
+        self._asked: set[str] = set()
+        self._printed: set[str] = set()
+        self._bad_lines = 0
+
+    async def run(self) -> int:
+        """Returns the exit status."""
+        entries = read_events(sys.stdin.buffer, "stdin") if str(self._path) == "-" else None
+        await self._feed(entries or read_events(self._path))
+        waiting = await self._work()
+        self._print_earlier_receipts()
+        waiting = [
+            record for record in waiting if record.id in self._asked or record.kind != "action"
+        ]
+        for record in waiting:
+            told = explain(record, self.sidecar.engine.policy)
+            needed = f" Needed: {told.next}." if told.next else ""
+            _say(f"{record.type} {record.key} ({record.id}): {told.summary}{needed}")
+        return BAD_LINES if self._bad_lines else UNFINISHED if waiting else 0
+
+    async def _feed(self, entries: Iterator[Message | BadLine]) -> None:
+        node = self.sidecar.node
+        while chunk := await asyncio.to_thread(lambda: list(islice(entries, 256))):
+            now_ms = node.engine.clock.now_ms()
+            letters = [
+                DeadLetter(it.message, it.code, it.reason, now_ms)
+                for it in chunk
+                if isinstance(it, BadLine)
+            ]
+            await node.intake.bury(letters)
+            taken = await node.intake.take([it for it in chunk if isinstance(it, Message)])
+            self._asked.update(it.record.id for it in taken if isinstance(it, Admitted))
+            letters += [it for it in taken if isinstance(it, DeadLetter)]
+            for letter in sorted(letters, key=lambda letter: letter.message.offset):
+                _say(f"{letter.message.topic}, line {letter.message.offset}: {letter.reason}")
+            self._bad_lines += len(letters)
+
+    async def _work(self) -> list[Record]:
+        """Wait until nothing more will happen without a person, and return what is unfinished."""
+        engine, worker = self.sidecar.engine, self.sidecar.node.worker
+        while True:
+            await asyncio.sleep(0.05)
+            if worker and worker.tasks:
+                continue
+            unfinished = await self._unfinished()
+            if any(map(self._will_move, unfinished)):
+                await asyncio.sleep(0.2)
+            elif not (worker and worker.tasks) and not (await engine.store.depth([])).outbox:
+                return unfinished
+
+    async def _unfinished(self) -> list[Record]:
+        engine, found = self.sidecar.engine, []
+        for action_type in await engine.key_rules.types():
+            for state in TRANSITIONS:
+                async for page in engine.pages(indexes.by_state(state, action_type.rule.type)):
+                    found += await engine.records([position.id for position in page])
+        return [record for record in found if record and not record.terminal]
+
+    def _will_move(self, record: Record) -> bool:
+        node = self.sidecar.node
+        if record.lane not in node.lanes() or record.state in (
+            State.UNKNOWN,
+            State.AWAITING_APPROVAL,
+        ):
+            return False
+        if record.brake and node.brakes.halt(record.handler_type, record.brake):
+            return not node.brakes.halts.pauses
+        if record.state is State.QUARANTINED:
+            return explain(record, node.engine.policy).owner == "gate"
+        due_ms = record.due_ms
+        soon = due_ms is not None and due_ms < node.engine.clock.now_ms() + HORIZON_MS
+        return soon or (due_ms is None and not record.stamp.waiting)
+
+    def _print(self, event: OutboxEvent) -> None:
+        if event.kind == "receipt" and event.action_id not in self._printed:
+            self._printed.add(event.action_id)
+            sys.stdout.buffer.write(event.value + b"\n")
+            sys.stdout.buffer.flush()
+
+    def _print_earlier_receipts(self) -> None:
+        outbox = self.sidecar.settings.data_dir / OUTBOX_FILE
+        if not self._asked - self._printed or not outbox.exists():
+            return
+        with outbox.open("rb") as lines:
+            for line in lines:
+                it = msgspec.json.decode(line, type=_Published)
+                if it.type == "onceward.receipt" and it.subject in self._asked:
+                    self._print(OutboxEvent(it.subject, "receipt", line.rstrip()))
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,75 @@
+"""A sidecar as a process: its event loop, its signals and its exit."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import uvloop
+
+from onceward.app.backend import load_catalog
+from onceward.app.sidecar import Sidecar
+from onceward.plugins.catalog import Catalog
+from onceward.runtime.telemetry import log
+from onceward.settings.model import Settings
+
+_INTERRUPTED = 130
+
+
+def run(settings: Settings, events: Path | None = None) -> int:
+    """Serve until SIGTERM, or until a file of events is done. Returns the exit status."""
+    catalog = load_catalog(settings)
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    # Not `asyncio.run`, which would wait without end for a handler that ignores cancellation.
+    return loop.run_until_complete(_main(settings, catalog, events))
+
+
+async def _main(settings: Settings, catalog: Catalog, events: Path | None) -> int:
+    work: Callable[[], Awaitable[int]] = asyncio.get_running_loop().create_future
+    if events:
+        from onceward.app.batch import Batch
+
+        batch = Batch(settings, catalog, events)
+        sidecar, work = batch.sidecar, batch.run
+    else:
+        sidecar = Sidecar(settings, catalog)
+
+    async def start_and_work() -> int:
+        await sidecar.start()
+        gc.freeze()  # What start-up made lives for ever, so collections need not look at it.
+        gc.set_threshold(20_000)
+        return await work()
+
+    async with AsyncExitStack() as stack:
+        if not events or "http" in settings.model_fields_set:
+            from onceward.api.server import serve
+
+            await stack.enter_async_context(serve(sidecar))
+        stack.push_async_callback(sidecar.stop)
+        main = asyncio.create_task(start_and_work())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, _shut_down, main, settings)
+        with suppress(asyncio.CancelledError):
+            return await main
+    return _INTERRUPTED if events else 0
+
+
+def _shut_down(main: "asyncio.Task[int]", settings: Settings) -> None:
+    if main.cancel():
+        log.info("shutting down")
+        timer = threading.Timer(settings.shutdown_timeout, _exit_now)
+        timer.daemon = True
+        timer.start()
+
+
+def _exit_now() -> None:
+    """Safe at any moment: it is no worse than the crash that every rule allows for."""
+    log.warning("shutdown_timeout has passed, so the sidecar exits now")
+    sys.stderr.flush()
+    os._exit(0)

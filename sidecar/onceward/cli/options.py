@@ -1,0 +1,57 @@
+"""Every setting as a flag, generated from the settings' model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from onceward.observe.logs import configure_logs
+from onceward.settings.load import flag_of, load_settings
+from onceward.settings.model import Settings
+
+CONNECTION = ("config", "namespace", "kafka", "redis", "durability", "embedded", "data_dir")
+
+Command = Callable[..., Any]
+
+
+def with_settings(*shown: str) -> Callable[[Command], Command]:
+    """Give a command a `settings` argument. It takes every flag, and its help lists `shown`.
+
+    With none named, the help lists them all.
+    """
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> Any:
+            flags = {name: arguments.pop(f"setting_{name}") for name in Settings.model_fields}
+            settings = load_settings(
+                {name: it for name, it in flags.items() if it not in (None, ())}
+            )
+            configure_logs(settings)
+            return command(settings=settings, **arguments)
+
+        names = dict.fromkeys([*CONNECTION, "handlers", "http", *Settings.model_fields])
+        decorated: Command = run
+        for name in reversed(names):
+            hidden = bool(shown) and name not in shown
+            decorated = _option(name, Settings.model_fields[name], hidden)(decorated)
+        return decorated
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo, hidden: bool) -> Callable[[Command], Command]:
+    flag, kind, default = flag_of(name), field.annotation, field.default
+    text = field.description or ""
+    if default not in (None, (), {}, False):
+        text += f" [default: {','.join(default) if isinstance(default, tuple) else default}]"
+    extra: dict[str, Any] = {"metavar": "JSON" if get_origin(kind) is dict else "VALUE"}
+    if kind is bool:
+        flag, extra = f"{flag}/--no-{flag[2:]}", {"default": None}
+    elif get_origin(kind) is tuple:
+        extra["multiple"] = True
+    elif get_origin(kind) is Literal:
+        extra = {"type": click.Choice(get_args(kind))}
+    return click.option(flag, f"setting_{name}", help=text, hidden=hidden, **extra)

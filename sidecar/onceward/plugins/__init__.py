@@ -1,0 +1,1 @@
+"""What handler authors write, and how the sidecar finds it."""

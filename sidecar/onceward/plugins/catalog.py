@@ -1,0 +1,103 @@
+"""The plugins of one sidecar."""
+
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from onceward.errors import SetupError
+from onceward.plugins import resources
+from onceward.plugins.configured import Configuration, Plugin
+from onceward.plugins.effects import DEFINED, Effect
+from onceward.plugins.handlers import Handler
+from onceward.plugins.reach import reachable
+from onceward.plugins.receivers import Receiver
+from onceward.plugins.resources import Resource
+from onceward.plugins.verifiers import Verifier
+from onceward.secrets import describe
+
+Declared = Handler | Verifier | Receiver | Plugin | Resource[Any]
+
+
+class Catalog:
+    def __init__(
+        self, declared: Iterable[Declared] = (), configuration: Configuration | None = None
+    ) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self.verifiers: dict[str, Verifier] = {}
+        self.receivers: dict[str, Receiver] = {}
+        self._configuration = configuration or Configuration({})
+        self._plugins: dict[str, Plugin] = {}
+        self._resources: dict[Resource[Any], None] = {}
+        self._effects: dict[str, dict[str, list[Effect[Any, Any]]]] = {}
+        for thing in dict.fromkeys(declared):
+            self._add(thing)
+        known = {*self._plugins, *(resource.name for resource in self._resources)}
+        if stray := sorted(set(self._configuration.sections) - known):
+            raise SetupError(
+                f"{self._configuration.origin}: no plugin or resource is named {stray[0]!r}; "
+                f"there are: {', '.join(sorted(known)) or 'none'}"
+            )
+
+    def _add(self, thing: Declared) -> None:
+        if isinstance(thing, Plugin):
+            self._build(thing)
+            return
+        roots = [thing] if isinstance(thing, Resource) else [thing._function, *thing._uses]
+        found = reachable(roots)
+        self._resources.update(dict.fromkeys(it for it in found if isinstance(it, Resource)))
+        if isinstance(thing, Verifier):
+            _claim(self.verifiers, thing.dependency, thing, "verify the dependency")
+        elif isinstance(thing, Receiver):
+            _claim(self.receivers, thing.provider, thing, "receive the callbacks of")
+        elif isinstance(thing, Handler):
+            _claim(self.handlers, thing.type, thing, "handle the type")
+            effects = self._effects[thing.type] = {}
+            for it in found:
+                if isinstance(it, Effect) and it._undoes is None:
+                    effects.setdefault(it.name, []).append(it)
+
+    def _build(self, plugin: Plugin) -> None:
+        if self._plugins.setdefault(plugin.name, plugin) is not plugin:
+            both = (it._build.__module__ for it in (self._plugins[plugin.name], plugin))
+            raise SetupError(f"two plugins are named {plugin.name}: {' and '.join(both)}")
+        if plugin.name not in self._configuration.sections:
+            return
+        config = self._configuration.arguments(plugin.name, plugin._build)
+        try:
+            built = list(plugin._build(*config))
+        except Exception as error:
+            raise self._configuration.refusal(plugin.name, error) from error
+        for thing in built:
+            self._add(thing)
+
+    def effect(self, type: str, name: str) -> Effect[Any, Any] | None:
+        """The one effect of this name that a handler can mean.
+
+        A lookup runs without its handler, so a name that could mean two effects means neither.
+        """
+        found = self._effects[type].get(name) or [it for it in DEFINED if it.name == name]
+        return found[0] if len(found) == 1 else None
+
+    def verifier(self, dependency: str) -> Verifier | None:
+        return self.verifiers.get(dependency) or self.verifiers.get(dependency.partition(":")[0])
+
+    async def open(self, stack: AsyncExitStack) -> dict[Resource[Any], Any]:
+        """Open every resource, to be closed in reverse with the stack."""
+        clients: dict[Resource[Any], Any] = {}
+        token = resources.opened.set(clients)
+        try:
+            for resource in self._resources:
+                config = self._configuration.arguments(resource.name, resource._function)
+                try:
+                    clients[resource] = await resource._open(stack, *config)
+                except Exception as error:
+                    cause = describe(error)
+                    raise SetupError(f"cannot open the resource {resource.name}: {cause}") from None
+        finally:
+            resources.opened.reset(token)
+        return clients
+
+
+def _claim(taken: dict[str, Any], name: str, thing: object, what: str) -> None:
+    if taken.setdefault(name, thing) is not thing:
+        raise SetupError(f"both {taken[name]!r} and {thing!r} {what} {name}; remove one")

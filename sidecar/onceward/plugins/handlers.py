@@ -1,0 +1,132 @@
+"""Handlers: what to do for one type of action."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import PydanticUserError
+
+from onceward.core.identity import KeyRule
+from onceward.core.record import UNDO_SUFFIX
+from onceward.plugins.context import Context
+from onceward.plugins.effects import annotations_of, is_async
+from onceward.shapes import Shape
+
+MAX_DEPENDENCIES = 16
+_TYPE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,199}")
+
+HandlerFunction = Callable[[Context, Any], Awaitable[Any]]
+Dependencies = Sequence[str] | Callable[[Any], Iterable[str]]
+
+
+class Handler:
+    """Made by `@handler`."""
+
+    def __init__(
+        self,
+        function: HandlerFunction,
+        rule: KeyRule,
+        shapes: tuple[Shape[Any], Shape[Any]],
+        depends_on: Dependencies,
+        policy: str,
+        uses: Sequence[object],
+    ) -> None:
+        self.type = rule.type
+        # The rest is for the sidecar, and is no part of the handler API.
+        self._function = function
+        self._doc = self.__doc__ = inspect.getdoc(function) or ""
+        self._rule = rule
+        self._payload, self._result = shapes
+        self._depends_on = depends_on
+        self._policy = policy
+        self._uses = tuple(uses)
+
+    def __repr__(self) -> str:
+        return f"{self._function.__module__}:{self._function.__qualname__}"
+
+    @cached_property
+    def _schema(self) -> dict[str, Any]:
+        try:
+            return self._payload.schema()
+        except PydanticUserError:  # The model holds a type that JSON Schema cannot describe.
+            return {}
+
+    def _dependencies(self, payload: Any) -> tuple[str, ...]:
+        declared = self._depends_on
+        names = _names(declared(payload) if callable(declared) else declared)
+        if len(names) > MAX_DEPENDENCIES or not all(0 < len(name) <= 200 for name in names):
+            raise ValueError(
+                f"an action can depend on {MAX_DEPENDENCIES} names of 1 to 200 characters"
+            )
+        return tuple(sorted(set(names)))
+
+
+def handler(
+    type: str,
+    *,
+    key: str | Sequence[str] = (),
+    scope: str | Sequence[str] = (),
+    lane: str = "",
+    ordered: bool = False,
+    consequence: Literal["high", "low"] = "high",
+    depends_on: Dependencies = (),
+    policy: str = "",
+    conceal: Sequence[Literal["key", "result"]] = (),
+    uses: Sequence[object] = (),
+) -> Callable[[HandlerFunction], Handler]:
+    """Declare `async (ctx, payload) -> result` for events of one type.
+
+    Args:
+        key: The payload fields that say which action this is. Without them, events must carry
+            an `actionkey`. `key`, `scope` and `lane` can never change for a type.
+        scope: The payload fields that name the customer.
+        lane: A payload field. Only a sidecar that lists its value under `lanes` runs the action.
+        ordered: Run one scope's actions one at a time, in the order admitted.
+        consequence: With "low", an event needs no key, and nothing is kept after retention.
+        depends_on: Names of dependencies, or a function from the payload to them. An incident on
+            one holds the action before its next send.
+        policy: The version of the rules under which sends are released. A change voids releases.
+        conceal: What to keep out of published events.
+        uses: Effects and resources that the function reaches other than by name, through a
+            registry of its own, say.
+    """
+    if not _TYPE.fullmatch(type) or type.startswith("onceward.") or type.endswith(UNDO_SUFFIX):
+        raise ValueError(
+            f"{type!r} cannot be a type: use letters, digits and '_.:-', and neither start with "
+            f"'onceward.' nor end with {UNDO_SUFFIX!r}"
+        )
+    if consequence not in ("high", "low"):
+        raise ValueError(f'consequence must be "high" or "low", not {consequence!r}')
+    if not set(_names(conceal)) <= {"key", "result"}:
+        raise ValueError(f'conceal takes "key" and "result", not {conceal!r}')
+
+    def declare(function: HandlerFunction) -> Handler:
+        if not is_async(function):
+            raise TypeError(f"the handler of {type} must be an `async def`")
+        _, payload_type, result_type = annotations_of(function, ["ctx", "payload"])
+        payload: Shape[Any] = Shape(payload_type)
+
+        def fields(names: str | Sequence[str]) -> tuple[str, ...]:
+            try:
+                return tuple(payload.json_name(name) for name in _names(names))
+            except KeyError as error:
+                raise ValueError(f"the payload of {type} has no field {error}") from None
+
+        rule = KeyRule(
+            type=type,
+            key=fields(key),
+            scope=fields(scope),
+            lane=fields(lane)[0] if lane else "",
+            ordered=ordered,
+            consequence=consequence,
+            conceal=_names(conceal),
+        )
+        return Handler(function, rule, (payload, Shape(result_type)), depends_on, policy, uses)
+
+    return declare
+
+
+def _names(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

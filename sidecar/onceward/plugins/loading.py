@@ -1,0 +1,58 @@
+"""Importing plugins from the `onceward.handlers` entry points and from `--handlers`."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+
+from onceward.errors import SetupError
+from onceward.plugins.catalog import Catalog, Declared
+from onceward.plugins.configured import Configuration, Plugin
+from onceward.plugins.handlers import Handler
+from onceward.plugins.receivers import Receiver
+from onceward.plugins.resources import Resource
+from onceward.plugins.verifiers import Verifier
+from onceward.secrets import describe
+
+_DECLARED = (Handler, Verifier, Receiver, Plugin, Resource)
+
+
+def load(names: Sequence[str], configuration: Configuration) -> Catalog:
+    """Each name is a module, `module:handler`, or the path of a Python file."""
+    declared: list[Declared] = []
+    for entry in sorted(entry_points(group="onceward.handlers"), key=lambda entry: entry.name):
+        declared += _declared_by(f"the entry point {entry.name} ({entry.value})", entry.load)
+    for name in names:
+        declared += _declared_by(f"--handlers {name}", partial(_import, name))
+    return Catalog(declared, configuration)
+
+
+def _import(name: str) -> object:
+    name, _, attribute = name.partition(":")
+    folder = Path.cwd()
+    if name.endswith(".py"):
+        path = Path(name).resolve(strict=True)
+        folder, name = path.parent, path.stem
+    else:
+        path = None
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    module = importlib.import_module(name)
+    if path and Path(module.__file__ or "").resolve() != path:
+        raise ImportError(f"another module is already named {name}; rename the file")
+    return getattr(module, attribute) if attribute else module
+
+
+def _declared_by(origin: str, load: Callable[[], object]) -> Iterator[Declared]:
+    try:
+        loaded = load()
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"cannot load {origin}: {describe(error)}") from error
+    things = vars(loaded).values() if isinstance(loaded, ModuleType) else [loaded]
+    declared = [thing for thing in things if isinstance(thing, _DECLARED)]
+    if not declared:
+        raise SetupError(f"{origin} declares no @handler, @verifier or @plugin")
+    yield from declared

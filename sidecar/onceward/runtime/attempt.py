@@ -1,0 +1,314 @@
+"""One run of a handler, and the `ctx` that it acts through (R1, R6)."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar, get_type_hints
+
+from onceward.core import jsonvalue
+from onceward.core.change import Change, FactsChanged, LeaseLost, clip
+from onceward.core.identity import external_key
+from onceward.core.policy import MAX_STEPS
+from onceward.core.record import Send, SendStatus, Step
+from onceward.core.rules import approvals, attempts, evidence, sends
+from onceward.errors import BadInput, Unavailable
+from onceward.plugins.effects import Effect
+from onceward.plugins.signals import Duration, Rejected, to_ms
+from onceward.runtime import sending
+from onceward.runtime.brakes import Brakes
+from onceward.runtime.committer import Rule
+from onceward.runtime.engine import Engine
+from onceward.runtime.gate import Gate
+from onceward.runtime.lease import Lease
+from onceward.runtime.program import Program, shape_of
+from onceward.runtime.telemetry import log
+from onceward.secrets import describe, scrub
+
+T = TypeVar("T")
+
+_MAX_FACT_ROUNDS = 10
+
+
+class AttemptOver(BaseException):
+    """Unwinds a handler whose attempt has ended. Catching it changes nothing."""
+
+
+class Attempt:
+    def __init__(
+        self, engine: Engine, gate: Gate, brakes: Brakes, lease: Lease, program: Program
+    ) -> None:
+        record = lease.record
+        self.action_id, self.key, self.scope = record.id, record.key, record.scope
+        self._engine = engine
+        self._gate = gate
+        self._brakes = brakes
+        self._lease = lease
+        self._fence = lease.fence
+        self._program = program
+        self._turn = asyncio.Lock()
+        self._over = False
+        self._performed: set[str] = set()
+        self._recalled: set[str] = set()
+        self._unsaved: dict[str, bytes] = {}
+        self._approvals = 0
+        self._own_time_from = engine.clock.monotonic()
+
+    async def run(self) -> None:
+        ending = await self._call_handler()
+        async with self._turn:  # A step that the handler did not await may be under way.
+            if not self._over:
+                self._over = True
+                await self._commit(ending)
+
+    async def _call_handler(self) -> Rule[None]:
+        fence = self._fence
+        try:
+            result = self._program.result(await self._program.run(self))
+        except Rejected as error:
+            reason = scrub(str(error)) or "rejected"
+            return self._unless_diverged(lambda change: attempts.reject(change, fence, reason))
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            cause = "the sidecar stopped" if self._lease.abandoned else describe(error)
+            if not (self._over or self._lease.abandoned):
+                log.warning("handler failed", action=self.action_id, error=cause)
+            return lambda change: attempts.fail(change, fence, cause)
+        return self._unless_diverged(lambda change: attempts.succeed(change, fence, result))
+
+    def _unless_diverged(self, ending: Rule[None]) -> Rule[None]:
+        def rule(change: Change) -> None:
+            if skipped := self._skipped(change.record.steps):
+                attempts.diverge(change, self._fence, skipped)
+            else:
+                ending(change)
+
+        return rule
+
+    def _skipped(self, steps: tuple[Step, ...]) -> str:
+        for step in steps:
+            if step.name not in self._performed and not step.void:
+                return f"the step {step.name!r} was skipped or renamed"
+        return ""
+
+    def stop_if_overdue(self, limit_s: float) -> bool:
+        """End an attempt whose handler has run too long since its last step."""
+        if self._turn.locked() or self._engine.clock.monotonic() - self._own_time_from < limit_s:
+            return False
+        if not self._over:
+            self._over = True
+            reason = f"the handler ran for more than {limit_s:g} s"
+            self._engine.committer.insist(
+                self.action_id, lambda change: attempts.fail(change, self._fence, reason)
+            )
+        return True
+
+    async def perform(
+        self, effect: Effect[Any, Any], request: Any, *, step: str | None = None
+    ) -> Any:
+        async with self._turn:
+            if self._over:
+                raise AttemptOver
+            try:
+                return await self._perform(effect, request, step)
+            except (Rejected, AttemptOver, GeneratorExit):
+                raise
+            except (LeaseLost, Unavailable, sending.Abandoned):
+                self._over = True
+                raise AttemptOver from None
+            except BaseException as error:
+                await self._end(attempts.fail, describe(error))
+            finally:
+                self._own_time_from = self._engine.clock.monotonic()
+
+    async def _perform(self, effect: Effect[Any, Any], request: Any, step: str | None) -> Any:
+        self._program.vouch_for(effect)
+        name = effect.name if step is None else step
+        if not isinstance(name, str) or not 0 < len(name) <= 200:
+            raise ValueError("a step's name must be a string of 1 to 200 characters")
+        if name in self._performed:
+            await self._end(attempts.diverge, f"the step {name!r} was performed twice; use step=")
+        self._performed.add(name)
+        raw = _within_limit(effect._request.dump(request), f"the request of {name!r}")
+
+        record = self._lease.record
+        known = record.step(name)
+        if known and not known.void:
+            if known.effect != effect.name or not _same_request(effect, known.request, raw):
+                await self._end(attempts.diverge, f"the step {name!r} has another request now")
+            if known.matches:
+                return await self._result(effect, name, known.result)
+            if known.rejection is not None and not known.open:
+                raise Rejected(known.rejection)
+        if skipped := self._skipped(record.steps):
+            await self._end(attempts.diverge, skipped)
+        if known is None:
+            _check_room(self.action_id, record.steps, name)
+
+        intent = sends.Intent(name, effect.name, effect.provider, effect._terms, raw)
+        reply = await self._send(effect, intent)
+        if reply.status is SendStatus.APPLIED:
+            if reply.reason:
+                await self._end(attempts.diverge, f"{name!r} was applied, but {reply.reason}")
+            return await self._result(effect, name, reply.result)
+        if reply.status is SendStatus.REJECTED:
+            rejection = await self._commit(lambda change: self._rejection(change, name))
+            if rejection is not None:
+                raise Rejected(rejection)
+        await self._end(attempts.fail, f"{name}: {reply.reason}", reply.retry_after_ms)
+
+    def _rejection(self, change: Change, name: str) -> str | None:
+        """A rejection reaches the handler only if no earlier send may have been applied (R2)."""
+        step = change.require_lease(self._fence).step(name)
+        return step.rejection if step and not step.open else None
+
+    async def _send(self, effect: Effect[Any, Any], intent: sends.Intent) -> evidence.Reply:
+        lease, engine = self._lease, self._engine
+        key = external_key(lease.id, intent.step)
+        # The effect is given what its lookup will be given: the request as it is stored.
+        arguments = effect._arguments(effect._request.load(intent.request))
+        permit = await self._brakes.enter(lease.record, effect)
+        if isinstance(permit, attempts.Brake):
+            await self._end(attempts.postpone, permit)
+        reply: evidence.Reply | None = sending.never_started("its intent was not confirmed")
+        started = False
+        try:
+            send, deadline = await self._intend(effect, intent, key)
+            if lease.lost or engine.clock.latest_ms() >= lease.record.stamp.lease_until_ms:
+                reply = sending.never_started("its worker lost the lease")
+            else:
+                reply, started = None, True
+                with engine.observer.span("send", lease.record, step=intent.step, key=key):
+                    reply = await sending.send(
+                        effect, key, arguments, send, deadline, lambda: lease.abandoned
+                    )
+            return reply
+        except AttemptOver:
+            reply = None
+            raise
+        finally:
+            self._brakes.leave(permit, reply if started else None)
+            if (seen := reply) is not None:
+                engine.committer.insist(
+                    lease.id,
+                    lambda change: evidence.take_reply(change, self._fence, intent.step, seen),
+                )
+
+    async def _intend(
+        self, effect: Effect[Any, Any], intent: sends.Intent, key: str
+    ) -> tuple[Send, sending.Deadline]:
+        for _ in range(_MAX_FACT_ROUNDS):
+            record = self._lease.record
+            clearance = await self._gate.inspect(record, self._program, effect, intent, key)
+            if brake := self._brakes.halt(record.handler_type, effect.provider):
+                await self._end(attempts.postpone, brake)
+
+            def rule(change: Change, seen: Any = clearance) -> tuple[Send | None, sending.Deadline]:
+                deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)
+                return sends.intend(change, self._fence, intent, seen), deadline
+
+            try:
+                send, deadline = await self._commit(rule)
+            except FactsChanged:
+                continue
+            if send is None:
+                self._over = True
+                raise AttemptOver
+            return send, deadline
+        raise RuntimeError("its dependencies kept changing")
+
+    async def _result(self, effect: Effect[Any, Any], name: str, result: bytes) -> Any:
+        try:
+            return effect._result.load(result)
+        except BadInput as error:
+            await self._end(attempts.diverge, f"the result of {name!r} does not fit: {error}")
+
+    async def remember(self, name: str, compute: Callable[[], Any]) -> Any:
+        if self._over:
+            raise AttemptOver
+        if name in self._recalled:
+            async with self._turn:
+                await self._end(attempts.diverge, f"{name!r} was remembered twice")
+        if not isinstance(name, str) or len(name) > 200 or len(self._recalled) >= MAX_STEPS:
+            raise ValueError(f"remember takes {MAX_STEPS} names of up to 200 characters")
+        self._recalled.add(name)
+        shape = shape_of(_returns(compute))
+        raw = self._lease.record.remembered.get(name)
+        if raw is None:
+            try:
+                value = compute()
+                value = await value if inspect.isawaitable(value) else value
+                raw = self._unsaved[name] = _within_limit(shape.dump(value), f"the value {name!r}")
+            except BaseException:
+                self._recalled.discard(name)  # The handler may try again.
+                raise
+        return shape.load(raw)
+
+    async def approval(self, summary: str, *, expires: Duration) -> str:
+        expires_in_ms = to_ms(expires, "expires")
+        if clip(summary) != summary or not summary.strip():
+            raise ValueError("an approval's summary must have 1 to 1,000 characters")
+        async with self._turn:
+            if self._over:
+                raise AttemptOver
+            index, self._approvals = self._approvals, self._approvals + 1
+            if given := approvals.granted(self._lease.record, index, summary):
+                return given.by
+            await self._end(approvals.request, index, summary, expires_in_ms)
+
+    async def _end(self, rule: Callable[..., None], *arguments: Any) -> NoReturn:
+        """End the attempt with a rule of `(change, fence, *arguments)`."""
+        if not self._over:
+            self._over = True
+            with suppress(LeaseLost, Unavailable):  # The next lease finds out where it stands.
+                await self._commit(lambda change: rule(change, self._fence, *arguments))
+        raise AttemptOver
+
+    async def _commit(self, rule: Rule[T]) -> T:
+        """Remembered values ride along, so they are durable no later than the next intent."""
+        if not self._unsaved:
+            return await self._lease.commit(rule)
+        values = dict(self._unsaved)
+
+        def with_values(change: Change) -> T:
+            attempts.remember(change, self._fence, values)
+            return rule(change)
+
+        result = await self._lease.commit(with_values)
+        self._unsaved = {name: raw for name, raw in self._unsaved.items() if name not in values}
+        return result
+
+
+def _within_limit(raw: bytes, what: str) -> bytes:
+    if len(raw) > jsonvalue.MAX_BYTES:
+        raise ValueError(f"{what} is larger than {jsonvalue.MAX_BYTES} bytes")
+    return raw
+
+
+def _same_request(effect: Effect[Any, Any], stored: bytes, raw: bytes) -> bool:
+    """Both are read with today's model, so a field added with a default is no difference."""
+    if stored == raw:
+        return True
+    try:
+        both = [effect._request.dump(effect._request.load(it)) for it in (stored, raw)]
+    except BadInput:
+        return False
+    return len({jsonvalue.canonical(jsonvalue.loads(it)) for it in both}) == 1
+
+
+def _check_room(action_id: str, steps: tuple[Step, ...], name: str) -> None:
+    if len(steps) >= MAX_STEPS:
+        raise ValueError(f"an action can have {MAX_STEPS} steps")
+    for step in steps:
+        if external_key(action_id, step.name) == external_key(action_id, name):
+            raise ValueError(f"the steps {step.name!r} and {name!r} share a key; rename one")
+
+
+def _returns(compute: Callable[[], Any]) -> Any:
+    if not inspect.isroutine(compute):
+        return Any
+    try:
+        return get_type_hints(compute, include_extras=True).get("return", Any)
+    except (NameError, TypeError):
+        return Any

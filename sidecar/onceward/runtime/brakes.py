@@ -1,0 +1,217 @@
+"""What protects providers: pauses, circuit breakers, and rate and concurrency limits."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from onceward.core import indexes
+from onceward.core.identity import digest
+from onceward.core.record import Record, SendStatus
+from onceward.core.rules import attempts
+from onceward.core.rules.attempts import Brake
+from onceward.core.rules.evidence import Reply
+from onceward.errors import Unavailable
+from onceward.plugins.effects import Effect
+from onceward.runtime import pauses
+from onceward.runtime.clock import wait_for
+from onceward.runtime.engine import Engine
+from onceward.runtime.telemetry import log
+from onceward.store.protocol import Limit
+
+_PROVIDER_WAIT_S = 30
+_SCOPE_WAIT_S = 1
+"""Short, since one busy scope must not fill the workers that other scopes need."""
+_POLL_S = 0.05
+
+
+class ProviderLimits(Struct, frozen=True, kw_only=True):
+    """0 switches a limit off. Rates are sends a second, over the whole fleet."""
+
+    rate: float = 0
+    burst: int = 1
+    concurrency: int = 0
+    scope_rate: float = 0
+    scope_burst: int = 1
+    scope_concurrency: int = 0
+    breaker_failures: int = 10
+    breaker_cooldown_ms: int = 5_000
+
+
+class Permit(Struct):
+    provider: str
+    began_at: float
+    holder: str = ""
+    held: list[Limit] = []
+    probe: bool = False
+
+
+class _Health:
+    def __init__(self) -> None:
+        self.failures = 0
+        self.good_at = float("-inf")
+        """When the latest send that the provider answered began."""
+        self.line = asyncio.Lock()
+        self.returned = asyncio.Event()
+
+
+class Brakes:
+    def __init__(self, engine: Engine, limits: Mapping[str, ProviderLimits]) -> None:
+        self._engine = engine
+        self._limits = limits
+        self._default = limits.get("*", ProviderLimits())
+        self._halts = pauses.Halts()
+        self._health: dict[str, _Health] = {}
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self.draining = False
+
+    @property
+    def halts(self) -> pauses.Halts:
+        return self._halts
+
+    async def refresh(self) -> None:
+        (fact,) = await self._engine.store.facts(0, [pauses.FACT])
+        self._halts = pauses.read_halts(fact.value)
+
+    async def follow(self) -> None:
+        async for names in self._engine.store.listen("facts"):
+            if not names or pauses.FACT in names:
+                await self.refresh()
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def halt(self, type: str, provider: str) -> Brake | None:
+        """What forbids a send right now, if anything."""
+        if self.draining:
+            return Brake("draining", provider, "its sidecar is shutting down")
+        clock, halts = self._engine.clock, self._halts
+        if (skew_ms := clock.skew_ms()) > self._engine.policy.max_skew_ms:
+            reason = f"the clocks of {self._engine.policy.where} and the store disagree"
+            log.error("sends are stopped by clock skew", skew_ms=skew_ms)
+            return Brake("skew", provider, reason)
+        if halts.pauses:
+            for name in (pauses.EVERYTHING, f"type:{type}", f"provider:{provider}"):
+                if pause := halts.pauses.get(name):
+                    return Brake("paused", provider, f"{pause.by} paused {name}: {pause.why}")
+        if halts.breakers and (wait_ms := halts.breakers.get(provider, 0) - clock.now_ms()) > 0:
+            return _breaker(provider, wait_ms)
+        return None
+
+    async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
+        """Wait for room under the provider's limits. A permit must be given to `leave`."""
+        provider = effect.provider
+        if brake := self.halt(record.handler_type, provider):
+            return brake
+        permit = Permit(provider, self._engine.clock.monotonic())
+        if provider not in self._halts.breakers and not self._limits:
+            return permit
+        permit.holder = f"{record.id}/{record.stamp.epoch}/{record.stamp.version}"
+        try:
+            brake = await self._acquire(permit, record.scope, effect._terms.timeout_ms)
+        except BaseException:
+            self.leave(permit, None)
+            raise
+        if brake:
+            self.leave(permit, None)
+        permit.began_at = self._engine.clock.monotonic()
+        return brake or permit
+
+    async def _acquire(self, permit: Permit, scope: str, timeout_ms: int) -> Brake | None:
+        provider = permit.provider
+        set_ = self._limits.get(provider, self._default)
+        hold_ms = 2 * timeout_ms + self._engine.policy.lease_ms
+        if provider in self._halts.breakers:
+            if await self._take(permit, [Limit(f"probe/{provider}", concurrency=1)], hold_ms):
+                return _breaker(provider, 0)
+            permit.probe = True
+
+        own = _limit(provider, set_.rate, set_.burst, set_.concurrency)
+        name = f"{provider}/{digest(scope)[:16]}"
+        scoped = _limit(name, set_.scope_rate, set_.scope_burst, set_.scope_concurrency)
+        limits = own + (scoped if scope else [])
+        if not limits:
+            return None
+        # One waiter asks at a time. With a scope limit it cannot stay long, or it blocks the rest.
+        health, clock = self._health_of(provider), self._engine.clock
+        until = clock.monotonic() + (_PROVIDER_WAIT_S if limits == own else _SCOPE_WAIT_S)
+        async with health.line if limits == own else asyncio.Lock():
+            while wait_ms := await self._take(permit, limits, hold_ms):
+                by_rate = not any(limit.concurrency for limit in limits)
+                wait_s = wait_ms / 1000 if by_rate else min(wait_ms / 1000, _POLL_S)
+                if self.draining or clock.monotonic() + wait_s > until:
+                    reason = f"{provider} is at its limit"
+                    return Brake("limit", provider, reason, wait_ms if by_rate else 0)
+                health.returned.clear()
+                await wait_for(health.returned, wait_s)
+        return None
+
+    async def _take(self, permit: Permit, limits: list[Limit], hold_ms: int) -> int:
+        wait_ms = await self._engine.store.take_permit(permit.holder, limits, hold_ms)
+        if not wait_ms:
+            permit.held += [limit for limit in limits if limit.concurrency]
+        return wait_ms
+
+    def leave(self, permit: Permit, reply: Reply | None) -> None:
+        """Give a permit back. `reply` is None if nothing was sent."""
+        judged = self._judge(permit, reply) if reply else None
+        if judged or permit.held:
+            task = asyncio.create_task(self._report(permit, judged))
+            self._tasks[task] = None
+            task.add_done_callback(self._tasks.pop)
+
+    def _judge(self, permit: Permit, reply: Reply) -> Callable[[], Awaitable[None]] | None:
+        provider, health = permit.provider, self._health_of(permit.provider)
+        if reply.status not in (SendStatus.AMBIGUOUS, SendStatus.REFUSED):
+            health.failures, health.good_at = 0, max(health.good_at, permit.began_at)
+            return (lambda: self._set_breaker(provider, None)) if permit.probe else None
+        # Timeouts report last. One that a later send has outdone says nothing about now.
+        if permit.began_at >= health.good_at:
+            health.failures += 1
+        set_ = self._limits.get(provider, self._default)
+        tripped = 0 < set_.breaker_failures <= health.failures
+        if not (permit.probe or (tripped and provider not in self._halts.breakers)):
+            return None
+        health.failures = 0
+        until_ms = self._engine.clock.now_ms() + max(set_.breaker_cooldown_ms, reply.retry_after_ms)
+        self._halts.breakers[provider] = until_ms
+        return lambda: self._set_breaker(provider, until_ms)
+
+    async def _report(self, permit: Permit, judged: Callable[[], Awaitable[None]] | None) -> None:
+        with suppress(Unavailable):  # A permit lapses, and a breaker is judged again.
+            if judged:
+                await judged()
+            if permit.held:
+                await self._engine.store.return_permit(permit.holder, permit.held)
+                self._health_of(permit.provider).returned.set()
+
+    async def _set_breaker(self, provider: str, until_ms: int | None) -> None:
+        def update(value: bytes) -> bytes:
+            halts = pauses.read_halts(value)
+            halts.breakers.pop(provider, None)
+            if until_ms:
+                halts.breakers[provider] = until_ms
+            return halts.encode()
+
+        log.warning("breaker opened" if until_ms else "breaker closed", provider=provider)
+        await self._engine.update_fact(pauses.FACT, update)
+        if until_ms is None:
+            await self.refresh()
+            await self._engine.apply_to_index(indexes.BRAKED, attempts.lift_brake)
+
+    def _health_of(self, provider: str) -> _Health:
+        if provider not in self._health:
+            self._health[provider] = _Health()
+        return self._health[provider]
+
+
+def _breaker(provider: str, wait_ms: int) -> Brake:
+    return Brake("breaker", provider, f"{provider} is failing, so its breaker is open", wait_ms)
+
+
+def _limit(name: str, rate: float, burst: int, concurrency: int) -> list[Limit]:
+    interval_us = max(1, round(1e6 / rate)) if rate else 0
+    return [Limit(name, interval_us, burst, concurrency)] if rate or concurrency else []

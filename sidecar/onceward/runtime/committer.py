@@ -1,0 +1,269 @@
+"""Group commit: every change that is ready shares one store call and one durability wait."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+from onceward.core.change import Change
+from onceward.core.policy import Policy
+from onceward.core.record import Record
+from onceward.errors import OncewardError, StoreFull, Unavailable
+from onceward.runtime.clock import Clock
+from onceward.runtime.telemetry import Observer, log
+from onceward.store.protocol import Outcome, Store, Stored, Verdict, Write, shard_of
+from onceward.store.records import Unreadable, unpack
+from onceward.store.writes import write_of
+
+T = TypeVar("T")
+Rule = Callable[[Change], T]
+Committed = asyncio.Future[tuple[T, Record]]
+"""Resolves, once durable, to what the rule returned and the record afterwards."""
+
+MAX_BATCH = 256
+MAX_BATCH_BYTES = 8 * 1024 * 1024
+_MAX_ROUNDS = 100
+_INSIST_FOR_S = 3600
+_CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
+
+
+class _Job:
+    __slots__ = ("error", "future", "rule", "value")
+
+    def __init__(self, rule: Rule[Any], future: Committed[Any]) -> None:
+        self.rule = rule
+        self.future = future
+        self.value: Any = None
+        self.error: Exception | None = None
+
+
+class _Pending:
+    """The rules that wait for one action, and the best guess at its record."""
+
+    base: Record | None = None
+    fresh = False
+    """The base was just read from the store, and so is more than a guess."""
+    refusal: Verdict | None = None
+    behind_full = False
+    rounds = 0
+    change: Change
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.jobs: list[_Job] = []
+
+    def fail(self, error: Exception) -> None:
+        for job in self.jobs:
+            if not job.future.done():
+                job.future.set_exception(error)
+
+    def finish(self) -> None:
+        record: Any = self.change.after  # None only where a rule accepts that there is none.
+        for job in self.jobs:
+            if job.future.done():
+                continue
+            if job.error:
+                job.future.set_exception(job.error)
+            else:
+                job.future.set_result((job.value, record))
+
+
+class Committer:
+    """Runs rules on a guess at each record, and again on the truth where the store disagrees.
+
+    The guess is the record as this process last wrote it, if it holds the lease, and otherwise
+    that there is none. So a new action is admitted without a read.
+    """
+
+    def __init__(self, store: Store, clock: Clock, policy: Policy, observer: Observer) -> None:
+        self._store = store
+        self._clock = clock
+        self._policy = policy
+        self._observer = observer
+        self._loop = asyncio.get_running_loop()
+        self._waiting: dict[int, dict[str, _Pending]] = {}
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self.leased: dict[str, Record] = {}
+        """The latest known record of each action that a worker of this process holds."""
+        self.writes_of: Callable[[Sequence[Change]], list[Write]] = _writes_of
+
+    def submit(self, action_id: str, rule: Rule[T]) -> Committed[T]:
+        """Rules for one action apply in the order submitted, whether or not anyone waits."""
+        shard = shard_of(action_id, self._store.shards)
+        queue = self._waiting.get(shard)
+        if queue is None:
+            queue = self._waiting[shard] = {}
+            self._spawn(self._flush(shard, queue))
+        pending = queue.get(action_id)
+        if pending is None:
+            pending = queue[action_id] = _Pending(action_id)
+        job = _Job(rule, self._loop.create_future())
+        pending.jobs.append(job)
+        pending.fresh = False
+        return job.future
+
+    def insist(self, action_id: str, rule: Rule[None]) -> None:
+        """Commit evidence in the background, through an outage. The rule may be applied twice."""
+
+        def check(future: Committed[None]) -> None:
+            if not future.cancelled() and isinstance(future.exception(), Unavailable):
+                self._spawn(self._keep_trying(action_id, rule))
+
+        self.submit(action_id, rule).add_done_callback(check)
+
+    async def _keep_trying(self, action_id: str, rule: Rule[None]) -> None:
+        until = self._loop.time() + _INSIST_FOR_S
+        while self._loop.time() < until:
+            await asyncio.sleep(1)
+            try:
+                await self.submit(action_id, rule)
+            except Unavailable:
+                continue
+            except OncewardError:
+                break
+            return
+        log.error("evidence could not be stored", action=action_id)
+
+    async def drain(self) -> None:
+        while self._tasks:
+            await asyncio.wait(list(self._tasks))
+
+    def abort(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+
+    async def _flush(self, shard: int, queue: dict[str, _Pending]) -> None:
+        batch: list[_Pending] = []
+        try:
+            while queue:
+                batch = [queue.pop(id) for id in list(islice(queue, MAX_BATCH))]
+                _requeue(await self._round(shard, batch, queue), queue)
+        except BaseException as error:
+            # Those behind fail too, or they would overtake in their scope's order.
+            cause = error if isinstance(error, Exception) else Unavailable("the sidecar stopped")
+            for pending in (*batch, *queue.values()):
+                pending.fail(cause)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            del self._waiting[shard]
+
+    async def _round(
+        self, shard: int, batch: list[_Pending], behind: dict[str, _Pending]
+    ) -> list[_Pending]:
+        """Make one store call, and return what needs another."""
+        unsure = [it for it in batch if not self._evaluate(it) and not it.fresh]
+        if unsure:  # An answer that writes nothing has no guard, so it needs a real read.
+            found = await self._store.load([it.id for it in unsure])
+            for pending, stored in zip(unsure, found, strict=True):
+                self._learn(pending, stored, None)
+                self._evaluate(pending)
+
+        writing, later, size = [], [], 0
+        for pending in batch:
+            if not pending.change.dirty:
+                pending.finish()
+            elif pending.behind_full and pending.change.intake:
+                pending.fail(_full())
+            elif size > MAX_BATCH_BYTES:
+                later.append(pending)
+            else:
+                size += 2 * len(pending.change.record.payload)
+                writing.append(pending)
+        if not writing:
+            return later
+        outcomes = await self._store.commit(shard, self.writes_of([it.change for it in writing]))
+        if any(outcome.verdict is Verdict.FULL for outcome in outcomes):
+            for pending in (*later, *behind.values()):
+                pending.behind_full = True
+        again = [it for it, got in zip(writing, outcomes, strict=True) if self._settle(it, got)]
+        return again + later
+
+    def _evaluate(self, pending: _Pending) -> bool:
+        """Apply the rules in order, leaving out each that raises. True if there is a write."""
+        base, held = pending.base, self.leased.get(pending.id)
+        if held and not pending.fresh and (base is None or _newer(held, base)):
+            base, pending.refusal = held, None
+        for job in pending.jobs:
+            job.error = None
+        while True:
+            change = pending.change = Change(pending.id, base, self._clock.now_ms(), self._policy)
+            if pending.refusal:
+                change.lease_lapsed = pending.refusal is Verdict.NO_LEASE
+                change.facts_changed = pending.refusal is Verdict.FACT_CHANGED
+            for job in pending.jobs:
+                if job.error is None:
+                    try:
+                        job.value = job.rule(change)
+                    except Exception as error:
+                        job.error = error
+                        break
+            else:
+                return change.dirty
+
+    def _settle(self, pending: _Pending, outcome: Outcome) -> bool:
+        """Take the store's verdict. True if the rules must run again."""
+        verdict = outcome.verdict
+        if verdict is Verdict.OK:
+            record = pending.change.record
+            record.stamp = outcome.stamp
+            self._remember(record)
+            self._observer.committed(pending.change)
+            pending.finish()
+        elif verdict is Verdict.FULL:
+            pending.fail(_full())
+        elif verdict in _CONSTRAINTS:
+            self._observer.refused_write(pending.id, verdict.value)
+            pending.fail(OncewardError(f"the store refused to change {pending.id}: {verdict}"))
+        elif pending.rounds >= _MAX_ROUNDS:
+            pending.fail(Unavailable(f"the store kept refusing to change {pending.id}: {verdict}"))
+        else:
+            pending.rounds += 1
+            self._learn(pending, outcome.current, verdict)
+            return True
+        return False
+
+    def _learn(self, pending: _Pending, stored: Stored | None, refusal: Verdict | None) -> None:
+        pending.fresh, pending.refusal = True, refusal
+        try:
+            pending.base = unpack(stored) if stored else None
+        except Unreadable as error:
+            self._observer.alarm("unreadable_record", str(error))
+            pending.fail(error)
+            pending.base, pending.jobs = None, []
+        if pending.base:
+            self._remember(pending.base)
+
+    def _remember(self, record: Record) -> None:
+        held = self.leased.get(record.id)
+        if held and _newer(record, held):
+            self.leased[record.id] = record
+
+
+def _newer(one: Record, other: Record) -> bool:
+    return (one.stamp.epoch, one.stamp.version) > (other.stamp.epoch, other.stamp.version)
+
+
+def _requeue(again: list[_Pending], queue: dict[str, _Pending]) -> None:
+    """Put these in front, each followed by the rules that came for its action meanwhile."""
+    if again:
+        for pending in again:
+            if newer := queue.pop(pending.id, None):
+                pending.jobs += newer.jobs
+                pending.fresh = False
+        rest = dict(queue)
+        queue.clear()
+        queue.update({pending.id: pending for pending in again} | rest)
+
+
+def _writes_of(changes: Sequence[Change]) -> list[Write]:
+    return [write_of(change) for change in changes]
+
+
+def _full() -> StoreFull:
+    return StoreFull("the store is out of memory; give Redis more, or shorten `retention`")

@@ -1,0 +1,74 @@
+"""Control events: who may send each one, and what it does (R14)."""
+
+import msgspec
+
+from onceward.core.control import CONTROL_EVENTS, Approve, CallbackData, Cancel, IncidentData
+from onceward.core.rules.evidence import Callback
+from onceward.core.rules.operator import Decision
+from onceward.errors import BadInput
+from onceward.runtime.engine import Engine
+from onceward.runtime.operations import Operations, stored_json
+from onceward.transport.message import Event
+from onceward.transport.signing import Keyring, Role
+
+MAX_SIGNATURE_AGE_MS = 24 * 3600 * 1000
+
+_ROLES: dict[str, tuple[Role, ...]] = {
+    "onceward.approve": ("approver",),
+    "onceward.callback": ("provider",),
+    "onceward.incident": ("monitor", "operator"),
+}
+
+
+class Controller:
+    def __init__(self, engine: Engine, keyring: Keyring) -> None:
+        self._engine = engine
+        self._keyring = keyring
+        self._operations = Operations(engine)
+
+    async def take(self, event: Event, via: str) -> None:
+        if event.type not in CONTROL_EVENTS:
+            known = ", ".join(CONTROL_EVENTS)
+            raise BadInput("unknown_type", f"{event.type[:200]!r} is no control event: use {known}")
+        operations = self._operations
+        if event.type == "onceward.cancel":
+            it = _data(event)
+            assert isinstance(it, Cancel)
+            await operations.cancel_by_name(
+                it.type, it.key, it.scope, event.source[:200], it.reason
+            )
+            return
+
+        signer = self._keyring.verify(
+            event,
+            namespace=self._engine.policy.namespace,
+            roles=_ROLES[event.type],
+            now_ms=self._engine.clock.now_ms(),
+            max_age_ms=MAX_SIGNATURE_AGE_MS,
+        )
+        signature = signer.nonce, via
+        match _data(event):
+            case Approve() as it:
+                await operations.answer_approval(
+                    operations.id_of(it.type, it.key, it.scope),
+                    Decision(signer.name, it.reason or "no reason was given"),
+                    approve=it.decision == "approve",
+                    digest=it.digest,
+                    version=it.version,
+                    signature=signature,
+                )
+            case CallbackData() as it:
+                result = stored_json(it.result, "the result")
+                callback = Callback(it.key, it.outcome, it.send, result, it.reason)
+                await operations.report(callback, signer.name, signature=signature)
+            case IncidentData() as it:
+                await operations.report_incident(
+                    it, signer.name, at_ms=event.time_ms, signature=signature
+                )
+
+
+def _data(event: Event) -> object:
+    try:
+        return msgspec.convert(event.data, CONTROL_EVENTS[event.type])
+    except msgspec.ValidationError as error:
+        raise BadInput("invalid_payload", f"the data of {event.type}: {error}") from None

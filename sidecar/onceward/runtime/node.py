@@ -1,0 +1,191 @@
+"""The runtime put together: its duties, started, supervised and stopped in order."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from onceward.core.identity import lane_name
+from onceward.errors import StoreLost, Unavailable
+from onceward.plugins import resources
+from onceward.plugins.catalog import Catalog
+from onceward.runtime import retention
+from onceward.runtime.admit import Admitter
+from onceward.runtime.backlog import Backlog
+from onceward.runtime.brakes import Brakes, ProviderLimits
+from onceward.runtime.control import Controller
+from onceward.runtime.engine import Engine
+from onceward.runtime.intake import Intake
+from onceward.runtime.keyrules import ActionType
+from onceward.runtime.operations import Operations
+from onceward.runtime.relay import Relay
+from onceward.runtime.telemetry import log
+from onceward.runtime.worker import Worker
+from onceward.transport.message import DeadLetters, Publisher
+from onceward.transport.signing import Keyring
+
+_RETRY_S = 0.5
+_COMPLAIN_EVERY_S = 30
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    instance: str
+    """Unique to this process."""
+    work: bool = True
+    relay: bool = True
+    concurrency: int = 100
+    lanes: tuple[str, ...] = ()
+    handler_timeout_s: float = 300
+    max_backlog: int = 100_000
+    max_outbox: int = 100_000
+    limits: Mapping[str, ProviderLimits] = {}
+    actions_topic: str | None = None
+    control_topic: str | None = None
+
+
+class Node:
+    """It knows nothing of Kafka or HTTP, so the same code runs embedded and in simulation."""
+
+    admitter: Admitter
+    intake: Intake
+    backlog: Backlog
+
+    def __init__(
+        self,
+        engine: Engine,
+        catalog: Catalog,
+        options: Options,
+        dead: DeadLetters,
+        publisher_for: Callable[[int], Publisher],
+        keyring: Keyring | None = None,
+    ) -> None:
+        self.engine = engine
+        self.catalog = catalog
+        self.options = options
+        self.dead = dead
+        self.operations = Operations(engine)
+        self.controller = Controller(engine, keyring or Keyring.empty())
+        self.brakes = Brakes(engine, options.limits)
+        self.worker: Worker | None = None
+        self.clients: Mapping[resources.Resource[Any], Any] = {}
+        """Set `resources.opened` to this to call a plugin from outside the worker."""
+        self._publisher_for = publisher_for
+        self._relay: Relay | None = None
+        self._duties: dict[str, asyncio.Task[None]] = {}
+        self._stack = AsyncExitStack()
+
+    async def start(self) -> None:
+        """The store must be open. After a failure, `stop` still closes what was opened."""
+        engine, options = self.engine, self.options
+        for handler in self.catalog.handlers.values():
+            await engine.key_rules.pin(ActionType(handler._rule, handler._doc, handler._schema))
+        await self.brakes.refresh()
+        self.clients = await self.catalog.open(self._stack)
+        self._supervise("brakes", self.brakes.follow)
+
+        if options.work and (lanes := self.lanes()):
+            token = resources.opened.set(self.clients)
+            self.worker = worker = Worker(
+                engine,
+                self.catalog,
+                self.brakes,
+                lanes,
+                options.concurrency,
+                options.handler_timeout_s,
+            )
+            resources.opened.reset(token)
+            self._supervise("claim", worker.claim)
+            self._supervise("due", worker.listen)
+            self._supervise("renew", worker.renew)
+
+        self.admitter = Admitter(engine, self.catalog, self.worker)
+        self.intake = Intake(
+            engine,
+            self.admitter,
+            self.controller,
+            self.dead,
+            actions_topic=options.actions_topic,
+            control_topic=options.control_topic,
+        )
+        self.backlog = Backlog(engine, self.admitter, options.max_backlog, options.max_outbox)
+        self._supervise("backlog", self.backlog.watch)
+
+        if options.relay:
+            self._relay = relay = Relay(engine, self._publisher_for, options.instance)
+            self._supervise("outbox", relay.listen)
+            for shard in range(engine.store.shards):
+                self._supervise(f"relay/{shard}", partial(relay.run, shard))
+            self._supervise("retention", partial(retention.keep_sweeping, engine, options.instance))
+
+    def lanes(self) -> list[str]:
+        lanes = []
+        for type, handler in self.catalog.handlers.items():
+            derived = [lane_name(type, value) for value in self.options.lanes]
+            lanes += derived if handler._rule.lane else [type]
+        return lanes
+
+    def _supervise(self, name: str, duty: Callable[[], Awaitable[None]]) -> None:
+        self._duties[name] = asyncio.create_task(self._keep_doing(name, duty), name=name)
+
+    async def _keep_doing(self, name: str, duty: Callable[[], Awaitable[None]]) -> None:
+        """Every duty can start again from what the store says, so that is the cure for anything."""
+        loop, quiet_until = asyncio.get_running_loop(), float("-inf")
+        while True:
+            try:
+                return await duty()
+            except Exception as error:
+                if loop.time() >= quiet_until:
+                    quiet_until = loop.time() + _COMPLAIN_EVERY_S
+                    self._complain(name, error)
+            await asyncio.sleep(_RETRY_S)
+
+    def _complain(self, name: str, error: Exception) -> None:
+        if isinstance(error, StoreLost):
+            self.engine.observer.alarm("store_lost", str(error))
+        elif isinstance(error, Unavailable):
+            log.warning("waiting for a server", duty=name, error=str(error))
+        else:
+            log.error("a duty failed, and starts again", duty=name, exc_info=error)
+
+    def stop_claiming(self) -> None:
+        """Start no new send. Those in flight go on."""
+        self.brakes.draining = True
+        if claim := self._duties.get("claim"):
+            claim.cancel()
+
+    async def stop(self, deadline_s: float) -> None:
+        """Finish the sends in flight and publish their receipts, within the deadline."""
+        self.stop_claiming()
+        committer, began = self.engine.committer, asyncio.get_running_loop().time()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(began + deadline_s * 0.8):
+                await committer.drain()
+                if self.worker:
+                    await self.worker.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(began + deadline_s * 0.95):
+                if self.worker:
+                    self.worker.abandon()
+                    await self.worker.drain()
+                await committer.drain()
+                if self._relay:
+                    self._relay.finish()
+                    await asyncio.wait([it for name, it in self._duties.items() if "/" in name])
+        if tasks := self.abort():
+            await asyncio.wait(tasks, timeout=deadline_s * 0.025)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(1.0, deadline_s * 0.025)):
+                await self._stack.aclose()
+
+    def abort(self) -> list[asyncio.Task[None]]:
+        """Cancel everything at once."""
+        self.brakes.close()
+        self.engine.committer.abort()
+        if self.worker:
+            self.worker.abandon()
+        for task in self._duties.values():
+            task.cancel()
+        return list(self._duties.values())

@@ -1,0 +1,222 @@
+"""What agents, operators and providers can do to an action. Every way in calls these."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from onceward.core import incidents, indexes, jsonvalue
+from onceward.core.change import Change
+from onceward.core.control import IncidentData
+from onceward.core.identity import action_id, action_of, is_action_id, key_text
+from onceward.core.record import Record, RepairRequest
+from onceward.core.rules import admission, approvals, attempts, endings, evidence, gate, operator
+from onceward.core.rules.operator import Decision, Finding
+from onceward.core.rules.signatures import take_once
+from onceward.core.states import State
+from onceward.errors import BadInput
+from onceward.runtime import pauses
+from onceward.runtime.committer import Rule
+from onceward.runtime.engine import Engine
+
+Signature = tuple[str, str]
+"""(nonce, delivery) of the signed event that asks for an operation."""
+
+
+class Operations:
+    """The caller has checked who may do what (R14). A refusal is a `BadInput`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def id_of(self, type: str, key: Any, scope: Any = None) -> str:
+        return action_id(self._engine.policy.namespace, type, *_scope_and_key(scope, key))
+
+    async def cancel_by_name(self, type: str, key: Any, scope: Any, by: str, why: str) -> Record:
+        """An agent's cancel. It is remembered if the action has not arrived."""
+        rule = await self._engine.key_rules.get(type)
+        if rule.scope and scope in (None, ""):
+            raise BadInput("missing_key", f"actions of {type} have a scope, so name it")
+        scope_text, text = _scope_and_key(scope, key)
+        if len(rule.key) > 1 and not text.startswith("["):
+            raise BadInput("missing_key", f"the key of {type} is a list: {', '.join(rule.key)}")
+        reason = why or f"canceled by {by}"
+        return await self._apply(
+            self.id_of(type, key, scope),
+            lambda change: admission.stop_by_name(
+                change, rule, scope_text, text, State.CANCELED, reason, by
+            ),
+        )
+
+    async def cancel_by_id(self, id: str, by: str, why: str) -> Record:
+        """An agent's cancel. It cannot stop a repair or a compensation."""
+
+        def rule(change: Change) -> None:
+            if change.record.kind != "action":
+                raise BadInput(
+                    "unauthorized", f"only an operator can cancel a {change.record.kind}"
+                )
+            endings.stop(change, State.CANCELED, why or f"canceled by {by}", by)
+
+        return await self._apply(id, rule)
+
+    async def cancel(self, id: str, decision: Decision) -> Record:
+        return await self._apply(id, partial(operator.cancel, decision=decision))
+
+    async def resolve(
+        self,
+        id: str,
+        decision: Decision,
+        finding: Finding,
+        *,
+        result: Any = None,
+        send: int | None = None,
+    ) -> Record:
+        raw = stored_json(result, "the result")
+        return await self._apply(
+            id, lambda change: operator.resolve(change, decision, finding, result=raw, send=send)
+        )
+
+    async def override(self, id: str, decision: Decision, dependencies: tuple[str, ...]) -> Record:
+        return await self._apply(id, lambda it: operator.override(it, decision, dependencies))
+
+    async def acknowledge(self, id: str, decision: Decision) -> Record:
+        return await self._apply(id, partial(operator.acknowledge, decision=decision))
+
+    async def answer_approval(
+        self,
+        id: str,
+        decision: Decision,
+        *,
+        approve: bool,
+        digest: str,
+        version: int | None = None,
+        signature: Signature | None = None,
+    ) -> Record:
+        def rule(change: Change) -> None:
+            operator.decide(change, decision)
+            approvals.answer(
+                change,
+                approve=approve,
+                version=version,
+                digest=digest,
+                by=decision.by,
+                why=decision.why,
+            )
+
+        return await self._apply(id, rule, signature)
+
+    async def report(
+        self,
+        callback: evidence.Callback,
+        by: str,
+        *,
+        provider: str = "",
+        signature: Signature | None = None,
+    ) -> Record:
+        """A provider's word on an effect. With `provider`, only on that provider's."""
+        id = action_of(callback.key)
+        if id is None:
+            raise BadInput("not_found", "an external key is 32 lower-case hex digits")
+        return await self._apply(
+            id, lambda change: evidence.take_callback(change, callback, by, provider), signature
+        )
+
+    async def report_incident(
+        self,
+        data: IncidentData,
+        by: str,
+        *,
+        at_ms: int | None = None,
+        signature: Signature | None = None,
+    ) -> None:
+        """Return once every shard has it, and the actions that it holds are due for review."""
+        repair = None
+        if data.repair:
+            await self._engine.key_rules.get(data.repair.type)
+            repair = RepairRequest(data.repair.type, stored_json(data.repair.data, "the repair"))
+
+        def update(value: bytes) -> bytes:
+            dependency = incidents.read_dependency(data.dependency, value)
+            if signature:
+                taken = take_once(dependency.signatures, *signature)
+                if taken is None:
+                    return value  # Set again, since a crash may have left some shards without it.
+                dependency = replace(dependency, signatures=taken)
+            known = dependency.incidents.get(data.incident)
+            incident = incidents.Incident(
+                id=data.incident,
+                open=data.status != "closed",
+                at_ms=at_ms or max(self._engine.clock.now_ms(), known.at_ms if known else 0),
+                by=by,
+                reason=data.reason,
+                owner=data.owner,
+                repair=repair,
+            )
+            reopen = data.status == "reopened"
+            return msgspec.json.encode(incidents.report(dependency, incident, reopen=reopen))
+
+        await self._engine.update_fact(incidents.fact_name(data.dependency), update)
+        await self._engine.apply_to_index(indexes.held_on(data.dependency), gate.nudge)
+
+    async def dependencies(self) -> list[incidents.Dependency]:
+        facts = await self._engine.store.list_facts(incidents.fact_name(""))
+        return [incidents.read_dependency("", facts[name].value) for name in sorted(facts)]
+
+    async def halts(self) -> pauses.Halts:
+        (fact,) = await self._engine.store.facts(0, [pauses.FACT])
+        return pauses.read_halts(fact.value)
+
+    async def pause(self, target: str, decision: Decision) -> None:
+        """Stop new sends across the fleet. `target` comes from `pauses.target`."""
+        operator.require_author(decision)
+
+        def update(value: bytes) -> bytes:
+            halts = pauses.read_halts(value)
+            now_ms = self._engine.clock.now_ms()
+            halts.pauses[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
+            return halts.encode()
+
+        await self._engine.update_fact(pauses.FACT, update)
+
+    async def resume(self, target: str, decision: Decision) -> None:
+        operator.require_author(decision)
+
+        def update(value: bytes) -> bytes:
+            halts = pauses.read_halts(value)
+            halts.pauses.pop(target, None)
+            now_ms = self._engine.clock.now_ms()
+            halts.resumed[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
+            return halts.encode()
+
+        if target not in (paused := (await self.halts()).pauses):
+            raise BadInput(
+                "refused", f"{target} is not paused; paused: {', '.join(paused) or 'none'}"
+            )
+        await self._engine.update_fact(pauses.FACT, update)
+        await self._engine.apply_to_index(indexes.BRAKED, attempts.lift_brake)
+
+    async def _apply(self, id: str, rule: Rule[None], signature: Signature | None = None) -> Record:
+        def once(change: Change) -> None:
+            if signature:
+                taken = take_once(change.record.signatures, *signature)
+                if taken is None:
+                    return
+                change.record.signatures = taken
+            rule(change)
+
+        if not is_action_id(id):
+            raise BadInput("not_found", "an action's id is 24 lower-case hex digits")
+        return (await self._engine.submit(id, once))[1]
+
+
+def _scope_and_key(scope: Any, key: Any) -> tuple[str, str]:
+    return "" if scope in (None, "") else key_text(scope, "the scope"), key_text(key, "the key")
+
+
+def stored_json(value: Any, what: str) -> bytes:
+    raw = jsonvalue.dumps(value)
+    if len(raw) > jsonvalue.MAX_BYTES:
+        raise BadInput("too_large", f"{what} is larger than {jsonvalue.MAX_BYTES} bytes")
+    return raw

@@ -1,0 +1,33 @@
+"""Operators' pauses and providers' breakers: the facts that stop sends across the fleet."""
+
+import msgspec
+from msgspec import Struct
+
+FACT = "brakes"
+EVERYTHING = "all"
+
+
+class Pause(Struct, frozen=True):
+    by: str
+    why: str
+    at_ms: int
+
+
+class Halts(Struct):
+    pauses: dict[str, Pause] = {}
+    """By target: `all`, `type:NAME` or `provider:NAME`."""
+    resumed: dict[str, Pause] = {}
+    """Who last lifted the pause of each target, and why."""
+    breakers: dict[str, int] = {}
+    """By provider, the time from which one send at a time may try it again."""
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+def read_halts(value: bytes) -> Halts:
+    return msgspec.json.decode(value, type=Halts) if value else Halts()
+
+
+def target(*, type: str | None = None, provider: str | None = None) -> str:
+    return f"type:{type}" if type else f"provider:{provider}" if provider else EVERYTHING

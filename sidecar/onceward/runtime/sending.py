@@ -1,0 +1,108 @@
+"""One send: started only before its deadline, and classified by what it proves (R1, R2)."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from onceward.core import jsonvalue
+from onceward.core.policy import MAX_DELAY_MS
+from onceward.core.record import Send, SendStatus
+from onceward.core.rules.evidence import Reply
+from onceward.plugins.effects import Effect, Sending, sending
+from onceward.plugins.signals import Accepted, NotApplied, Rejected
+from onceward.runtime import calls
+from onceward.runtime.clock import Clock
+from onceward.secrets import describe, scrub
+from onceward.shapes import Shape
+
+_ANYTHING: Shape[Any] = Shape(Any)
+
+
+class Abandoned(BaseException):
+    """The sidecar stops while a thread is still sending, so there is no reply to record."""
+
+
+class Deadline:
+    """Starts before the intent is committed, so it never outlasts the deadline in the record."""
+
+    def __init__(self, clock: Clock, timeout_ms: int) -> None:
+        self._clock = clock
+        self._monotonic = clock.monotonic() + timeout_ms / 1000
+        self._wall = clock.wall() + timeout_ms / 1000
+
+    def left_s(self) -> float:
+        # The monotonic clock stands still while a machine is suspended, and the wall clock not.
+        return min(self._monotonic - self._clock.monotonic(), self._wall - self._clock.wall())
+
+    def as_datetime(self) -> datetime:
+        return datetime.fromtimestamp(self._wall, UTC)
+
+
+def never_started(why: str) -> Reply:
+    return Reply(SendStatus.REFUSED, reason=f"it was never started: {why}")
+
+
+async def send(
+    effect: Effect[Any, Any],
+    key: str,
+    arguments: tuple[Any, ...],
+    intent: Send,
+    deadline: Deadline,
+    abandoned: Callable[[], bool],
+) -> Reply:
+    """Whatever the effect does, cancellation included, comes back as a reply."""
+
+    def start() -> Any:
+        if deadline.left_s() <= 0:
+            raise NotApplied(never_started("its deadline had passed").reason)
+        return effect._send(key, *arguments)
+
+    token = sending.set(lambda: Sending(key, intent.number, deadline.as_datetime()))
+    try:
+        value = await _in_thread(start, abandoned) if effect._terms.threaded else start()
+        if inspect.isawaitable(value):
+            async with asyncio.timeout(deadline.left_s()):
+                value = await value
+    except NotApplied as error:
+        wait_ms = min(error.retry_after_ms, MAX_DELAY_MS)
+        return Reply(SendStatus.REFUSED, reason=scrub(str(error)), retry_after_ms=wait_ms)
+    except Rejected as error:
+        return Reply(SendStatus.REJECTED, reason=scrub(str(error)))
+    except Accepted as error:
+        return Reply(SendStatus.ACCEPTED, reason=scrub(str(error)), overran=deadline.left_s() < 0)
+    except (Abandoned, GeneratorExit):
+        raise
+    except BaseException as error:
+        return Reply(SendStatus.AMBIGUOUS, reason=describe(error), overran=deadline.left_s() < 0)
+    finally:
+        sending.reset(token)
+    result, problem = result_bytes(effect, value)
+    return Reply(SendStatus.APPLIED, result, problem)
+
+
+async def _in_thread(start: Callable[[], Any], abandoned: Callable[[], bool]) -> Any:
+    """A thread cannot be cancelled, so it is waited for, under a lease that is still renewed."""
+    future = calls.start_thread(start)
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            if abandoned():
+                raise Abandoned from None
+    return future.result()
+
+
+def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
+    """The result to store, and what is wrong with it. The effect is applied all the same."""
+    try:
+        try:
+            result = effect._result.dump(value)
+        except ValueError:
+            result = _ANYTHING.dump(value)
+    except Exception as error:
+        return b"null", f"its result {scrub(str(error))}"
+    if len(result) > jsonvalue.MAX_BYTES:
+        return b"null", f"its result is larger than {jsonvalue.MAX_BYTES} bytes"
+    return result, ""

@@ -1,0 +1,72 @@
+"""Gathering settings: a flag beats a variable, which beats the file."""
+
+import os
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_origin
+
+from pydantic import ValidationError
+
+from onceward.core import jsonvalue
+from onceward.errors import BadInput, SetupError
+from onceward.settings.model import Settings
+from onceward.settings.yamlfile import read_yaml
+
+PREFIX = "ONCEWARD_"
+
+# The client's variables, the test suite's, and those that Kubernetes sets for a Service.
+_NOT_SETTINGS = re.compile(
+    r"URL|TOKEN|TOKEN_FILE|(TEST|FUZZ)_.*|(.*_)?(SERVICE_(HOST|PORT).*|PORT(_\d+_[A-Z]+.*)?)"
+)
+
+
+def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    given: dict[str, tuple[Any, str]] = {}
+    for variable, text in environ.items():
+        name = variable.removeprefix(PREFIX)
+        if name != variable and text and not _NOT_SETTINGS.fullmatch(name):
+            given[name.lower()] = text, variable
+    given |= {name: (value, flag_of(name)) for name, value in flags.items()}
+    if "config" in given:
+        path = Path(given["config"][0])
+        in_file = {str(key): value for key, value in read_yaml(path).items() if value is not None}
+        named = {key.replace("-", "_"): (it, f"{path}: {key}") for key, it in in_file.items()}
+        if len(named) < len(in_file):
+            raise SetupError(f"{path}: a setting is there twice, once with '-' and once with '_'")
+        given = named | given
+
+    values = {name: _value(name, value, origin) for name, (value, origin) in given.items()}
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problems = [_problem(problem, given) for problem in error.errors(include_input=False)]
+        raise SetupError("; ".join(problems)) from None
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _value(name: str, value: Any, origin: str) -> Any:
+    field = Settings.model_fields.get(name)
+    if field is None:
+        close = get_close_matches(name, Settings.model_fields, n=1)
+        hint = f"did you mean {close[0]}?" if close else "see `onceward run --help`"
+        raise SetupError(f"{origin} is not a setting; {hint}")
+    if get_origin(field.annotation) is dict and isinstance(value, str):
+        try:
+            return jsonvalue.loads(value)
+        except BadInput as error:
+            raise SetupError(f"{origin} must be a JSON object: {error}") from None
+    return value
+
+
+def _problem(problem: Any, given: Mapping[str, tuple[Any, str]]) -> str:
+    message: str = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    name, *inside = map(str, problem["loc"])
+    origin = given[name][1] if name in given else name
+    return f"{'.'.join([origin, *inside])}: {message}"

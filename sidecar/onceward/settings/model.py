@@ -1,0 +1,42 @@
+"""All settings, and the relations between those of different sections."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from onceward.settings.http import HttpSettings
+from onceward.settings.kafka import KafkaSettings
+from onceward.settings.observe import ObserveSettings
+from onceward.settings.redis import RedisSettings
+from onceward.settings.work import WorkSettings
+
+
+class Settings(ObserveSettings, HttpSettings, WorkSettings, RedisSettings, KafkaSettings):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, hide_input_in_errors=True, coerce_numbers_to_str=True
+    )
+
+    durability: Literal["fsync", "journal", "none"] = Field(
+        default="fsync",
+        description="fsync: one Redis with an append-only file. journal: any Redis, backed by a "
+        "Kafka topic. none: for development only.",
+    )
+    embedded: bool = Field(
+        default=False, description="Keep everything in data_dir, with no Kafka or Redis."
+    )
+    data_dir: Path = Field(default=Path(".onceward"), description="The folder of embedded mode.")
+    keyring: Path | None = Field(
+        default=None, description="A YAML file of the public keys that may sign control events."
+    )
+    config: Path | None = Field(default=None, description="A YAML file of settings.")
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> Self:
+        if self.embedded and (self.kafka or self.redis):
+            raise ValueError("embedded uses neither kafka nor redis; leave out one or the other")
+        if self.embedded and self.durability == "journal":
+            raise ValueError("embedded has no journal; leave durability out")
+        if not self.embedded and "data_dir" in self.model_fields_set:
+            raise ValueError("data_dir is for embedded mode; add --embedded, or leave it out")
+        return self
