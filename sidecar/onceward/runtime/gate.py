@@ -12,10 +12,11 @@ from onceward.core.record import Hold, Record, RepairRequest, Standing
 from onceward.core.rules import gate, sends
 from onceward.core.rules.gate import Clearance
 from onceward.plugins.effects import Effect
+from onceward.plugins.evidence import ANYTHING, digest_of
 from onceward.plugins.signals import Clear, Obsolete, Stale
 from onceward.runtime import calls
 from onceward.runtime.engine import Engine
-from onceward.runtime.program import Program, shape_of
+from onceward.runtime.program import Program
 from onceward.runtime.reconciler import MIN_LOOKUP_TIMEOUT_MS
 from onceward.secrets import describe, scrub
 from onceward.store.protocol import shard_of
@@ -100,15 +101,9 @@ def _stale(verdict: Stale, now_ms: int) -> Hold:
         raise ValueError("a dependency's name has 1 to 200 characters")
     repair, incident = None, "stale"
     if verdict.repair:
-        repair = RepairRequest(verdict.repair.type, shape_of(Any).dump(verdict.repair.data))
+        repair = RepairRequest(verdict.repair.type, ANYTHING.dump(verdict.repair.data))
         if len(repair.payload) > jsonvalue.MAX_BYTES:
             raise ValueError(f"a repair's data is larger than {jsonvalue.MAX_BYTES} bytes")
         incident = "stale-" + digest(repair.type, digest_of(verdict.repair.data))[:12]
     reason = clip(scrub(verdict.reason)) or f"the check found {verdict.dependency} stale"
     return Hold(verdict.dependency, incident, 0, reason, now_ms, by_check=True, repair=repair)
-
-
-def digest_of(evidence: Any) -> str:
-    if evidence is None:
-        return ""
-    return jsonvalue.fingerprint(jsonvalue.loads(shape_of(Any).dump(evidence))).hex()

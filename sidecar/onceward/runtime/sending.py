@@ -11,13 +11,11 @@ from onceward.core.policy import MAX_DELAY_MS
 from onceward.core.record import Send, SendStatus
 from onceward.core.rules.evidence import Reply
 from onceward.plugins.effects import Effect, Sending, sending
+from onceward.plugins.evidence import ANYTHING
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
 from onceward.runtime.clock import Clock
 from onceward.secrets import describe, scrub
-from onceward.shapes import Shape
-
-_ANYTHING: Shape[Any] = Shape(Any)
 
 
 class Abandoned(BaseException):
@@ -100,7 +98,7 @@ def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
         try:
             result = effect._result.dump(value)
         except ValueError:
-            result = _ANYTHING.dump(value)
+            result = ANYTHING.dump(value)
     except Exception as error:
         return b"null", f"its result {scrub(str(error))}"
     if len(result) > jsonvalue.MAX_BYTES:

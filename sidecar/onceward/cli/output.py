@@ -1,0 +1,58 @@
+"""Printing for people and for scripts. Text from events is data, and never terminal markup."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+import msgspec
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def plain(value: object) -> str:
+    """Spell out control characters, so that a key cannot move the cursor or forge a line."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def say(text: str = "", *, err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    click.echo(plain(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def print_json(value: Any) -> None:
+    """One line of UTF-8, whatever the locale. Structs and exact numbers are understood."""
+    click.echo(_encode(value))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns. Nothing is cut or wrapped, so that ids can be copied and lines grepped."""
+    from rich.cells import cell_len
+
+    lines = [[header.upper() for header in headers], *([plain(it) for it in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (it + " " * (width - cell_len(it)) for it, width in zip(line, widths, strict=True))
+        say("  ".join(cells).rstrip())
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal. Call what it yields with the work done."""
+    if not sys.stderr.isatty():
+        yield lambda _done: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.advance(task, done)
