@@ -6,6 +6,8 @@ from onceward.core.states import State
 
 ALARMS = "alarms"
 BRAKED = "braked"
+OWNED = "owned"
+"""Held actions that the gate cannot get further with, so that a named owner must act."""
 
 
 def by_state(state: State, type: str) -> str:
@@ -50,6 +52,8 @@ def indexes_of(record: Record) -> dict[str, int]:
     if record.quarantine:
         for hold in record.quarantine.holds:
             found[held_on(hold.dependency)] = record.quarantine.since_ms
+            if hold.owner and record.state is State.QUARANTINED:
+                found[OWNED] = record.quarantine.since_ms
     if record.brake and record.state is State.PENDING:
         found[BRAKED] = record.created_ms
     if record.alarms:

@@ -230,6 +230,9 @@ class Store(Protocol):
 
     async def count(self, indexes: Sequence[str]) -> list[int]: ...
 
+    async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
+        """The entries of all these indexes with a score from each edge up to below the next."""
+
     async def depth(self, lanes: Sequence[str]) -> Depth: ...
 
     async def facts(self, shard: int, names: Sequence[str]) -> list[Fact]:

@@ -19,6 +19,13 @@ async def test_pages_of_an_index_cover_all_shards_in_order(store, reverse):
     assert await store.scan("all", limit=0) == []
 
 
+async def test_a_histogram_sums_indexes_and_shards_and_leaves_out_each_upper_edge(store):
+    for n, (index, score) in enumerate([("a", 9), ("a", 10), ("b", 19), ("b", 20), ("a", 30)]):
+        await put(store, ident(n, slot=n * 3), index_add=((index, score),))
+    assert await store.histogram(["a", "b", "none"], [10, 20, 30]) == [2, 1]
+    assert await store.histogram([], [10, 20]) == [0]
+
+
 async def test_a_page_may_start_past_a_position_that_is_not_in_the_index(store):
     for action_id in (A, C):
         await put(store, action_id, index_add=(("all", 7),))

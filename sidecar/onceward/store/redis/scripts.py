@@ -31,6 +31,7 @@ _RENEW = Script("records", "renew")  # A forgotten renewal only ends a lease ear
 _LOAD = Script("records", "load", durable=True)
 _SCAN = Script("scan")
 _COUNT = Script("count")
+_HISTOGRAM = Script("histogram")
 _DEPTH = Script("depth")
 _READ_FACTS = Script("read_facts", durable=True)
 _SET_FACT = Script("set_fact", durable=True, token=True)
@@ -167,6 +168,10 @@ async def scan(
 
 async def count(shard: Shard, *, indexes: Sequence[str]) -> list[int]:
     return list(await shard.run(_COUNT, {"indexes": list(indexes)}))
+
+
+async def histogram(shard: Shard, *, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
+    return list(await shard.run(_HISTOGRAM, {"indexes": list(indexes), "edges": list(edges)}))
 
 
 async def depth(shard: Shard, *, lanes: Sequence[str]) -> Depth:

@@ -130,6 +130,12 @@ class RedisStore:
         parts = await _all(scripts.count(shard, indexes=indexes) for shard in self._shards)
         return [sum(sizes) for sizes in zip(*parts, strict=True)]
 
+    async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
+        parts = await _all(
+            scripts.histogram(shard, indexes=indexes, edges=edges) for shard in self._shards
+        )
+        return [sum(sizes) for sizes in zip(*parts, strict=True)]
+
     async def depth(self, lanes: Sequence[str]) -> Depth:
         parts = await _all(scripts.depth(shard, lanes=lanes) for shard in self._shards)
         return Depth(

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec import msgpack
@@ -153,6 +154,14 @@ class SqliteStore:
         with self._transaction() as db:
             query = "SELECT count(*) FROM entries WHERE name = ?"
             return [db.execute(query, (index,)).fetchone()[0] for index in indexes]
+
+    async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
+        with self._transaction() as db:
+            query = "SELECT count(*) FROM entries WHERE name = ? AND score >= ? AND score < ?"
+            return [
+                sum(db.execute(query, (index, low, high)).fetchone()[0] for index in indexes)
+                for low, high in pairwise(edges)
+            ]
 
     async def depth(self, lanes: Sequence[str]) -> Depth:
         now_ms = int(self._wall() * 1000)
