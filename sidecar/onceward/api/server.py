@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
 
+from onceward.api.application import build_app
+from onceward.api.routing import Api
 from onceward.app.sidecar import Sidecar
 from onceward.errors import SetupError
+
+_MAX_HEADER_BYTES = 64 * 1024
 
 
 class _Server(uvicorn.Server):
@@ -23,30 +23,32 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serve(sidecar: Sidecar) -> AsyncIterator[None]:
-    async def healthz(_: Request) -> Response:
-        return _probe(sidecar.why_not_alive())
-
-    async def readyz(_: Request) -> Response:
-        return _probe(await sidecar.why_not_ready())
-
-    async def metrics(_: Request) -> Response:
-        return PlainTextResponse(await sidecar.metrics.scrape())
-
-    app = Starlette(routes=[Route(f"/{it.__name__}", it) for it in (healthz, readyz, metrics)])
+    address = sidecar.settings.http_address
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:
-        listener = socket.create_server(sidecar.settings.http_address)
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         raise SetupError(
             f"cannot listen on {sidecar.settings.http}: {error.strerror}; choose another --http"
         ) from None
-    server = _Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+    # Inherited by each connection. A head and a body sent apart would else wait for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    api = Api(sidecar)
+    config = uvicorn.Config(
+        build_app(api),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
+    )
+    server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
         yield
     finally:
+        api.watch.close()
         server.should_exit = True
         await asyncio.wait([serving], timeout=1)
-
-
-def _probe(trouble: str) -> Response:
-    return PlainTextResponse(trouble or "ok", 503 if trouble else 200)

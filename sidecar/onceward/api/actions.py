@@ -1,0 +1,171 @@
+"""The routes for agents: propose, read and cancel."""
+
+import asyncio
+from contextlib import nullcontext
+
+import msgspec
+from starlette.responses import Response
+
+from onceward.access import Denied
+from onceward.api.models import ByKey, Cancellation, ShortEvent, Types, TypeView, Waiting
+from onceward.api.problems import Overloaded
+from onceward.api.routing import Call, convert, media_type, parse, read_json_body, route
+from onceward.api.watch import Follower, is_newer
+from onceward.core import jsonvalue
+from onceward.core.control import Cancel
+from onceward.core.record import Record
+from onceward.core.rules.operator import Decision
+from onceward.core.states import State
+from onceward.core.view import ActionView
+from onceward.errors import BadInput, Unavailable
+from onceward.transport.cloudevents import complete, decode_http
+from onceward.transport.message import Event
+
+_BLOCKED = (State.UNKNOWN, State.AWAITING_APPROVAL)
+
+
+@route("POST", "/v1/actions", "propose", {200: ActionView, 202: ActionView})
+async def propose_action(call: Call, query: Waiting) -> Response:
+    """Propose an action. It is safe to send again.
+
+    The body is a short event, a CloudEvent in structured mode, or the payload of one in binary
+    mode with its attributes in `ce-` headers. The answer is 202 once the action is durable, or
+    with `wait` 200 as soon as it has ended. The header `Onceward-Answer` is `accepted`,
+    `duplicate`, `replaced` or `stale`.
+    """
+    sidecar, event = call.api.sidecar, await _read_event(call)
+    if event.type == "onceward.cancel":
+        return call.show(await _cancel_by_name(call, convert(event.data, Cancel, "data")), 202)
+    if event.type.startswith("onceward."):
+        raise Denied(403, "of the control events, an agent can send only onceward.cancel")
+    call.caller.require_type(event.type)
+    if sidecar.draining:
+        raise Unavailable("the sidecar is draining")
+    if sidecar.node.backlog.overload:
+        raise Overloaded(sidecar.node.backlog.overload)
+
+    # The seat comes first, so that a 429 always means that nothing was admitted.
+    with call.api.watch.seat() if query.wait else nullcontext() as follower:
+        admitted = await sidecar.node.admitter.admit(event, "http", proposer=call.caller.name)
+        record = admitted.record
+        if follower:
+            record = await _wait(call, follower, record, query)
+    response = call.show(record, 200 if query.wait and record.terminal else 202)
+    response.headers["location"] = f"/v1/actions/{record.id}"
+    response.headers["onceward-answer"] = admitted.answer.value
+    return response
+
+
+@route("GET", "/v1/actions/{id}", "read", {200: ActionView})
+async def get_action(call: Call, query: Waiting) -> Response:
+    """Read an action by its id, or wait for it."""
+    return await _read(call, call.request.path_params["id"], query)
+
+
+@route("GET", "/v1/actions", "read", {200: ActionView})
+async def find_action(call: Call, query: ByKey) -> Response:
+    """Read an action by its type, key and scope, or wait for it."""
+    call.caller.require_type(query.type)
+    rule = await call.engine.key_rules.get(query.type)
+    scope = query.scope if any(query.scope) else None
+    # A 404 would be read as "it never happened", so a name that cannot be right is refused.
+    _check_name("key", rule.key, query.key)
+    _check_name("scope", rule.scope, scope or [])
+    return await _read(call, call.operations.id_of(query.type, query.key, scope), query)
+
+
+@route("POST", "/v1/actions/{id}/cancel", "cancel", {200: ActionView})
+async def cancel_action(call: Call, body: Cancellation) -> Response:
+    """Send nothing more for an action. What is already sent may still make it succeed."""
+    id, caller = (await call.record(call.request.path_params["id"])).id, call.caller
+    if caller.may("operate"):
+        return call.show(await call.operations.cancel(id, Decision(caller.name, body.reason)))
+    return call.show(await call.operations.cancel_by_id(id, caller.name, body.reason))
+
+
+@route("POST", "/v1/cancellations", "cancel", {200: ActionView})
+async def cancel_by_key(call: Call, body: Cancel) -> Response:
+    """Cancel an action by its type, key and scope, also one that has not arrived yet."""
+    return call.show(await _cancel_by_name(call, body))
+
+
+@route("GET", "/v1/types", "read", {200: Types})
+async def list_types(call: Call) -> Response:
+    """The types that the caller may use, with the schemas of their payloads."""
+    types = [
+        TypeView(
+            type=it.rule.type,
+            description=it.description,
+            schema=it.schema,
+            key=list(it.rule.key),
+            scope=list(it.rule.scope),
+            ordered=it.rule.ordered,
+            consequence=it.rule.consequence,
+        )
+        for it in await call.engine.key_rules.types()
+        if call.caller.covers(it.rule.type)
+    ]
+    return Response(msgspec.json.encode(Types(types)), media_type="application/json")
+
+
+async def _read_event(call: Call) -> Event:
+    request = call.request
+    body, headers = await read_json_body(request), request.headers.items()
+    enveloped = media_type(request).startswith("application/cloudevents")
+    if body and not enveloped and not any(name.startswith("ce-") for name, _ in headers):
+        given = parse(body, "not_cloudevent")
+        if isinstance(given, dict) and "specversion" not in given:
+            convert(given, ShortEvent)  # A misspelt `actionkey` must not pass as an extension.
+            body = jsonvalue.dumps(complete(given, f"/callers/{call.caller.name}"))
+    return decode_http(headers, body)
+
+
+def _check_name(what: str, fields: tuple[str, ...], given: list[str]) -> None:
+    as_stored = len(given) == 1 and given[0].startswith("[")
+    if fields and len(given) != len(fields) and not as_stored:
+        raise BadInput("missing_key", f"give `{what}` once for each of: {', '.join(fields)}")
+
+
+async def _cancel_by_name(call: Call, it: Cancel) -> Record:
+    call.caller.require_type(it.type)
+    by = call.caller.name
+    return await call.operations.cancel_by_name(it.type, it.key, it.scope, by, it.reason)
+
+
+async def _read(call: Call, id: str, query: Waiting) -> Response:
+    record = await call.record(id)
+    if query.wait and not _is_answer(record, query):
+        with call.api.watch.seat() as follower:
+            record = await _wait(call, follower, record, query)
+    return call.show(record)
+
+
+async def _wait(call: Call, follower: Follower, record: Record, query: Waiting) -> Record:
+    if _is_answer(record, query):
+        return record
+    loop = asyncio.get_running_loop()
+    until = loop.time() + query.wait
+    call.api.watch.follow(follower, record.id)
+    with call.hanging_up_closes(follower):
+        while not (_is_answer(record, query) or follower.closed):
+            if loop.time() >= until:
+                return await _latest(call, record)
+            for read in await follower.take(until):
+                record = read if is_newer(read, record) else record
+    return record
+
+
+async def _latest(call: Call, record: Record) -> Record:
+    """Not every move is signalled. The action is durable, so an outage now is no error."""
+    try:
+        async with asyncio.timeout(1):
+            return await call.engine.record(record.id)
+    except (Unavailable, TimeoutError):
+        return record
+
+
+def _is_answer(record: Record, query: Waiting) -> bool:
+    return record.terminal or (query.until == "blocked" and record.state in _BLOCKED)
+
+
+ROUTES = [propose_action, find_action, get_action, cancel_action, cancel_by_key, list_types]

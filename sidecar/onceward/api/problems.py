@@ -1,0 +1,82 @@
+"""Every error as an RFC 9457 answer."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from onceward.access import Denied
+from onceward.api.models import Problem
+from onceward.errors import BadInput, OncewardError, Unavailable
+from onceward.runtime.admit import Conflict
+from onceward.runtime.telemetry import log
+from onceward.secrets import scrub
+
+MEDIA_TYPE = "application/problem+json"
+
+_STATUSES = {
+    "bad_request": 400,
+    "not_cloudevent": 400,
+    "unauthorized": 403,
+    "not_found": 404,
+    "unknown_type": 404,
+    "too_slow": 408,
+    "conflict": 409,
+    "refused": 409,
+    "too_large": 413,
+    "not_json": 415,
+}
+_HEADERS = {
+    401: {"www-authenticate": 'Bearer realm="onceward"'},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+class Overloaded(OncewardError):
+    """A limit is reached. Nothing of the request was done."""
+
+
+def answer_to(error: Exception) -> Response:
+    match error:
+        case Denied():
+            return _problem(error.status, error.code, str(error))
+        case Conflict():
+            return _problem(409, error.code, str(error), id=error.action_id, fields=error.fields)
+        case BadInput():
+            return _problem(_STATUSES.get(error.code, 422), error.code, str(error))
+        case Overloaded():
+            return _problem(429, "overloaded", f"{error}; nothing was done, so send it again later")
+        case Unavailable():
+            return _problem(503, "unavailable", f"{error}; it is safe to send this again")
+        case HTTPException(status_code=404):
+            return _problem(404, "no_route", "there is no such route; actions go to /v1/actions")
+        case HTTPException(status_code=405):
+            return _problem(405, "no_route", "use a method that `Allow` lists", error.headers)
+    log.error("a request failed", exc_info=error)
+    return _problem(500, "internal", "Onceward failed on this request; its log has the cause")
+
+
+def _problem(
+    status: int,
+    code: str,
+    detail: str,
+    headers: Mapping[str, str] | None = None,
+    *,
+    id: str | None = None,
+    fields: list[str] | None = None,
+) -> Response:
+    problem = Problem(
+        type="about:blank",
+        title=HTTPStatus(status).phrase,
+        status=status,
+        detail=scrub(detail),
+        code=code,
+        id=id,
+        fields=fields,
+    )
+    return Response(
+        msgspec.json.encode(problem), status, headers or _HEADERS.get(status), MEDIA_TYPE
+    )
