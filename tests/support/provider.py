@@ -125,6 +125,23 @@ class Provider:
         counts = Counter((it.kind, it.customer, it.order) for it in self.effects[:])
         return [order for (_, _, order), count in counts.items() if count > 1]
 
+    def ledger(self):
+        """The effects, as `checker.check` takes them."""
+        return [
+            {
+                "key": it.key,
+                "purpose": it.order and f"{it.kind}/{it.customer}/{it.order}",
+                "result": {"id": it.effect_id},
+            }
+            for it in self.effects[:]
+        ]
+
+    def usual(self, request):
+        """What is done with a send that no script decides."""
+        luck = f"{self.seed}/{request.order}/{request.number}"
+        lose = bool(self.lose) and random.Random(luck).random() < self.lose
+        return Act(delay_s=self.delay_s, lose=lose)
+
     async def _close(self):
         self._server.close()
         for task in self._tasks:
@@ -153,7 +170,7 @@ class Provider:
     async def _answer(self, request):
         is_send = request.method == "POST"
         (self.sends if is_send else self.lookups).append(request)
-        act = (self.script and self.script(request)) or (self._usual(request) if is_send else Act())
+        act = (self.script and self.script(request)) or (self.usual(request) if is_send else Act())
         self._count(request, is_send)
         try:
             if act.hold_before:
@@ -170,11 +187,6 @@ class Provider:
             self._count(request, -is_send)
         request.lost, request.ended_at = act.lose, time.time()
         return b"" if act.lose else _response(act, result)
-
-    def _usual(self, request):
-        luck = f"{self.seed}/{request.order}/{request.number}"
-        lose = bool(self.lose) and random.Random(luck).random() < self.lose
-        return Act(delay_s=self.delay_s, lose=lose)
 
     def _count(self, request, step):
         for name in (None, request.customer):
