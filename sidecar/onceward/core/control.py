@@ -1,4 +1,4 @@
-"""The `data` of control events."""
+"""The `data` of control events. A mistyped field is refused, so it cannot turn a no to a yes."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Text = Annotated[str, Meta(max_length=1000)]
 
 
-class Named(Struct, kw_only=True):
+class Named(Struct, kw_only=True, forbid_unknown_fields=True):
     type: Name
     key: Any
     """The key field's value, or a list of the values of several."""
@@ -31,7 +31,7 @@ class Approve(Named, kw_only=True):
     reason: Text = ""
 
 
-class CallbackData(Struct, kw_only=True):
+class CallbackData(Struct, kw_only=True, forbid_unknown_fields=True):
     """Report the outcome of an effect. Signed by a provider."""
 
     key: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
@@ -41,12 +41,12 @@ class CallbackData(Struct, kw_only=True):
     reason: Text = ""
 
 
-class RepairData(Struct):
+class RepairData(Struct, forbid_unknown_fields=True):
     type: Name
     data: Any = None
 
 
-class IncidentData(Struct, kw_only=True):
+class IncidentData(Struct, kw_only=True, forbid_unknown_fields=True):
     """Open, reopen or close an incident on a dependency. Signed by a monitor or an operator."""
 
     dependency: Name
