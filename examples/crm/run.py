@@ -36,9 +36,8 @@ def main() -> None:
         for line in onceward("run", "--input", "-", events=events).splitlines():
             receipt = json.loads(line)["data"]
             action = receipt["action"]
-            print(
-                f"  {action['type']:<13} {action['scope']:<8} {receipt['state']} {receipt['reason']}"
-            )
+            name = f"{action['type']:<13} {action['scope']:<8}"
+            print(f"  {name} {receipt['state']} {receipt['reason']}")
 
         print("\nThe CRM's own ledger:")
         for entry in crm.ledger:

@@ -1,0 +1,31 @@
+"""A plugin whose provider is a ledger file. The payload's `fate` says what befalls a send."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from onceward import Context, Rejected, effect, handler
+
+
+class Order(BaseModel):
+    order: str
+    fate: str = "fine"
+
+
+@effect(timeout=5, settle=0, provider="psp")
+async def charge(key: str, order: Order) -> dict:
+    if order.fate == "declined":
+        raise Rejected("card declined")
+    with Path(os.environ["SHOP_LEDGER"]).open("a", encoding="utf-8") as ledger:
+        ledger.write(f"{order.order}\n")
+    if order.fate == "lost":
+        raise ConnectionResetError
+    return {"charge": order.order}
+
+
+@handler("shop.charge", key="order", depends_on=["psp"])
+async def charge_order(ctx: Context, order: Order) -> dict:
+    if order.fate == "large":
+        await ctx.approval(f"Charge {order.order}", expires=3600)
+    return await ctx.perform(charge, order)
