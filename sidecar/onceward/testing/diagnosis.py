@@ -1,0 +1,180 @@
+"""Naming a handler's mistakes, from what truly happened beside what the sidecar recorded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onceward.core.identity import external_key
+from onceward.core.record import Record, SendStatus, Step
+from onceward.core.states import State
+from onceward.testing.report import Mistake, shown, verdict_of
+from onceward.testing.witness import Counts, Sent
+
+
+@dataclass
+class Trial:
+    """All that is known after one path."""
+
+    action: Record
+    records: list[Record]
+    """With its repairs and compensations."""
+    belief: str
+    counts: Counts
+    sends: list[Sent]
+    receipts: int
+    missed: dict[str, bool]
+    """The external keys that a lookup failed to find in time, and whether it found them later."""
+
+
+def steps_of(records: list[Record], sends: list[Sent]) -> Iterator[tuple[Step, list[Sent]]]:
+    for record in records:
+        for step in record.steps:
+            key = external_key(record.id, step.name)
+            yield step, [sent for sent in sends if sent.key == key]
+
+
+def was_missed(step: Step, sends: list[Sent]) -> bool:
+    """The provider applied it, and the lookup answered "no match" when `settle` had passed."""
+    if any(it.applied and step.sends[it.number - 1].status is SendStatus.ABSENT for it in sends):
+        return True
+    answered = step.terms.lookup and step.looked_at_ms > 0 and not step.last_error
+    return step.open and answered and any(sent.applied for sent in sends)
+
+
+def mistakes_in(trial: Trial, clean: Trial) -> list[Mistake]:
+    duplicate = verdict_of(trial.belief, trial.counts, clean.counts) == "duplicate"
+    found = [
+        mistake
+        for step, sends in steps_of(trial.records, trial.sends)
+        for mistake in _in_step(step, sends, trial.missed, duplicate)
+    ]
+    if duplicate and not found:
+        found.append(
+            Mistake(
+                "effect_outside_perform",
+                f"the provider shows {shown(trial.counts)} where one run makes "
+                f"{shown(clean.counts)}, and no send accounts for it: the handler, a check or a "
+                "remembered function changes the provider each time that it runs. Move that call "
+                "into an @effect, and send it with ctx.perform.",
+            )
+        )
+    found += [_divergence(record.reason) for record in trial.records if record.diverged]
+    if not found:
+        found += _in_clean_run(trial) if trial is clean else _in_ending(trial, clean)
+    return list(dict.fromkeys(found))
+
+
+def _in_step(
+    step: Step, sends: list[Sent], missed: dict[str, bool], duplicate: bool
+) -> Iterator[Mistake]:
+    name = repr(step.name)
+    for sent in sends:
+        if sent.outcome == "refused" and sent.grew > 0:
+            yield Mistake(
+                "false_refusal",
+                f"{name} raised {sent.error} after the provider had applied it. Raise NotApplied "
+                "or Rejected only with proof; let a timeout, a reset or a 500 out as it is.",
+            )
+        elif duplicate and sent.grew > 1:
+            yield Mistake(
+                "hidden_retry",
+                f"one send of {name} was applied {sent.grew} times. Switch off the retries in "
+                "the effect and in its client.",
+            )
+    if sends and sends[0].key in missed:
+        yield _lookup_mistake(step, later=missed[sends[0].key])
+    elif duplicate and step.terms.key_window_ms and _applied_again(sends):
+        yield Mistake(
+            "key_ignored",
+            f"{name} declares a key_window, but the provider applied a resend with the same "
+            "key. Pass the key to the provider, or leave key_window out.",
+        )
+    elif step.matches and sends and all(it.outcome == "unsent" for it in sends):
+        yield Mistake(
+            "lookup_overmatches",
+            f"the lookup of {name} found a match although nothing was sent. It must return only "
+            "what the provider holds under this key.",
+        )
+    if step.open and step.last_error:
+        yield Mistake("lookup_fails", f"the lookup of {name} kept failing: {step.last_error}")
+
+
+def _applied_again(sends: list[Sent]) -> bool:
+    return any(again.grew > 0 for again in [it for it in sends if it.applied][1:])
+
+
+def _lookup_mistake(step: Step, later: bool) -> Mistake:
+    if later:
+        return Mistake(
+            "lookup_lags",
+            f"the lookup of {step.name!r} showed an applied effect only after timeout and settle "
+            f"({step.terms.settle_ms / 1000:g} s) had passed. Lengthen settle, or read from an "
+            "endpoint that does not lag.",
+        )
+    return Mistake(
+        "lookup_misses",
+        f"the lookup of {step.name!r} did not find what the provider had applied. Send the key "
+        "with the request, search by that field, and read every page.",
+    )
+
+
+def _divergence(reason: str) -> Mistake:
+    if "another request" in reason:
+        return Mistake(
+            "request_changes",
+            f"{reason}. Get whatever varies, such as a time or a random id, from ctx.remember.",
+        )
+    if "result" in reason:
+        return Mistake(
+            "result_unfit",
+            f"{reason}. The effect, its lookup and its callback must all give the declared type.",
+        )
+    return Mistake(
+        "steps_change",
+        f"{reason}. Every run must perform the same steps; decide through ctx.remember.",
+    )
+
+
+def _in_clean_run(trial: Trial) -> Iterator[Mistake]:
+    action, outcomes = trial.action, {sent.outcome for sent in trial.sends}
+    gave_up = action.state is State.FAILED and action.reason.startswith("gave up")
+    awaited = action.state is State.UNKNOWN and "accepted" in outcomes and "error" not in outcomes
+    if gave_up or not (action.terminal or awaited):
+        errors = [sent.error for sent in trial.sends if sent.error]
+        cause = f" The last send raised {errors[-1]}." if errors and not gave_up else ""
+        yield Mistake(
+            "clean_run_fails",
+            f"with no fault at all the action is {action.state}: {action.reason}.{cause}",
+        )
+    elif not trial.sends and not any(trial.counts.values()):
+        yield Mistake(
+            "nothing_sent",
+            f"the action ended as {action.state} without a send, so there is nothing to drill. "
+            f"Use a sample that reaches the provider. {action.reason}".rstrip(),
+        )
+    elif action.state is State.SUCCEEDED and action.applied and not any(trial.counts.values()):
+        yield Mistake(
+            "nothing_counted",
+            "the action succeeded, but the provider shows nothing. Either the count (or the "
+            "lookup) misses the effect, or the effect returns after a failure.",
+        )
+
+
+def _in_ending(trial: Trial, clean: Trial) -> Iterator[Mistake]:
+    action, expected = trial.action, clean.action
+    if any(record.state is State.UNKNOWN for record in trial.records):
+        return
+    short = any(trial.counts.get(name, 0) < number for name, number in clean.counts.items())
+    if action.state is State.SUCCEEDED and short:
+        yield Mistake(
+            "false_success",
+            f"the action succeeded, but the provider shows {shown(trial.counts)} where one run "
+            f"makes {shown(clean.counts)}. An effect may return only once it is applied.",
+        )
+    elif not action.terminal or (expected.terminal and action.state is not expected.state):
+        yield Mistake(
+            "wrong_ending",
+            f"the action is {action.state}, but {expected.state} without the fault: "
+            f"{action.reason}",
+        )
+    elif trial.receipts != 1:
+        yield Mistake("receipts", f"{trial.receipts} receipts were published. Report this bug.")

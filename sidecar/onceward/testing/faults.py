@@ -1,0 +1,160 @@
+"""The faults of a drill, and the means of striking one send with them."""
+
+import asyncio
+import functools
+import inspect
+import socket
+import sys
+from collections import Counter
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from onceward.plugins.effects import DEFINED, Effect
+
+STEP_FAULTS = {
+    "crash-before-intent": "The process dies before the intent is stored.",
+    "crash-before-send": "The process dies after the intent is stored, before the send.",
+    "crash-after-send": "The process dies after the provider answered, before that is stored.",
+    "crash-after-reply": "The process dies once the provider's answer is stored.",
+    "request-lost": "The request never reaches the provider.",
+    "reply-lost": "The provider answers, and the reply never arrives.",
+    "read-reset": "Inside the effect, the connection is reset once the provider has applied it.",
+    "read-timeout": "Inside the effect, a read times out once the provider has applied it.",
+}
+ACTION_FAULTS = {
+    "crash-before-receipt": "The process dies after the handler returned, before that is stored.",
+    "crash-after-receipt": "The process dies after the ending is stored, before it is published.",
+    "redelivery": "The event is delivered again after the action ended.",
+}
+CUTS: dict[str, type[OSError]] = {"read-reset": ConnectionResetError, "read-timeout": TimeoutError}
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    description: str
+    step: str = ""
+    arm: Callable[[], Any] | None = None
+    """For a fault of the user's own: sets the provider or a proxy to spoil the next request."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}:{self.kind}" if self.step else self.kind
+
+
+CLEAN = Fault("clean", "No fault. What the provider shows here is what once means.")
+
+
+def faults_for(steps: Iterable[str], own: dict[str, Callable[[], Any]]) -> list[Fault]:
+    faults = []
+    for step in steps:
+        faults += [Fault(kind, text, step) for kind, text in STEP_FAULTS.items()]
+        faults += [
+            Fault(kind, "A fault of the test's own.", step, arm) for kind, arm in own.items()
+        ]
+    return faults + [Fault(kind, text) for kind, text in ACTION_FAULTS.items()]
+
+
+Send = Callable[..., Any]
+Tap = Callable[[Effect[Any, Any], Send, str, tuple[Any, ...]], Any]
+
+tap: ContextVar[Tap | None] = ContextVar("tap", default=None)
+"""Is given the sends of the current task, while `tapped` lasts."""
+
+_originals: dict[Effect[Any, Any], Send] = {}
+_users: Counter[Effect[Any, Any]] = Counter()
+
+
+@contextmanager
+def tapped() -> Iterator[None]:
+    """The runtime has no switch for faults, so the effects themselves are wrapped for a while."""
+    effects = [it for effect in DEFINED for it in (effect, effect._undo) if it]
+    for effect in effects:
+        if effect not in _originals:
+            _originals[effect] = effect._send
+            effect._send = _wrap(effect, effect._send)
+    _users.update(effects)
+    try:
+        yield
+    finally:
+        _users.subtract(effects)
+        for effect in effects:
+            if not _users[effect]:
+                del _users[effect]
+                effect._send = _originals.pop(effect)
+
+
+def _wrap(effect: Effect[Any, Any], send: Send) -> Send:
+    @functools.wraps(send)
+    def through_tap(key: str, *arguments: Any) -> Any:
+        current = tap.get()
+        return current(effect, send, key, arguments) if current else send(key, *arguments)
+
+    return through_tap
+
+
+class Cut:
+    """Awaits a send, and makes the first wait that ends after `applied()` fail with `error`.
+
+    So the effect's own `except` clauses see the failure, as they would in production.
+    """
+
+    def __init__(
+        self, send: Awaitable[Any], applied: Callable[[], Awaitable[bool]], error: OSError
+    ) -> None:
+        self._send = send
+        self._applied = applied
+        self._error: OSError | None = error
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        inner = self._send.__await__()
+        thrown: BaseException | None = None
+        while True:
+            try:
+                waits_for = inner.throw(thrown) if thrown else inner.send(None)
+            except StopIteration as end:
+                return end.value
+            thrown = None
+            try:
+                yield waits_for
+                if self._error:
+                    # In a task of its own, since the client may be inside a cancel scope here.
+                    asking = asyncio.ensure_future(self._applied())
+                    if (yield from asking.__await__()):
+                        thrown, self._error = self._error, None
+            except GeneratorExit:
+                inner.close()
+                raise
+            except BaseException as error:
+                thrown = error
+
+
+@contextmanager
+def cut_in_thread(applied: Callable[[], bool], error: OSError) -> Iterator[None]:
+    """The same for a plain `def`: the first socket read that returns after `applied()` fails."""
+
+    def watch(frame: FrameType, event: str, called: Any) -> None:
+        if event == "c_return" and _reads_socket(called) and applied():
+            raise error  # Python hands it to the reader, and switches this function off.
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def _reads_socket(called: Any) -> bool:
+    owner = getattr(called, "__self__", None)
+    if isinstance(owner, socket.socket):
+        return called.__name__ in ("recv", "recv_into")
+    return type(owner).__name__ == "_SSLSocket" and called.__name__ == "read"
+
+
+async def resolved(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,219 @@
+"""The production runtime on a store in memory, able to die and start again inside one process."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from onceward.app.backend import policy_of
+from onceward.app.sidecar import _options
+from onceward.core import jsonvalue
+from onceward.core.change import Change, LeaseLost
+from onceward.core.record import Record
+from onceward.core.rules.attempts import Brake
+from onceward.core.states import State
+from onceward.plugins.catalog import Catalog
+from onceward.plugins.effects import Effect
+from onceward.runtime.brakes import Brakes, Permit
+from onceward.runtime.engine import Engine
+from onceward.runtime.node import Node
+from onceward.runtime.telemetry import Observer
+from onceward.settings.model import Settings
+from onceward.store.protocol import OutboxEvent, Write
+from onceward.store.sqlite import SqliteStore
+from onceward.testing.clock import Clock
+from onceward.transport.message import DeadLetter
+
+_STOP_S = 5
+
+
+class Hooks(Observer):
+    """Where a drill looks on, and strikes."""
+
+    async def before_intent(self) -> None:
+        """Takes no time from the send's deadline, which has not begun."""
+
+    def committing(self, change: Change) -> None: ...
+
+
+class Host:
+    """Holds what outlives a crash: the store, the clock and the published events."""
+
+    node: Node
+
+    def __init__(self, catalog: Catalog, settings: Settings, clock: Clock, real_time: bool) -> None:
+        self.catalog = catalog
+        self.policy = policy_of(settings)
+        self.clock = clock
+        self.hooks = Hooks()
+        self.dead = False
+        self.published: list[dict[str, Any]] = []
+        self._options = _options(settings)
+        self._real_time = real_time
+        self._store = _Store(None, wall=clock.now)
+        self._outside = _Outside(self.published)
+        self._known = _Known()
+
+    async def start(self) -> None:
+        await self._store.open()
+        await self._boot()
+
+    async def close(self) -> None:
+        self.kill()
+        try:
+            await self.node.stop(_STOP_S)
+        finally:
+            await self._store.close()
+
+    def kill(self) -> None:
+        """From this moment the process stores, sends and publishes nothing."""
+        self.dead = True
+        self.node.abort()
+
+    async def _boot(self) -> None:
+        clock, observers = self.clock, [self._known, self.hooks]
+        engine = Engine(
+            self._store, self.policy, observers, wall=clock.now, monotonic=clock._monotonic
+        )
+        outside = self._outside
+        node = self.node = Node(engine, self.catalog, self._options, outside, lambda _: outside)
+        node.brakes = _Brakes(engine, self._options.limits, self.hooks.before_intent)
+        writes_of = engine.committer.writes_of
+
+        def writes_while_alive(changes: Sequence[Change]) -> list[Write]:
+            for change in changes:
+                self.hooks.committing(change)
+            if self.dead or self.node is not node:
+                raise LeaseLost
+            return writes_of(changes)
+
+        engine.committer.writes_of = writes_while_alive
+        self.dead = False
+        await node.start()
+
+    async def _restart(self) -> None:
+        await self.node.stop(_STOP_S)
+        orphans = [it.id for it in await self.records() if it.stamp.lease_until_ms]
+        await self._boot()
+        for id in orphans:
+            await self.node.engine.submit(id, _run_out_lease)
+
+    async def records(self) -> list[Record]:
+        return [it for it in await self.node.engine.records(list(self._known.ids)) if it]
+
+    async def rest(self) -> float | None:
+        """Do all that is due now. Returns the time at which more is."""
+        while True:
+            if self.dead:
+                await self._restart()
+            node = self.node
+            await node.engine.committer.drain()
+            await asyncio.sleep(0)  # An admitted action is handed to the worker by a callback.
+            if node.worker and node.worker.tasks:
+                await asyncio.wait(list(node.worker.tasks.values()))
+                continue
+            lanes = node.lanes()
+            due_ms = (await self._store.claim(0, dict.fromkeys(lanes, 0), 0)).next_due_ms
+            if due_ms is not None and due_ms <= self.clock.now() * 1000:
+                self._store.wake(lanes)
+            elif not (self.dead or (await self._store.depth([])).outbox):
+                return None if due_ms is None else due_ms / 1000
+            await asyncio.sleep(0.001)
+
+    async def wait_until(self, when: float, *, skip: bool = False) -> None:
+        """Call it at rest. `skip` skips the time even where real time was asked for."""
+        left_s = when - self.clock.now() + 0.001
+        if self._real_time and not skip:
+            await asyncio.sleep(left_s)
+        else:
+            self.clock._skip(left_s)
+        await self._store.ping()  # The runtime tells the time by the store's last reading.
+
+    async def advance(self, seconds: float, *, skip: bool = False) -> None:
+        until = self.clock.now() + seconds
+        while (due := await self.rest()) is not None and due <= until:
+            await self.wait_until(due, skip=skip)
+        await self.wait_until(until, skip=skip)
+        await self.rest()
+
+    async def run(self, id: str) -> None:
+        """Go on until the action, its repairs and its compensations end or wait for someone."""
+        while (due := await self.rest()) is not None:
+            records = await self.records()
+            if not any(it.id == id and it.stamp.waiting for it in records):
+                records = [it for it in records if it.id == id or it.kind != "action"]
+            if not any(map(_will_move, records)):
+                return
+            await self.wait_until(due)
+
+    def receipts(self, id: str) -> list[dict[str, Any]]:
+        found = [it["data"] for it in self.published if it["type"] == "onceward.receipt"]
+        return [receipt for receipt in found if receipt["action"]["id"] == id]
+
+
+def _will_move(record: Record) -> bool:
+    if record.state is State.RECONCILING and (step := record.open_step):
+        return not step.terms.callback_within_ms
+    moving = record.state in (State.PENDING, State.RUNNING, State.RECONCILING)
+    return moving and not record.stamp.waiting
+
+
+def _run_out_lease(change: Change) -> None:
+    # Waiting for it would take real time at a real provider, and show nothing about a handler.
+    change.record.due_ms, change.lease = change.now_ms, "drop"
+
+
+class _Store(SqliteStore):
+    def wake(self, lanes: list[str]) -> None:
+        """Workers sleep on the event loop's clock, which does not skip."""
+        self._signal("due", lanes)
+
+
+class _Known(Observer):
+    def __init__(self) -> None:
+        self.ids: dict[str, None] = {}
+
+    def committed(self, change: Change) -> None:
+        self.ids.update(dict.fromkeys(it.id for it in (change, *change.children)))
+
+
+class _Brakes(Brakes):
+    def __init__(self, engine: Engine, limits: Any, hook: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(engine, limits)
+        self._hook = hook
+
+    async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
+        await self._hook()
+        return await super().enter(record, effect)
+
+
+class _Outside:
+    """Stands where the topics would. Bad input is raised to the test, so no letter is kept."""
+
+    def __init__(self, published: list[dict[str, Any]]) -> None:
+        self._published = published
+        self._cursor: str | None = None
+
+    async def open(self) -> str | None:
+        return self._cursor
+
+    async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
+        self._published += [
+            jsonvalue.loads(it.value, max_depth=jsonvalue.MAX_DEPTH + 8)
+            for it in events
+            if it.kind != "history"
+        ]
+        self._cursor = cursor
+
+    async def close(self) -> None: ...
+
+    async def put(self, letters: Sequence[DeadLetter]) -> None: ...
+
+    async def page(
+        self, *, after: str | None = None, limit: int, redriven: bool = False
+    ) -> list[DeadLetter]:
+        return []
+
+    async def get(self, letter_id: str) -> DeadLetter | None:
+        return None
+
+    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None: ...

@@ -1,0 +1,96 @@
+"""What a drill found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["effect", "no effect", "unknown", "duplicate"]
+
+
+@dataclass(frozen=True)
+class Mistake:
+    code: str
+    message: str
+    """What happened, and the remedy."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    belief: str
+    """What the caller was told: the action's state, or how the plain retry loop ended."""
+    provider: dict[str, int]
+    """The effects that the provider gained."""
+    verdict: Verdict
+    resolved_to: str = ""
+    """The state after the drill, as the operator, settled an `unknown` that had been applied."""
+
+
+@dataclass(frozen=True)
+class Path:
+    """One action, struck by one fault."""
+
+    name: str
+    fault: str
+    onceward: Outcome
+    without: Outcome | None
+    mistakes: list[Mistake]
+    rerun: str
+    seconds: float
+
+    @property
+    def passed(self) -> bool:
+        return not self.mistakes
+
+
+@dataclass(frozen=True)
+class DrillReport:
+    type: str
+    counted_by: Literal["count", "lookup"]
+    paths: list[Path]
+
+    @property
+    def passed(self) -> bool:
+        return all(path.passed for path in self.paths)
+
+    @property
+    def mistakes(self) -> set[str]:
+        """Their codes."""
+        return {mistake.code for path in self.paths for mistake in path.mistakes}
+
+    def __getitem__(self, name: str) -> Path:
+        return {path.name: path for path in self.paths}[name]
+
+    def __str__(self) -> str:
+        failed = [path for path in self.paths if not path.passed]
+        lines = [f"{self.type}: {len(failed)} of {len(self.paths)} paths failed"]
+        for path in failed:
+            lines += ["", f"{path.name}: {path.fault}", f"  {told(path.onceward)}"]
+            lines += [f"  {mistake.code}: {mistake.message}" for mistake in path.mistakes]
+            lines += [f"  rerun: {path.rerun}"]
+        return "\n".join(lines)
+
+
+class DrillFailed(AssertionError):
+    def __init__(self, report: DrillReport) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+
+def shown(counts: dict[str, int]) -> str:
+    if len(counts) <= 1:
+        return str(sum(counts.values()))
+    return ", ".join(f"{name} {number}" for name, number in counts.items())
+
+
+def told(outcome: Outcome) -> str:
+    return (
+        f"the caller believed: {outcome.belief}; the provider shows: {shown(outcome.provider)}; "
+        f"verdict: {outcome.verdict}"
+    )
+
+
+def verdict_of(belief: str, counts: dict[str, int], once: dict[str, int]) -> Verdict:
+    if any(number > once.get(name, 0) for name, number in counts.items()):
+        return "duplicate"
+    if belief == "unknown":
+        return "unknown"
+    return "effect" if any(counts.values()) else "no effect"

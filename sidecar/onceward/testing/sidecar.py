@@ -1,0 +1,218 @@
+"""A sidecar inside the test's process."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any, Literal, Self
+
+from onceward.core import jsonvalue
+from onceward.core.control import IncidentData, RepairData
+from onceward.core.rules import approvals
+from onceward.core.rules.evidence import Callback
+from onceward.core.rules.operator import Decision, Finding
+from onceward.errors import BadInput, SetupError
+from onceward.plugins import resources
+from onceward.plugins.catalog import Catalog, Declared
+from onceward.plugins.configured import Configuration
+from onceward.plugins.handlers import Handler
+from onceward.plugins.loading import load
+from onceward.plugins.receivers import Incoming, Report
+from onceward.plugins.signals import Duration, Repair, to_ms
+from onceward.runtime import calls
+from onceward.runtime.program import shape_of
+from onceward.settings.load import load_settings
+from onceward.testing.action import Action, snapshot
+from onceward.testing.clock import Clock
+from onceward.testing.host import Host
+from onceward.transport.message import Event
+
+Source = Declared | ModuleType | Catalog
+
+_DECISION = Decision("tester", "the test says so")
+_RECEIVER_TIMEOUT_MS = 30_000
+
+
+class Sidecar:
+    """The production runtime on a store in memory. Use it with `async with`.
+
+    Args:
+        declared: Handlers, plugins, verifiers, receivers, or modules of them. With none, the
+            installed entry points.
+        plugins: The `plugins` setting.
+        real_time: Really wait for backoffs and `settle`, as a real provider may need.
+        settings: Other settings, such as `lanes` or `max_attempts`. The namespace is new each
+            time, and so are the external keys.
+    """
+
+    def __init__(
+        self,
+        *declared: Source,
+        plugins: Mapping[str, Any] | None = None,
+        clock: Clock | None = None,
+        real_time: bool = False,
+        **settings: Any,
+    ) -> None:
+        self.clock = clock or Clock()
+        own = {"embedded": True, "namespace": f"test-{secrets.token_hex(8)}", "name": "test"}
+        catalog = catalog_of(declared, plugins)
+        self._host = Host(catalog, load_settings(own | settings, {}), self.clock, real_time)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._host.start()
+        except BaseException:
+            await self._host.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._host.close()
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        """The receipts and notices of state that were published, as structured CloudEvents."""
+        return list(self._host.published)
+
+    async def submit(self, type: str | Handler, payload: Any, **attributes: object) -> Action:
+        """Deliver an event, with attributes such as `actionkey`. Work on it starts at once.
+
+        What would be dead-lettered raises `onceward.errors.BadInput`.
+        """
+        return await self.get(await self._admit(type, payload, attributes))
+
+    async def _admit(
+        self, type: str | Handler, payload: Any, attributes: Mapping[str, object]
+    ) -> str:
+        event = Event(
+            id=secrets.token_hex(8),
+            source="/test",
+            type=type if isinstance(type, str) else type.type,
+            data=as_json(payload),
+            attributes={name: _text(value) for name, value in attributes.items()},
+        )
+        return (await self._host.node.admitter.admit(event, "test")).record.id
+
+    async def run(self, action: Action | str) -> Action:
+        """Go on until the action has ended or waits for someone, skipping the time between.
+
+        It waits when it is `unknown`, `awaiting_approval` or `quarantined`, or for a callback.
+        """
+        await self._host.run(_id(action))
+        return await self.get(action)
+
+    async def advance(self, duration: Duration) -> None:
+        """Let time pass, and do all that falls due in it."""
+        await self._host.advance(to_ms(duration, "the duration") / 1000)
+
+    async def get(self, action: Action | str) -> Action:
+        host = self._host
+        record = await host.node.engine.record(_id(action))
+        return snapshot(record, host.policy, next(iter(host.receipts(record.id)), None))
+
+    async def approve(self, action: Action | str, *, by: str = "tester") -> Action:
+        """Grant the approval that it awaits. Like each method below, it then calls `run`."""
+        return await self._answer(action, by, approve=True)
+
+    async def deny(self, action: Action | str, *, by: str = "tester") -> Action:
+        return await self._answer(action, by, approve=False)
+
+    async def _answer(self, action: Action | str, by: str, approve: bool) -> Action:
+        node = self._host.node
+        asked = approvals.awaited(await node.engine.record(_id(action)))
+        await node.operations.answer_approval(
+            _id(action),
+            Decision(by, _DECISION.why),
+            approve=approve,
+            digest=asked.digest if asked else "",
+        )
+        return await self.run(action)
+
+    async def cancel(self, action: Action | str) -> Action:
+        await self._host.node.operations.cancel(_id(action), _DECISION)
+        return await self.run(action)
+
+    async def resolve(self, action: Action | str, finding: Finding, result: Any = None) -> Action:
+        """Decide as an operator: "applied", "not_applied", "unverifiable" or "recheck"."""
+        if finding not in ("applied", "not_applied", "unverifiable", "recheck"):
+            raise ValueError(f"{finding!r} is not applied, not_applied, unverifiable or recheck")
+        node = self._host.node
+        step = (await node.engine.record(_id(action))).open_step
+        send = step.sends[-1].number if step else None
+        await node.operations.resolve(
+            _id(action), _DECISION, finding, result=as_json(result), send=send
+        )
+        return await self.run(action)
+
+    async def callback(self, report: Report | Incoming, *, provider: str = "") -> Action | None:
+        """Give a provider's word on an effect. An `Incoming` goes through `provider`'s receiver.
+
+        Returns None if the receiver reports nothing.
+        """
+        told = await self._receive(report, provider) if isinstance(report, Incoming) else report
+        if told is None:
+            return None
+        result = shape_of(Any).dump(told.result)
+        callback = Callback(told.key, told.outcome, told.send, result, told.reason)
+        operations = self._host.node.operations
+        record = await operations.report(callback, provider or "provider", provider=provider)
+        return await self.run(record.id)
+
+    async def _receive(self, request: Incoming, provider: str) -> Report | None:
+        node = self._host.node
+        receivers = node.catalog.receivers
+        if provider not in receivers:
+            known = ", ".join(receivers) or "none"
+            raise BadInput("not_found", f"pass as provider= one that has a receiver: {known}")
+        token = resources.opened.set(node.clients)
+        try:
+            report: Report | None = await calls.read(
+                receivers[provider]._function, request, timeout_ms=_RECEIVER_TIMEOUT_MS
+            )
+        finally:
+            resources.opened.reset(token)
+        return report
+
+    async def incident(
+        self,
+        dependency: str,
+        status: Literal["open", "reopened", "closed"] = "open",
+        *,
+        id: str = "incident",
+        repair: Repair | None = None,
+    ) -> None:
+        """Report an incident on a dependency. `run` the actions that it holds to see them move."""
+        data = IncidentData(
+            dependency=dependency,
+            incident=id,
+            status=status,
+            repair=RepairData(repair.type, as_json(repair.data)) if repair else None,
+        )
+        await self._host.node.operations.report_incident(data, _DECISION.by)
+
+
+def catalog_of(sources: Iterable[Source], plugins: Mapping[str, Any] | None) -> Catalog:
+    declared: list[Declared] = []
+    for source in sources:
+        if isinstance(source, Catalog):
+            return source
+        things = vars(source).values() if isinstance(source, ModuleType) else [source]
+        if not (found := [thing for thing in things if isinstance(thing, Declared)]):
+            raise SetupError(f"{source!r} is no @handler or @plugin, and no module that has one")
+        declared += found
+    configuration = Configuration(plugins or {}, "the test")
+    catalog = Catalog(declared, configuration) if declared else load([], configuration)
+    if not catalog.handlers:
+        raise SetupError("there is no handler: pass one, or configure a plugin with plugins=")
+    return catalog
+
+
+def as_json(value: Any) -> Any:
+    return jsonvalue.loads(shape_of(Any).dump(value), keep_scale=True)
+
+
+def _text(attribute: object) -> str:
+    return attribute if isinstance(attribute, str) else str(as_json(attribute))
+
+
+def _id(action: Action | str) -> str:
+    return action if isinstance(action, str) else action.id

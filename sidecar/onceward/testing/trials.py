@@ -1,0 +1,257 @@
+"""Running one action through one fault, with Onceward and without."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from onceward.core import jsonvalue
+from onceward.core.change import Change
+from onceward.core.identity import external_key
+from onceward.core.record import Record
+from onceward.core.rules import reconciliation
+from onceward.core.states import State
+from onceward.plugins import resources
+from onceward.plugins.catalog import Catalog
+from onceward.plugins.handlers import Handler
+from onceward.runtime import calls
+from onceward.runtime.sending import result_bytes
+from onceward.testing import plain
+from onceward.testing.clock import Clock
+from onceward.testing.diagnosis import Trial, steps_of, was_missed
+from onceward.testing.faults import Fault, resolved, tap
+from onceward.testing.host import Hooks, Host
+from onceward.testing.sidecar import Sidecar, as_json
+from onceward.testing.witness import ASK_TIMEOUT_MS, Counts, Sent, Witness
+
+FRESH = "{{fresh}}"
+
+_MAX_WAITS = 200
+_LAG_PROBE_S = 86_400
+_CALLBACK_POLL_S = 0.1
+_CALLBACK_PATIENCE_S = 3
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What all paths of one drill share."""
+
+    catalog: Catalog
+    handler: Handler
+    payload: Any
+    attributes: Mapping[str, object]
+    count: Callable[[Any], Any] | None
+    callback: Callable[[str], Any] | None
+    clock: Clock | None
+    real_time: bool
+    settings: Mapping[str, Any]
+
+    async def sample(self) -> tuple[Any, dict[str, Any]]:
+        """A payload and attributes for one path."""
+        fresh = secrets.token_hex(6)
+        given = await resolved(self.payload(fresh)) if callable(self.payload) else self.payload
+        text = jsonvalue.dumps([as_json(given), as_json(dict(self.attributes))])
+        payload, attributes = jsonvalue.loads(
+            text.replace(FRESH.encode(), fresh.encode()),
+            max_depth=jsonvalue.MAX_DEPTH + 1,
+            keep_scale=True,
+        )
+        if not self.handler._rule.key:
+            attributes.setdefault("actionkey", fresh)
+        return payload, attributes
+
+    def asker(self, payload: Any) -> Callable[[], Awaitable[Any]] | None:
+        count = self.count
+        return (lambda: calls.read(count, payload, timeout_ms=ASK_TIMEOUT_MS)) if count else None
+
+
+class _Hooks(Hooks):
+    """The crash points that lie in the sidecar rather than in a send."""
+
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+
+    async def before_intent(self) -> None:
+        await self._witness.before_send()
+
+    def committing(self, change: Change) -> None:
+        self._strike(change, "intent", "crash-before-intent", "crash-before-receipt")
+
+    def committed(self, change: Change) -> None:
+        self._strike(change, "reply", "crash-after-reply", "crash-after-receipt")
+
+    def _strike(self, change: Change, what: str, in_step: str, at_ending: str) -> None:
+        witness, record = self._witness, change.record
+        for entry in change.entries:
+            if entry.what == what:
+                struck = witness.strikes(in_step, _label(record, entry.detail["step"]))
+            else:
+                ends = record.kind == "action" and record.terminal and entry.what == record.state
+                struck = ends and witness.strikes(at_ending)
+            if struck:
+                witness.kill()
+
+    def span(self, name: str, record: Record, **attributes: Any) -> AbstractContextManager[object]:
+        if name == "send":
+            self._witness.steps[attributes["key"]] = _label(record, attributes["step"])
+        return nullcontext()
+
+
+def _label(record: Record, step: str) -> str:
+    if record.kind == "action":
+        return step
+    return f"{record.type}/{step}" if record.kind == "repair" else f"{record.target}/undo"
+
+
+@contextmanager
+def _watched_by(witness: Witness) -> Iterator[None]:
+    token = tap.set(witness.tap)
+    try:
+        yield
+    finally:
+        tap.reset(token)
+    if witness.trouble:
+        raise witness.trouble
+
+
+async def with_onceward(rig: Rig, fault: Fault) -> tuple[Trial, bool]:
+    """Also returns whether the fault found its moment."""
+    payload, attributes = await rig.sample()
+    witness, rule = Witness(fault, rig.asker(payload)), rig.handler._rule
+    settings = {"reconcile_budget": 10, "max_attempts": 4, **rig.settings}
+    if rule.lane:
+        lane = rule.lane_of(payload).removeprefix(f"{rule.type}/")
+        settings["lanes"] = [lane, *settings.get("lanes", ())]
+    sidecar = Sidecar(rig.catalog, clock=rig.clock, real_time=rig.real_time, **settings)
+    host = sidecar._host
+    host.hooks, witness.kill = _Hooks(witness), host.kill
+    with _watched_by(witness):
+        async with sidecar:
+            with _clients_of(host):
+                await witness.begin()
+            id = await sidecar._admit(rule.type, payload, attributes)
+            belief = await _drive(rig, sidecar, id)
+            if witness.strikes("redelivery"):
+                await sidecar._admit(rule.type, payload, attributes)
+                await _drive(rig, sidecar, id)
+            missed = await _missed_keys(rig, host, witness)
+            for _ in range(_MAX_WAITS):
+                if missed or not await _resolve_applied(sidecar, witness):
+                    break
+                await _drive(rig, sidecar, id)
+            counts = await _final_count(rig, host, witness)
+            records, action = await host.records(), await host.node.engine.record(id)
+            receipts = len(host.receipts(id))
+    return Trial(action, records, belief, counts, witness.sends, receipts, missed), witness.struck
+
+
+@contextmanager
+def _clients_of(host: Host) -> Iterator[None]:
+    token = resources.opened.set(host.node.clients)
+    try:
+        yield
+    finally:
+        resources.opened.reset(token)
+
+
+async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:
+    """Run the action, playing approver and provider, and return the state that it comes to."""
+    host, told = sidecar._host, set[tuple[str, int]]()
+    for _ in range(_MAX_WAITS):
+        await host.run(id)
+        waiting = [
+            record
+            for record in await host.records()
+            if record.state in (State.AWAITING_APPROVAL, State.RECONCILING)
+        ]
+        if not waiting:
+            break
+        record = waiting[0]
+        if (step := record.open_step) is None or record.state is State.AWAITING_APPROVAL:
+            await sidecar.approve(record.id)
+            continue
+        key = external_key(record.id, step.name)
+        if (key, len(step.sends)) not in told:
+            told.add((key, len(step.sends)))
+            if report := await _await_callback(rig, key):
+                await sidecar.callback(report, provider=step.provider)
+                continue
+        # Only a lookup or a resend needs the provider to have lived through the time.
+        skip = not (step.terms.lookup or step.terms.key_window_ms)
+        await host.wait_until((record.due_ms or 0) / 1000, skip=skip)
+    return (await sidecar.get(id)).state
+
+
+async def _await_callback(rig: Rig, key: str) -> Any:
+    if rig.callback is None:
+        return None
+    for _ in range(round(_CALLBACK_PATIENCE_S / _CALLBACK_POLL_S) if rig.real_time else 0):
+        if report := await calls.read(rig.callback, key, timeout_ms=ASK_TIMEOUT_MS):
+            return report
+        await asyncio.sleep(_CALLBACK_POLL_S)
+    return await calls.read(rig.callback, key, timeout_ms=ASK_TIMEOUT_MS)
+
+
+async def _missed_keys(rig: Rig, host: Host, witness: Witness) -> dict[str, bool]:
+    """Tell a lookup that lags from one that misses, by asking it again later."""
+    steps = steps_of(await host.records(), witness.sends)
+    missed = [(step, sends[0]) for step, sends in steps if was_missed(step, sends)]
+    if missed:
+        await host.advance(_quiet_s([it for _, it in missed]) if rig.real_time else _LAG_PROBE_S)
+    with _clients_of(host):
+        return {sent.key: bool(await sent.look_up()) for _, sent in missed}
+
+
+async def _resolve_applied(sidecar: Sidecar, witness: Witness) -> bool:
+    """Act as the operator who finds the effect, so that the handler's replay is tried too."""
+    for record in await sidecar._host.records():
+        step = record.open_step
+        if record.state is not State.UNKNOWN or step is None or step.last_error:
+            continue
+        key = external_key(record.id, step.name)
+        for sent in witness.sends:
+            if sent.key == key and sent.outcome == "returned":
+                result = jsonvalue.loads(result_bytes(sent.effect, sent.value)[0], keep_scale=True)
+                await sidecar.resolve(record.id, "applied", result)
+                return True
+    return False
+
+
+async def _final_count(rig: Rig, host: Host, witness: Witness) -> Counts:
+    """In real time it waits for stragglers only where the count may lag."""
+    with _clients_of(host):
+        counts = await witness.count()
+    sent = {it.key for it in witness.sends if it.applied or it.outcome == "accepted"}
+    if rig.real_time and rig.count and sum(counts.values()) >= len(sent):
+        return counts
+    steps = [step for record in await host.records() for step in record.steps]
+    quiet_ms = max((reconciliation.quiet_at(host.policy, step) for step in steps), default=0)
+    await host.advance(max(0.0, quiet_ms / 1000 - host.clock.now()))
+    with _clients_of(host):
+        return await witness.count()
+
+
+def _quiet_s(sends: list[Sent]) -> float:
+    terms = [sent.effect._terms for sent in sends]
+    return max((it.timeout_ms + it.settle_ms for it in terms), default=0) / 1000
+
+
+async def without_onceward(rig: Rig, fault: Fault) -> tuple[str, Counts] | None:
+    """None for a fault in a repair or a compensation, which a plain loop never runs."""
+    payload, attributes = await rig.sample()
+    witness, rule = Witness(fault, rig.asker(payload)), rig.handler._rule
+    key = rule.key_of(payload, attributes.get("actionkey"), "", "")
+    scope = rule.scope_of(payload, attributes.get("actionscope"))
+    with _watched_by(witness):
+        async with AsyncExitStack() as stack:
+            await plain.open_resources(rig.catalog, stack)
+            await witness.begin()
+            belief = await plain.retry_loop(rig.handler, payload, key, scope, witness)
+            if rig.clock and not rig.real_time:
+                rig.clock._skip(_quiet_s(witness.sends))
+            elif rig.real_time and not rig.count:
+                await asyncio.sleep(_quiet_s(witness.sends))
+            counts = await witness.count()
+    return (belief, counts) if witness.struck or not fault.step else None

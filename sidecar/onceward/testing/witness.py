@@ -1,0 +1,184 @@
+"""Standing between a handler and its provider: seeing what truly happens, and striking once."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from onceward.errors import SetupError
+from onceward.plugins.effects import Effect, current_send
+from onceward.plugins.signals import Accepted, NotApplied, Rejected
+from onceward.runtime import calls
+from onceward.secrets import describe
+from onceward.testing.faults import CUTS, Cut, Fault, Send, cut_in_thread, resolved
+
+Counts = dict[str, int]
+"""How many effects the provider holds, by the names that the user's `count` gives them."""
+
+ASK_TIMEOUT_MS = 60_000
+
+
+@dataclass
+class Sent:
+    """One send as it truly went, whatever its caller was told."""
+
+    step: str
+    effect: Effect[Any, Any]
+    key: str
+    number: int
+    arguments: tuple[Any, ...]
+    before: Counts
+    outcome: Literal["unsent", "returned", "accepted", "refused", "error"] = "unsent"
+    value: Any = None
+    error: str = ""
+    grew: int = 0
+    """By how much the provider's count rose during it. Not measured for an unharmed first send."""
+
+    @property
+    def applied(self) -> bool:
+        return self.outcome == "returned" or self.grew > 0
+
+    async def look_up(self) -> list[Any]:
+        lookup = self.effect._lookup
+        if lookup is None:
+            raise SetupError(
+                f"the effect {self.effect.name!r} has no lookup, so give the drill a count "
+                "function that asks the provider"
+            )
+        return list(await calls.read(lookup, self.key, *self.arguments, timeout_ms=ASK_TIMEOUT_MS))
+
+
+class Witness:
+    def __init__(self, fault: Fault, ask: Callable[[], Awaitable[Any]] | None) -> None:
+        """Without `ask`, the provider is asked through the effects' own lookups."""
+        self.fault = fault
+        self.struck = False
+        self.sends: list[Sent] = []
+        self.steps: dict[str, str] = {}
+        """The step of each external key."""
+        self.kill: Callable[[], None] = lambda: None
+        self.trouble: SetupError | None = None
+        """The provider could not be asked, so the path proves nothing."""
+        self._ask = ask
+        self._start: Counts = {}
+        self._latest: Counts = {}
+        self._loop = asyncio.get_running_loop()
+
+    async def begin(self) -> None:
+        self._start = await self.count()
+
+    async def count(self) -> Counts:
+        """What the provider has gained since `begin`."""
+        try:
+            found = await (self._ask or self._by_lookups)()
+            counts = dict(found) if isinstance(found, Mapping) else {"effects": found}
+            if not all(type(number) is int for number in counts.values()):
+                raise TypeError(f"count returns an int or a dict of ints, not {found!r:.80}")
+        except Exception as error:
+            cause = str(error) if isinstance(error, SetupError) else describe(error)
+            self.trouble = SetupError(f"cannot count the effects at the provider: {cause}")
+            raise self.trouble from error
+        return {name: number - self._start.get(name, 0) for name, number in counts.items()}
+
+    async def _by_lookups(self) -> Counts:
+        counts: Counts = {}
+        for sent in {sent.key: sent for sent in self.sends}.values():
+            counts[sent.step] = counts.get(sent.step, 0) + len(await sent.look_up())
+        return counts
+
+    async def before_send(self) -> None:
+        self._latest = await self.count()
+
+    def strikes(self, kind: str, step: str = "") -> bool:
+        """True once: when the fault of this path is due."""
+        if self.struck or (self.fault.kind, self.fault.step) != (kind, step):
+            return False
+        self.struck = True
+        return True
+
+    def tap(
+        self, effect: Effect[Any, Any], send: Send, key: str, arguments: tuple[Any, ...]
+    ) -> Any:
+        sent = Sent(self.steps[key], effect, key, current_send().number, arguments, self._latest)
+        self.sends.append(sent)
+        kind = self.fault.kind
+        in_send = self.fault.arm or kind in _IN_SEND
+        kind = kind if in_send and self.strikes(kind, sent.step) else ""
+        if not effect._terms.threaded:
+            return self._send(sent, kind, lambda: send(key, *arguments))
+        # The effect runs in this thread, as in production. What surrounds it runs on the loop.
+        self._wait(self._prepare(kind))
+        with self._noting(sent):
+            cut = cut_in_thread(lambda: self._wait(self._grown(sent)), _cut_error(kind))
+            with cut if kind in CUTS else nullcontext():
+                sent.value = send(key, *arguments)
+        if inspect.isawaitable(coroutine := sent.value):
+            return self._send(sent, kind, lambda: coroutine, prepared=True)
+        return self._wait(self._conclude(sent, kind))
+
+    async def _send(
+        self, sent: Sent, kind: str, start: Callable[[], Any], prepared: bool = False
+    ) -> Any:
+        if not prepared:
+            await self._prepare(kind)
+        with self._noting(sent):
+            work = start()
+            if kind in CUTS:
+                work = Cut(work, lambda: self._grown(sent), _cut_error(kind))
+            sent.value = await work
+        return await self._conclude(sent, kind)
+
+    async def _prepare(self, kind: str) -> None:
+        if kind == "crash-before-send":
+            self.kill()
+            raise _Died
+        if kind == "request-lost":
+            raise TimeoutError("the drill lost the request")
+        if kind and self.fault.arm:
+            await resolved(self.fault.arm())
+
+    @contextmanager
+    def _noting(self, sent: Sent) -> Iterator[None]:
+        """Keeps an exception as the value, for `_conclude` to raise."""
+        sent.outcome = "error"
+        try:
+            yield
+            sent.outcome = "returned"
+        except Exception as error:
+            sent.value, sent.error = error, describe(error)
+            if isinstance(error, NotApplied | Rejected):
+                sent.outcome = "refused"
+            elif isinstance(error, Accepted):
+                sent.outcome = "accepted"
+
+    async def _conclude(self, sent: Sent, kind: str) -> Any:
+        if kind or sent.number > 1 or sent.outcome != "returned":
+            await self._grown(sent)
+        if kind == "crash-after-send":
+            self.kill()
+            raise _Died
+        if kind == "reply-lost" or (kind in CUTS and sent.outcome in ("returned", "accepted")):
+            raise TimeoutError("the drill lost the reply")
+        if sent.outcome != "returned":
+            raise sent.value
+        return sent.value
+
+    async def _grown(self, sent: Sent) -> bool:
+        sent.grew = sum((await self.count()).values()) - sum(sent.before.values())
+        return sent.grew > 0
+
+    def _wait(self, work: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+_IN_SEND = ("crash-before-send", "crash-after-send", "request-lost", "reply-lost", *CUTS)
+
+
+class _Died(Exception):
+    """Ends a send whose process has been killed."""
+
+
+def _cut_error(kind: str) -> OSError:
+    return CUTS.get(kind, OSError)("the drill cut the connection")

@@ -1,0 +1,284 @@
+import asyncio
+import itertools
+from collections import Counter
+
+import pytest
+
+from onceward import Accepted, Context, NotApplied, Rejected, Report, effect, handler
+from onceward.errors import SetupError
+from onceward.testing import DrillFailed, drill
+from tests.testing.bank import SAMPLE, Bank, Order, effect_of, handler_of
+
+KINDS = ["lookup", "key", "write-only"]
+
+
+async def failing(bank, pay, **options):
+    with pytest.raises(DrillFailed) as failure:
+        await drill(pay, SAMPLE, count=bank.count, clock=bank.clock, **options)
+    return failure.value.report
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("steps", [["charge"], ["reserve", "charge", "notify"]])
+async def test_a_correct_handler_passes_every_path(kind, steps):
+    bank = Bank(deduplicates=kind == "key", lag_s=20)
+    pay = handler_of(*[effect_of(bank, kind, name) for name in steps])
+
+    report = await drill(pay, SAMPLE, count=bank.count, clock=bank.clock)
+
+    assert len(report.paths) == 1 + 8 * len(steps) + 3
+    assert set(Counter((it["order"], it["kind"]) for it in bank.ledger).values()) == {1}
+    lost = report["charge:reply-lost"].onceward
+    assert lost.provider == {"effects": len(steps)}
+    if kind == "write-only":
+        assert (lost.belief, lost.verdict, lost.resolved_to) == ("unknown", "unknown", "succeeded")
+    else:
+        assert {path.onceward.verdict for path in report.paths} == {"effect"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("where", ["before", "after"])
+async def test_an_effect_outside_perform_is_named(kind, where):
+    bank = Bank(deduplicates=kind == "key")
+    charge, keys = effect_of(bank, kind), itertools.count()
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> None:
+        if where == "before":
+            bank.book(next(keys), order, "fee")
+        await ctx.perform(charge, order)
+        if where == "after":
+            bank.book(next(keys), order, "fee")
+
+    assert (await failing(bank, pay)).mistakes == {"effect_outside_perform"}
+
+
+async def test_a_handler_that_never_calls_perform_is_named():
+    bank = Bank()
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> dict:
+        return await bank.post(order.order, order)
+
+    assert (await failing(bank, pay)).mistakes == {"effect_outside_perform"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("remembered", [False, True])
+async def test_a_request_that_changes_on_replay_is_named_unless_remembered(kind, remembered):
+    bank = Bank(deduplicates=kind == "key")
+    charge, numbers = effect_of(bank, kind), itertools.count()
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> dict:
+        number = await ctx.remember("n", lambda: next(numbers)) if remembered else next(numbers)
+        return await ctx.perform(charge, order.model_copy(update={"note": str(number)}))
+
+    if remembered:
+        assert (await drill(pay, SAMPLE, count=bank.count)).passed
+    else:
+        assert (await failing(bank, pay)).mistakes == {"request_changes"}
+
+
+async def test_a_step_name_that_changes_on_replay_is_named():
+    bank = Bank()
+    charge, runs = effect_of(bank, "lookup"), Counter()
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> dict:
+        runs[order.order] += 1
+        return await ctx.perform(charge, order, step=f"charge{runs[order.order]}")
+
+    assert (await failing(bank, pay)).mistakes == {"steps_change"}
+
+
+def _raise(key):
+    raise KeyError("results")
+
+
+@pytest.mark.parametrize(
+    ("find", "mistake"),
+    [
+        (lambda key: [], "lookup_misses"),
+        (lambda key: [{"id": 0}], "lookup_overmatches"),
+        (_raise, "lookup_fails"),
+    ],
+)
+async def test_a_wrong_lookup_is_named(find, mistake):
+    bank = Bank()
+    report = await failing(bank, handler_of(effect_of(bank, "lookup", find=find)))
+    assert report.mistakes == {mistake}
+
+
+async def test_a_lookup_that_gives_another_type_is_named():
+    bank = Bank()
+    charge = effect_of(bank, "lookup", find=lambda key: [it["id"] for it in bank.search(key)])
+    assert (await failing(bank, handler_of(charge))).mistakes == {"result_unfit"}
+
+
+async def test_a_lookup_that_lags_beyond_settle_is_named():
+    bank = Bank(lag_s=600)
+    report = await failing(bank, handler_of(effect_of(bank, "lookup")))
+    assert report.mistakes == {"lookup_lags"}
+    assert report["charge:reply-lost"].onceward.verdict == "duplicate"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("refusal", [NotApplied, Rejected])
+async def test_a_refusal_raised_after_the_provider_applied_is_named(kind, refusal):
+    bank = Bank(deduplicates=kind == "key")
+
+    async def send(key, order):
+        try:
+            return await bank.post(key, order)
+        except TimeoutError:
+            raise refusal("it timed out") from None
+
+    report = await failing(bank, handler_of(effect_of(bank, kind, send=send)))
+    assert report.mistakes == {"false_refusal"}
+    assert [path.name for path in report.paths if not path.passed] == ["charge:read-timeout"]
+
+
+async def test_an_effect_that_retries_by_itself_is_named():
+    bank = Bank()
+
+    async def send(key, order):
+        try:
+            return await bank.post(key, order)
+        except ConnectionError:
+            return await bank.post(key, order)
+
+    report = await failing(bank, handler_of(effect_of(bank, "lookup", send=send)))
+    assert report.mistakes == {"hidden_retry"}
+
+
+async def test_a_key_window_that_the_provider_does_not_honour_is_named():
+    bank = Bank(deduplicates=False)
+    assert (await failing(bank, handler_of(effect_of(bank, "key")))).mistakes == {"key_ignored"}
+
+
+async def test_a_fault_of_the_tests_own_shows_an_effect_that_swallows_a_failure():
+    bank, down = Bank(), []
+
+    async def send(key, order):
+        return {"error": down.pop()} if down else await bank.post(key, order)
+
+    pay = handler_of(effect_of(bank, "lookup", send=send))
+    report = await failing(bank, pay, faults={"503": lambda: down.append(503)})
+    assert [(it.name, it.mistakes[0].code) for it in report.paths if not it.passed] == [
+        ("charge:503", "false_success")
+    ]
+
+
+async def test_a_drill_that_can_prove_nothing_fails():
+    bank = Bank()
+
+    @handler("shop.charge", key="order")
+    async def idle(ctx: Context, order: Order) -> None: ...
+
+    @handler("shop.charge", key="order")
+    async def broken(ctx: Context, order: Order) -> None:
+        raise KeyError("price")
+
+    assert (await failing(bank, idle)).mistakes == {"nothing_sent"}
+    report = await failing(bank, broken)
+    assert report.mistakes == {"clean_run_fails"}
+    assert "price" in str(report)
+    elsewhere = handler_of(effect_of(Bank(), "lookup"))
+    assert (await failing(bank, elsewhere)).mistakes == {"nothing_counted"}
+
+
+async def test_without_onceward_the_same_faults_make_duplicates():
+    bank = Bank()
+    pay = handler_of(effect_of(bank, "lookup"))
+
+    report = await drill(pay, SAMPLE, count=bank.count, compare=True)
+
+    harmless = {"clean", "charge:crash-before-intent", "charge:crash-before-send"}
+    for path in report.paths:
+        expected = "effect" if path.name in {*harmless, "charge:request-lost"} else "duplicate"
+        assert (path.without.belief, path.without.verdict) == ("succeeded", expected), path.name
+    counted = [sum(it.provider.values()) for p in report.paths for it in (p.onceward, p.without)]
+    assert len(bank.ledger) == sum(counted)
+
+
+async def test_approvals_are_granted_and_compensations_are_drilled():
+    bank = Bank()
+    reserve = effect_of(bank, "lookup", "reserve")
+
+    @reserve.undo
+    async def release(key: str, order: Order, result: dict) -> dict:
+        return await bank.post(key, order, "release")
+
+    @release.lookup
+    async def find_release(key: str, order: Order, result: dict) -> list[dict]:
+        return bank.search(key)
+
+    async def decline(key, order):
+        raise Rejected("declined")
+
+    charge = effect_of(bank, "lookup", send=decline)
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> dict:
+        await ctx.approval("Pay?", expires=3600)
+        await ctx.perform(reserve, order)
+        return await ctx.perform(charge, order)
+
+    def count(payload):
+        return Counter(it["kind"] for it in bank.ledger if it["order"] == payload["order"])
+
+    outcome = (await drill(pay, SAMPLE, count=count))["reserve/undo:reply-lost"].onceward
+    assert (outcome.belief, outcome.provider) == ("failed", {"reserve": 1, "release": 1})
+
+
+@pytest.mark.parametrize("calls_back", [True, False])
+async def test_an_effect_that_is_settled_by_a_callback(calls_back):
+    bank = Bank()
+
+    @effect(timeout=10, settle=30, callback_within=3600)
+    async def text(key: str, order: Order) -> dict:
+        await bank.post(key, order)
+        raise Accepted
+
+    def callback(key):
+        return next((Report(key, "applied", result=it) for it in bank.search(key)), None)
+
+    options = {"callback": callback} if calls_back else {}
+    report = await drill(handler_of(text), SAMPLE, count=bank.count, **options)
+
+    assert report["text:reply-lost"].onceward.belief == ("succeeded" if calls_back else "unknown")
+    assert report["text:request-lost"].onceward.belief == "unknown"
+
+
+async def test_without_a_count_the_lookups_count_and_a_write_only_effect_is_refused():
+    bank = Bank()
+    report = await drill(handler_of(effect_of(bank, "lookup")), SAMPLE)
+    assert (report.counted_by, report["redelivery"].onceward.provider) == ("lookup", {"charge": 1})
+    with pytest.raises(SetupError, match="has no lookup, so give the drill a count"):
+        await drill(handler_of(effect_of(bank, "write-only")), SAMPLE)
+
+
+async def test_wrong_arguments_are_explained():
+    bank = Bank()
+    pay = handler_of(effect_of(bank, "lookup"))
+    with pytest.raises(SetupError, match=r"no path 'charge:lost'; there are: clean, charge:crash"):
+        await drill(pay, SAMPLE, count=bank.count, only=["charge:lost"])
+    with pytest.raises(SetupError, match="count returns an int or a dict of ints, not None"):
+        await drill(pay, SAMPLE, count=lambda payload: None)
+    with pytest.raises(SetupError, match=r"there are: shop\.charge"):
+        await drill(pay, SAMPLE, type="shop.refund")
+
+
+async def test_drills_side_by_side_leave_the_effects_as_they_were():
+    bank = Bank()
+    charge = effect_of(bank, "lookup")
+    send, pay = charge._send, handler_of(charge)
+
+    async def sample(fresh):
+        return Order(order=fresh, cents=1)
+
+    await asyncio.gather(*[drill(pay, sample, count=bank.count, parallel=n) for n in (1, 4)])
+
+    assert charge._send is send
+    assert len({it["key"] for it in bank.ledger}) == len(bank.ledger) == 24
