@@ -5,6 +5,7 @@ import msgspec
 from onceward.core import outbox
 from onceward.core.change import Change
 from onceward.core.indexes import indexes_of, queue_of
+from onceward.core.rules import erasure
 from onceward.core.states import TERMINAL
 from onceward.store.protocol import Lease, OutboxEvent, Retire, Write
 from onceward.store.records import pack, pack_tombstone
@@ -13,8 +14,11 @@ _LEASES = {"keep": Lease.KEEP, "take": Lease.TAKE, "drop": Lease.DROP}
 _json = msgspec.json.Encoder().encode
 
 
-def write_of(change: Change) -> Write:
+def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Write:
+    """`secret` is the namespace's key for digests. With `history`, that is published too."""
     before, record = change.before, change.record
+    if record.erased and change.entries:  # A late delivery or callback brings content again.
+        erasure.blank(record, secret)
     was, now = indexes_of(before) if before else {}, indexes_of(record)
     write = Write(
         id=change.id,
@@ -43,9 +47,11 @@ def write_of(change: Change) -> Write:
     if before and before.release and _closed(change, before.release.number):
         write.closes_release = before.release.number
     if change.announced:
-        write.events = _events_of(change)
+        write.events = _events_of(change, secret)
+    if history and change.entries and record.terminal:
+        write.events += _history_of(change, secret)
     if change.children:
-        write.children = tuple([write_of(child) for child in change.children])
+        write.children = tuple([write_of(child, secret, history) for child in change.children])
     return write
 
 
@@ -57,13 +63,21 @@ def _closed(change: Change, release: int) -> bool:
     )
 
 
-def _events_of(change: Change) -> tuple[OutboxEvent, ...]:
+def _events_of(change: Change, secret: bytes) -> tuple[OutboxEvent, ...]:
     events = []
     for record, alarm in change.announced:
         if record.terminal and not alarm:
-            receipt = outbox.receipt_of(record, change.policy)
+            receipt = outbox.receipt_of(record, change.policy, secret)
             events.append(OutboxEvent(change.id, "receipt", _json(receipt)))
         else:
-            notice = outbox.notice_of(record, change.policy, change.now_ms, alarm)
+            notice = outbox.notice_of(record, change.policy, change.now_ms, alarm, secret)
             events.append(OutboxEvent(change.id, "state", _json(notice)))
     return tuple(events)
+
+
+def _history_of(change: Change, secret: bytes) -> tuple[OutboxEvent, ...]:
+    """All of it at the ending, since only an ended action expires, and later what is added."""
+    before = change.before
+    skip = before.entries if before and before.terminal else 0
+    parts = outbox.history_events(change.record, change.policy, change.now_ms, skip, secret)
+    return tuple([OutboxEvent(change.id, "history", _json(part)) for part in parts])

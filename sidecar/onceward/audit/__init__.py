@@ -1,0 +1,1 @@
+"""Signed receipts, and checking, exporting and erasing what is kept."""
