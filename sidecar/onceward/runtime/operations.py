@@ -181,11 +181,14 @@ class Operations:
         await self._engine.update_fact(pauses.FACT, update)
 
     async def resume(self, target: str, decision: Decision) -> None:
+        """A pause's revision is its time."""
         operator.require_author(decision)
 
         def update(value: bytes) -> bytes:
             halts = pauses.read_halts(value)
-            halts.pauses.pop(target, None)
+            pause = halts.pauses.pop(target, None)
+            if pause and decision.revision not in (None, pause.at_ms):
+                raise BadInput("conflict", f"{target} was paused anew; look at it again")
             now_ms = self._engine.clock.now_ms()
             halts.resumed[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
             return halts.encode()
