@@ -40,7 +40,12 @@ class Sidecar:
             require_kafka(settings)
         _check_handlers(settings, catalog)
         self.node = Node(
-            self.engine, catalog, _options(settings), backend.dead, self._publisher, backend.keyring
+            self.engine,
+            catalog,
+            options_of(settings),
+            backend.dead,
+            self._publisher,
+            backend.keyring,
         )
         self.consumer: Consumer | None = None
         self.started = False
@@ -152,7 +157,7 @@ def _check_handlers(settings: Settings, catalog: Catalog) -> None:
             log.warning("a handler has a lane, but no `lanes` are served here", type=type)
 
 
-def _options(settings: Settings) -> Options:
+def options_of(settings: Settings) -> Options:
     return Options(
         instance=secrets.token_hex(8),
         work="worker" in settings.roles,
