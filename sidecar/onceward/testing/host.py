@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from onceward.app.backend import policy_of
-from onceward.app.sidecar import _options
+from onceward.app.sidecar import options_of
 from onceward.core import jsonvalue
 from onceward.core.change import Change, LeaseLost
 from onceward.core.record import Record
@@ -47,7 +47,7 @@ class Host:
         self.hooks = Hooks()
         self.dead = False
         self.published: list[dict[str, Any]] = []
-        self._options = _options(settings)
+        self.options_of = options_of(settings)
         self._real_time = real_time
         self._store = _Store(None, wall=clock.now)
         self._outside = _Outside(self.published)
@@ -75,8 +75,8 @@ class Host:
             self._store, self.policy, observers, wall=clock.now, monotonic=clock._monotonic
         )
         outside = self._outside
-        node = self.node = Node(engine, self.catalog, self._options, outside, lambda _: outside)
-        node.brakes = _Brakes(engine, self._options.limits, self.hooks.before_intent)
+        node = self.node = Node(engine, self.catalog, self.options_of, outside, lambda _: outside)
+        node.brakes = _Brakes(engine, self.options_of.limits, self.hooks.before_intent)
         writes_of = engine.committer.writes_of
 
         def writes_while_alive(changes: Sequence[Change]) -> list[Write]:
