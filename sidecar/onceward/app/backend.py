@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 
 from onceward.app.stores import STORE_FILE, make_store
+from onceward.audit.notary import Notary
 from onceward.core.policy import Policy
 from onceward.errors import SetupError
 from onceward.plugins.catalog import Catalog
@@ -28,6 +29,7 @@ class Backend:
         self.settings = settings
         self.engine = Engine(make_store(settings), policy_of(settings), [Logs(), *observers])
         self.operations = Operations(self.engine)
+        self.notary = Notary(settings)
         self._stack = AsyncExitStack()
         self._stack.push_async_callback(self.engine.store.close)
 
@@ -58,6 +60,7 @@ async def connect(settings: Settings) -> AsyncIterator[Backend]:
     backend = Backend(settings)
     try:
         await backend.engine.store.open()
+        await backend.notary.open(backend.engine, sidecar=False)
         yield backend
     finally:
         await backend.close()

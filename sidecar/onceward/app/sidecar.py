@@ -21,6 +21,7 @@ from onceward.transport.message import Message, Publisher
 from onceward.transport.outboxfile import FilePublisher
 
 if TYPE_CHECKING:
+    from onceward.observe.tracing import Tracing
     from onceward.transport.kafka import Consumer
 
 
@@ -36,6 +37,9 @@ class Sidecar:
         self.metrics = Metrics()
         self.backend = backend = Backend(settings, [self.metrics])
         self.engine = backend.engine
+        self._tracing = _tracing(settings)
+        if self._tracing:
+            self.engine.observer.add(self._tracing)
         if not settings.embedded:
             require_kafka(settings)
         _check_handlers(settings, catalog)
@@ -63,6 +67,9 @@ class Sidecar:
                 raise SetupError(f"cannot use {settings.data_dir}: {error.strerror}") from None
         await self._reach_servers()
         await self.node.start()
+        self.metrics.watch(
+            self.node, lambda: self.consumer.lag if self.consumer else 0, settings.blocked_after
+        )
         if not settings.embedded and "consumer" in settings.roles:
             from onceward.transport.kafka import Consumer
 
@@ -82,6 +89,7 @@ class Sidecar:
 
                     await ensure_topics(settings, topics_in_use(settings))
                 await self.engine.store.open()
+                await self.backend.notary.open(self.engine, sidecar=True)
                 return
             except Unavailable as error:
                 if isinstance(error, StoreLost) or loop.time() >= give_up_at:
@@ -133,7 +141,9 @@ class Sidecar:
         parts = [partial(self.node.stop, timeout_s * 0.9)]
         if self.consumer:
             parts.append(partial(self.consumer.stop, timeout_s / 4))
-        await asyncio.gather(*[part() for part in parts])
+        await asyncio.gather(self.metrics.close(), *[part() for part in parts])
+        if self._tracing:
+            self._tracing.close(timeout_s * 0.04)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s * 0.05):
                 await self.backend.close()
@@ -141,7 +151,16 @@ class Sidecar:
 
 def topics_in_use(settings: Settings) -> list[str]:
     topics = settings.topics
-    return [topics.actions, topics.control, topics.outbox, topics.dead]
+    history = [topics.history] if settings.relay_history else []
+    return [topics.actions, topics.control, topics.outbox, topics.dead, *history]
+
+
+def _tracing(settings: Settings) -> "Tracing | None":
+    if settings.otlp_endpoint is None:
+        return None
+    from onceward.observe.tracing import Tracing
+
+    return Tracing.exporting_to(settings.otlp_endpoint, settings.namespace, settings.trace_ratio)
 
 
 def _check_handlers(settings: Settings, catalog: Catalog) -> None:

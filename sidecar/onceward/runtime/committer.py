@@ -1,6 +1,7 @@
 """Group commit: every change that is ready shares one store call and one durability wait."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Coroutine, Sequence
 from itertools import islice
 from typing import Any, TypeVar
@@ -133,7 +134,8 @@ class Committer:
             task.cancel()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
+        # It serves every action, so its logs must not carry the trace of the one that started it.
+        task = self._loop.create_task(work, context=contextvars.Context())
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)
 

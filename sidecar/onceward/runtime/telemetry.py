@@ -38,9 +38,9 @@ class Logs(Observer):
     def committed(self, change: Change) -> None:
         for record, alarm in change.announced:
             if alarm:
-                log.error("alarm", code=alarm, action=record.id, type=record.type)
+                log.error("alarm", code=alarm, **_about(record))
             elif record.state in (State.UNKNOWN, State.FAILED):
-                log.warning(record.state, action=record.id, type=record.type, reason=record.reason)
+                log.warning(record.state, reason=record.reason, **_about(record))
 
     def refused_write(self, action_id: str, constraint: str) -> None:
         log.error("the store refused a write", action=action_id, constraint=constraint)
@@ -50,6 +50,11 @@ class Logs(Observer):
 
     def alarm(self, code: str, detail: str) -> None:
         log.error("alarm", code=code, detail=detail)
+
+
+def _about(record: Record) -> dict[str, str]:
+    traced = {"trace_id": record.traceparent.split("-")[1]} if record.traceparent else {}
+    return {"action": record.id, "type": record.type, **traced}
 
 
 class Observers(Observer):

@@ -16,7 +16,7 @@ from onceward.settings.yamlfile import parse_yaml, read_limited, read_yaml
 from onceward.transport.cloudevents import format_time, parse_time
 from onceward.transport.message import Event
 
-Role = Literal["operator", "approver", "provider", "monitor"]
+Role = Literal["operator", "approver", "provider", "monitor", "receipts"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 MAX_AHEAD_MS = 60_000
@@ -154,6 +154,20 @@ class Keyring:
         if event.time_ms - now_ms > MAX_AHEAD_MS:
             raise _refused(f"from the future: signed at {signed_at}; check the signer's clock")
         return Signer(name, sha256(message).hexdigest()[:32])
+
+    def doubt(self, name: str, signature: str, message: bytes, role: Role, at_ms: int) -> str:
+        """Why this is not what a key in this role signed at that time. Empty if it is."""
+        named = [entry for entry in self._entries if entry.name == name]
+        if not named:
+            return f"the keyring has no key named {name[:128]!r}"
+        entry = next((each for each in named if _signed(each, signature, message)), None)
+        if entry is None:
+            return f"it was altered, or no key of {name!r} signed it"
+        if role not in entry.roles:
+            return f"the key of {name!r} lacks the role {role}"
+        if entry.not_after_ms is not None and at_ms > entry.not_after_ms:
+            return f"the key of {name!r} ended at {format_time(entry.not_after_ms)}, before it"
+        return ""
 
     def _refresh(self) -> None:
         """Compare contents, not times: a revocation must not be missed, and the file is small."""
