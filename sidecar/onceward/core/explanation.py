@@ -56,6 +56,11 @@ def explain(record: Record, policy: Policy) -> Explanation:
     told = Explanation(_summary(record), _owner(record), released_by=record.last_release)
     if record.quarantine:
         told.blockers = [_blocker(hold) for hold in record.quarantine.holds]
+    if record.state is State.PENDING and record.stamp.waiting:
+        told.next = (
+            "the end of every earlier ordered action of its scope; one that is unknown or awaits "
+            "an approval holds it until a person acts"
+        )
     if record.state is State.QUARANTINED:
         told.next = "; ".join(f"{b.dependency}: {b.needs}" for b in told.blockers)
     if record.state is State.AWAITING_APPROVAL and (asked := approvals.awaited(record)):

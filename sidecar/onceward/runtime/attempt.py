@@ -52,6 +52,7 @@ class Attempt:
         self._recalled: set[str] = set()
         self._unsaved: dict[str, bytes] = {}
         self._approvals = 0
+        self._probed = False
         self._own_time_from = engine.clock.monotonic()
 
     async def run(self) -> None:
@@ -156,7 +157,8 @@ class Attempt:
             rejection = await self._commit(lambda change: self._rejection(change, name))
             if rejection is not None:
                 raise Rejected(rejection)
-        await self._end(attempts.fail, f"{name}: {reply.reason}", reply.retry_after_ms)
+        reason = f"{name}: {reply.reason}"
+        await self._end(attempts.fail, reason, reply.retry_after_ms, self._probed)
 
     def _rejection(self, change: Change, name: str) -> str | None:
         """A rejection reaches the handler only if no earlier send may have been applied (R2)."""
@@ -171,6 +173,7 @@ class Attempt:
         permit = await self._brakes.enter(lease.record, effect)
         if isinstance(permit, attempts.Brake):
             await self._end(attempts.postpone, permit)
+        self._probed = permit.probe
         reply: evidence.Reply | None = sending.never_started("its intent was not confirmed")
         started = False
         try:

@@ -176,9 +176,13 @@ class Brakes:
         if not (permit.probe or (tripped and provider not in self._halts.breakers)):
             return None
         health.failures = 0
-        until_ms = self._engine.clock.now_ms() + max(set_.breaker_cooldown_ms, reply.retry_after_ms)
+        # Each probe can leave one more effect open, so a long outage gets few of them.
+        last_ms = self._halts.cooldowns.get(provider, 0) if permit.probe else 0
+        doubled_ms = min(2 * last_ms, self._engine.policy.max_backoff_ms)
+        cooldown_ms = max(set_.breaker_cooldown_ms, doubled_ms)
+        until_ms = self._engine.clock.now_ms() + max(cooldown_ms, reply.retry_after_ms)
         self._halts.breakers[provider] = until_ms
-        return lambda: self._set_breaker(provider, until_ms)
+        return lambda: self._set_breaker(provider, until_ms, cooldown_ms)
 
     async def _report(self, permit: Permit, judged: Callable[[], Awaitable[None]] | None) -> None:
         with suppress(Unavailable):  # A permit lapses, and a breaker is judged again.
@@ -188,12 +192,13 @@ class Brakes:
                 await self._engine.store.return_permit(permit.holder, permit.held)
                 self._health_of(permit.provider).returned.set()
 
-    async def _set_breaker(self, provider: str, until_ms: int | None) -> None:
+    async def _set_breaker(self, provider: str, until_ms: int | None, cooldown_ms: int = 0) -> None:
         def update(value: bytes) -> bytes:
             halts = pauses.read_halts(value)
             halts.breakers.pop(provider, None)
+            halts.cooldowns.pop(provider, None)
             if until_ms:
-                halts.breakers[provider] = until_ms
+                halts.breakers[provider], halts.cooldowns[provider] = until_ms, cooldown_ms
             return halts.encode()
 
         log.warning("breaker opened" if until_ms else "breaker closed", provider=provider)

@@ -20,6 +20,8 @@ class Halts(Struct):
     """Who last lifted the pause of each target, and why."""
     breakers: dict[str, int] = {}
     """By provider, the time from which one send at a time may try it again."""
+    cooldowns: dict[str, int] = {}
+    """By provider, the length in ms of its open breaker's latest cooldown."""
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)

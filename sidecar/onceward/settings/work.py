@@ -37,7 +37,11 @@ class LimitSettings(BaseModel):
         default=10, ge=0, description="Failed sends in a row on one pod that open the breaker."
     )
     breaker_cooldown: float = Field(
-        default=5, gt=0, le=86400, description="Seconds until one send may try the provider again."
+        default=5,
+        gt=0,
+        le=86400,
+        description="Seconds until one send may try the provider again. It doubles while such "
+        "sends fail, up to max_backoff.",
     )
 
 

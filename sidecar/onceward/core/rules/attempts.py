@@ -116,10 +116,16 @@ def reject(change: Change, fence: Fence, reason: str) -> None:
         endings.end(change, State.FAILED, reason)
 
 
-def fail(change: Change, fence: Fence, reason: str, retry_after_ms: int = 0) -> None:
-    """The attempt ended early. An open effect is looked at without delay; the rest backs off."""
+def fail(
+    change: Change, fence: Fence, reason: str, retry_after_ms: int = 0, probe: bool = False
+) -> None:
+    """The attempt ended early. An open effect is looked at without delay; the rest backs off.
+
+    A `probe` of an open breaker was expected to fail, so it is not held against its action.
+    """
     record = change.require_lease(fence)
-    record.failures += 1
+    if not probe:
+        record.failures += 1
     backoff_ms = 0 if record.open_step else change.policy.backoff(record.id, record.failures)
     endings.route(change, reason, max(backoff_ms, retry_after_ms))
     if record.state is State.PENDING:
