@@ -1,9 +1,7 @@
-"""The shop's charges, made to depend on a CRM that a repair mends and a verifier reads."""
+"""The shop's charges, made to depend on a CRM that a repair mends and a verifier clears."""
 
-from onceward import Context, Subject, handler, verifier
-from onceward.core.rules.gate import Finding
-from onceward.plugins.verifiers import ASPECTS
-from tests.support.shop import Order, charge, charge_blindly, charge_by_key, shop
+from onceward import Context, Subject, handler, verifier, verify
+from tests.support.shop import Order, charge, charge_blindly, charge_by_key
 
 EFFECTS = {"lookup": charge, "dedup": charge_by_key, "writeonly": charge_blindly}
 
@@ -21,11 +19,13 @@ with_lookup, with_key_window, write_only = map(_gated, EFFECTS)
 
 @handler("crm.resync", key="order")
 async def resync(ctx: Context, order: Order) -> dict:
-    await ctx.perform(charge, order)
-    return {"action": ctx.action_id}
+    return await ctx.perform(charge, order)
 
 
 @verifier("crm")
-async def verify_crm(subject: Subject) -> list[Finding]:
-    await shop().call("GET", "lookup", "verification")
-    return [Finding(aspect, bool(subject.repair_result)) for aspect in ASPECTS]
+async def verify_crm(subject: Subject) -> list[verify.Finding]:
+    others = ("mapping", "authority", "order", "coverage", "surface")
+    return [
+        verify.identity(expected=1, found=[subject.repair_result["id"]]),
+        *(verify.not_applicable(aspect, "the CRM holds one object") for aspect in others),
+    ]
