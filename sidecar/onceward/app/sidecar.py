@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from onceward.app.backend import OUTBOX_FILE, Backend, require_kafka
+from onceward.app.stores import make_publisher, open_to_serve
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.observe.metrics import Metrics
 from onceward.plugins.catalog import Catalog
@@ -88,7 +89,7 @@ class Sidecar:
                     from onceward.transport.kafka import ensure_topics
 
                     await ensure_topics(settings, topics_in_use(settings))
-                await self.engine.store.open()
+                await open_to_serve(settings, self.engine.store, self.engine.policy)
                 await self.backend.notary.open(self.engine, sidecar=True)
                 return
             except Unavailable as error:
@@ -104,9 +105,7 @@ class Sidecar:
     def _publisher(self, shard: int) -> Publisher:
         if self.settings.embedded:
             return FilePublisher(self.settings.data_dir / OUTBOX_FILE, self._on_event)
-        from onceward.transport.kafka import KafkaPublisher
-
-        return KafkaPublisher(self.settings, shard)
+        return make_publisher(self.settings, shard)
 
     def why_not_alive(self) -> str:
         """Only what a restart would cure. An outage of a server is not that."""
@@ -152,7 +151,7 @@ class Sidecar:
 def topics_in_use(settings: Settings) -> list[str]:
     topics = settings.topics
     history = [topics.history] if settings.relay_history else []
-    return [topics.actions, topics.control, topics.outbox, topics.dead, *history]
+    return [topics.actions, topics.control, topics.outbox, topics.dead, topics.journal, *history]
 
 
 def _tracing(settings: Settings) -> "Tracing | None":

@@ -51,6 +51,10 @@ class Notary:
             await engine.update_fact(FACT, update)
         engine.committer.writes_of = self.writes_of
 
+    def follow(self, fact: bytes) -> None:
+        """Write as the namespace's sidecars do, going by a copy of its fact."""
+        self._custom = _read(fact)
+
     def writes_of(self, changes: Sequence[Change]) -> list[Write]:
         custom = self._custom
         writes = [write_of(change, custom.secret, custom.history) for change in changes]
