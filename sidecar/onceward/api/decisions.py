@@ -31,7 +31,7 @@ async def resolve_action(call: Call, body: Resolution) -> Response:
     record = await call.record(call.request.path_params["id"])
     decision = Decision(call.caller.name, body.reason, body.revision)
     record = await call.operations.resolve(
-        record.id, decision, body.finding, result=body.result, send=body.send
+        record.id, decision, body.finding, result=body.result, send=body.send, step=body.step
     )
     return call.show(record)
 

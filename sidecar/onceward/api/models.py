@@ -106,6 +106,8 @@ class Resolution(Struct, kw_only=True, forbid_unknown_fields=True):
     """With `applied`: the effect's result."""
     send: Annotated[int, Meta(ge=1)] | None = None
     """With `not_applied`: the number of the last send."""
+    step: str | None = None
+    """The step that was looked up. With several steps, give this or `revision`."""
     revision: int | None = None
     """The revision that was read. If the action has changed since, this is refused."""
 

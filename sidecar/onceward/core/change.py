@@ -132,6 +132,15 @@ class Change:
         self.announce(code)
 
 
+def due_at(record: Record) -> int | None:
+    """When a worker may claim it. The store's promotion of an ordered action does not touch the
+    record, so waiting for a turn is never written into `due_ms`, where it would outlast the wait.
+    """
+    if record.stamp.waiting and not record.terminal:
+        return lapses_at(record) or None
+    return record.due_ms
+
+
 def lapses_at(record: Record) -> int:
     """When the action, or an approval that it has not used, expires. 0 for never."""
     if record.stop or not (record.expires_ms or record.approvals):

@@ -65,16 +65,21 @@ class Admitter:
         """Put an event in line for the next commit, so that many keep their order and share it."""
         engine = self._engine
         rule = engine.key_rules.cached(event.type) or await engine.key_rules.get(event.type)
-        proposal = self._proposal(rule, event, proposer or event.source, received_ms)
+        proposal = self._proposal(rule, event, proposer or event.source)
         delivery = Delivery(via, event.source[:200], event.id[:200])
         id = action_id(engine.policy.namespace, rule.type, proposal.scope, proposal.key)
         self.lanes.add(proposal.lane)
 
         worker = self._worker
         take = worker is not None and not rule.ordered and worker.reserve(proposal.lane)
-        committed = engine.submit(
-            id, lambda change: admission.admit(change, proposal, delivery, take)
-        )
+        sent_ms = (event.time_ms or received_ms) if rule.consequence == "low" else None
+
+        def admit(change: Change) -> Answer:
+            if sent_ms is not None:
+                admission.refuse_old(change, sent_ms)
+            return admission.admit(change, proposal, delivery, take)
+
+        committed = engine.submit(id, admit)
         if take:
             committed.add_done_callback(lambda done: self._hand_over(proposal.lane, done))
         return self._finish(committed, event, proposal)
@@ -114,16 +119,12 @@ class Admitter:
 
         await self._engine.submit(proposal.links[0][1], rule)
 
-    def _proposal(
-        self, rule: KeyRule, event: Event, proposer: str, received_ms: int | None
-    ) -> Proposal:
+    def _proposal(self, rule: KeyRule, event: Event, proposer: str) -> Proposal:
         data, attributes = event.data, event.attributes
         payload = jsonvalue.dumps(data)
         if len(payload) > jsonvalue.MAX_BYTES:
             raise BadInput("too_large", f"the payload is larger than {jsonvalue.MAX_BYTES} bytes")
         self._validate(rule.type, payload)
-        if rule.consequence == "low":
-            self._refuse_old(event.time_ms or received_ms)
         key = rule.key_of(data, attributes.get("actionkey"), event.source, event.id)
         scope = rule.scope_of(data, attributes.get("actionscope"))
         if rule.ordered and not scope:
@@ -148,15 +149,6 @@ class Admitter:
                 raise
             except Exception as error:  # A validator of the handler's own is broken.
                 raise BadInput("invalid_payload", describe(error)) from None
-
-    def _refuse_old(self, sent_ms: int | None) -> None:
-        engine = self._engine
-        if sent_ms is not None and engine.clock.now_ms() - sent_ms > engine.policy.retention_ms:
-            raise BadInput(
-                "too_old",
-                "the event is older than `retention`, so it may have been handled and forgotten; "
-                "if it was not, send it with a new time",
-            )
 
     def _options(
         self, rule: KeyRule, scope: str, key: str, attributes: dict[str, str]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from onceward.core.change import Change
+from onceward.core.change import Change, LeaseLost
 from onceward.core.policy import Policy
 from onceward.core.record import Record
 from onceward.errors import OncewardError, StoreFull, Unavailable
@@ -120,6 +120,8 @@ class Committer:
                 await self.submit(action_id, rule)
             except Unavailable:
                 continue
+            except LeaseLost:
+                pass  # The next lease finds out where it stands.
             except OncewardError:
                 break
             return

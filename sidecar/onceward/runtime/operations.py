@@ -72,10 +72,14 @@ class Operations:
         *,
         result: Any = None,
         send: int | None = None,
+        step: str | None = None,
     ) -> Record:
         raw = stored_json(result, "the result")
         return await self._apply(
-            id, lambda change: operator.resolve(change, decision, finding, result=raw, send=send)
+            id,
+            lambda it: operator.resolve(
+                it, decision, finding, result=raw, send=send, step_name=step
+            ),
         )
 
     async def override(self, id: str, decision: Decision, dependencies: tuple[str, ...]) -> Record:

@@ -34,6 +34,10 @@ class Deadline:
         # The monotonic clock stands still while a machine is suspended, and the wall clock not.
         return min(self._monotonic - self._clock.monotonic(), self._wall - self._clock.wall())
 
+    def overran_ms(self) -> int:
+        """Not `now_ms`, which lags by as long as the store's last answer took to come."""
+        return self._clock.latest_ms() if self.left_s() < 0 else 0
+
     def as_datetime(self) -> datetime:
         return datetime.fromtimestamp(self._wall, UTC)
 
@@ -69,11 +73,13 @@ async def send(
     except Rejected as error:
         return Reply(SendStatus.REJECTED, reason=scrub(str(error)))
     except Accepted as error:
-        return Reply(SendStatus.ACCEPTED, reason=scrub(str(error)), overran=deadline.left_s() < 0)
+        return Reply(
+            SendStatus.ACCEPTED, reason=scrub(str(error)), overran_ms=deadline.overran_ms()
+        )
     except (Abandoned, GeneratorExit):
         raise
     except BaseException as error:
-        return Reply(SendStatus.AMBIGUOUS, reason=describe(error), overran=deadline.left_s() < 0)
+        return Reply(SendStatus.AMBIGUOUS, reason=describe(error), overran_ms=deadline.overran_ms())
     finally:
         sending.reset(token)
     result, problem = result_bytes(effect, value)

@@ -3,7 +3,7 @@
 import msgspec
 
 from onceward.core import outbox
-from onceward.core.change import Change
+from onceward.core.change import Change, due_at
 from onceward.core.indexes import indexes_of, queue_of
 from onceward.core.rules import erasure
 from onceward.core.states import TERMINAL
@@ -25,7 +25,7 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
         expect=record.stamp,
         body=pack(record),
         lane=record.lane,
-        due_ms=record.due_ms,
+        due_ms=due_at(record),
         lease=_LEASES[change.lease],
         lease_ms=change.policy.lease_ms,
         needs_lease=change.needs_lease,

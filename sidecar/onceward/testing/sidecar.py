@@ -136,10 +136,11 @@ class Sidecar:
         if finding not in ("applied", "not_applied", "unverifiable", "recheck"):
             raise ValueError(f"{finding!r} is not applied, not_applied, unverifiable or recheck")
         node = self._host.node
-        step = (await node.engine.record(_id(action))).open_step
+        record = await node.engine.record(_id(action))
+        step, decision = record.open_step, Decision(_DECISION.by, _DECISION.why, record.entries)
         send = step.sends[-1].number if step else None
         await node.operations.resolve(
-            _id(action), _DECISION, finding, result=as_json(result), send=send
+            record.id, decision, finding, result=as_json(result), send=send
         )
         return await self.run(action)
 

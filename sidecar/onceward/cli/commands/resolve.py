@@ -15,6 +15,7 @@ from onceward.core.rules.operator import Decision
 @click.option("--recheck", is_flag=True, help="Run the lookup, or the replay, again.")
 @click.option("--result", metavar="JSON", help="What the effect would have returned.")
 @click.option("--send", type=int, help="The number of the last send, as `show` gives it.")
+@click.option("--step", help="The step that you looked up, if the action has several.")
 @revision_option
 @with_decision
 @on_action
@@ -24,6 +25,7 @@ async def command(
     decision: Decision,
     result: str | None,
     send: int | None,
+    step: str | None,
     as_json: bool,
     **findings: bool,
 ) -> Record:
@@ -38,5 +40,5 @@ async def command(
     if findings["applied"] != (result is not None):
         raise click.UsageError("--applied and --result go together; the handler goes on with it")
     return await backend.operations.resolve(
-        record.id, decision, chosen[0], result=parse_json(result, "--result"), send=send
+        record.id, decision, chosen[0], result=parse_json(result, "--result"), send=send, step=step
     )

@@ -11,6 +11,7 @@ from onceward.core.identity import KeyRule, Kind
 from onceward.core.record import Record
 from onceward.core.rules import attempts, endings
 from onceward.core.states import State
+from onceward.errors import BadInput
 
 
 class Answer(StrEnum):
@@ -75,6 +76,19 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
     if answer is not Answer.CONFLICT:
         _believe(change, proposal)
     return answer
+
+
+def refuse_old(change: Change, sent_ms: int) -> None:
+    """A low-consequence action leaves no tombstone, so its age is judged by the commit (R15)."""
+    until_ms = sent_ms + change.policy.retention_ms
+    if change.now_ms > until_ms:
+        raise BadInput(
+            "too_old",
+            "the event is older than `retention`, so it may have been handled and forgotten; "
+            "if it was not, send it with a new time",
+        )
+    if change.after is None:
+        change.not_after_ms = until_ms
 
 
 def _compare(record: Record, proposal: Proposal) -> Answer:

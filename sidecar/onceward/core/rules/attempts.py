@@ -60,7 +60,7 @@ def begin(change: Change, fence: Fence, brake: Brake | None = None) -> Duty:
     elif record.state is State.AWAITING_APPROVAL:
         change.park(record.state, None, record.reason)
     elif record.stamp.waiting:
-        change.park(State.PENDING, None, "an earlier action of its scope has not ended")
+        change.park(State.PENDING, change.now_ms, "an earlier action of its scope has not ended")
     elif record.not_before_ms > change.now_ms:
         change.park(State.PENDING, record.not_before_ms)
     elif brake and not record.stop:

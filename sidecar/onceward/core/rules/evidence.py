@@ -23,8 +23,8 @@ class Reply(Struct, frozen=True, gc=False):
     status: SendStatus
     result: bytes = b"null"
     reason: str = ""
-    overran: bool = False
-    """It ended after its deadline, as a thread may."""
+    overran_ms: int = 0
+    """If it ended after its deadline, as a thread may: when, at the latest."""
     retry_after_ms: int = 0
 
 
@@ -47,7 +47,10 @@ def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> No
     record = change.record
     step = record.step(step_name)
     send = next((send for send in step.sends if send.fence == fence), None) if step else None
-    if step is None or send is None or (send.status is reply.status and not reply.overran):
+    if step is None or send is None:
+        return
+    overran = reply.overran_ms > send.deadline_ms
+    if send.status is reply.status and not overran:
         return
     detail = {"reason": clip(reply.reason)} if reply.reason else {}
     if record.fence != fence:
@@ -60,8 +63,8 @@ def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> No
         apply(change, step, reply.result, send=send)
     elif reply.status in (SendStatus.REFUSED, SendStatus.REJECTED):
         refute(change, step, [send], reply.status, reply.reason)
-    elif send.open or (reply.overran and send.status is SendStatus.ABSENT and not record.terminal):
-        deadline_ms = max(send.deadline_ms, change.now_ms if reply.overran else 0)
+    elif send.open or (overran and send.status is SendStatus.ABSENT and not record.terminal):
+        deadline_ms = max(send.deadline_ms, reply.overran_ms)
         change.put(_with(step, replace(send, status=reply.status, deadline_ms=deadline_ms)))
     if record.fence != fence:
         _ask_for_a_look(change)

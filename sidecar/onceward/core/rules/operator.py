@@ -44,8 +44,9 @@ def resolve(
     *,
     result: bytes = b"null",
     send: int | None = None,
+    step_name: str | None = None,
 ) -> None:
-    """`send` is the number of the last send that the operator knows of."""
+    """`step_name` is what the operator looked up, and `send` the last that they know of."""
     record = decide(change, decision)
     allowed = record.state is State.UNKNOWN or (
         record.state is State.RECONCILING and finding != "unverifiable"
@@ -57,6 +58,8 @@ def resolve(
         step = record.applied[-1]  # To correct a result that the handler cannot read.
     if step is None and finding in ("applied", "not_applied"):
         raise BadInput("refused", "no effect is open; recheck the action, or cancel it")
+    if step and finding in ("applied", "not_applied"):
+        _check_step(record, decision, step, step_name)
     if step and finding == "not_applied":
         _check_negative(change, step, send)
 
@@ -72,6 +75,14 @@ def resolve(
     elif step:
         change.put(replace(step, lookups=0, looked_at_ms=0, rechecked_ms=change.now_ms))
     reconciliation.go_on(change, f"{decision.by}: {finding.replace('_', ' ')}", decision.by)
+
+
+def _check_step(record: Record, decision: Decision, step: Step, named: str | None) -> None:
+    """While the operator looked, evidence may have settled their step, and the next may be open."""
+    if named not in (None, step.name):
+        raise BadInput("conflict", f"the step to settle is {step.name!r}; look at the action again")
+    if named is None and decision.revision is None and len(record.steps) > 1:
+        raise BadInput("refused", "the action has several steps; name the one that you looked up")
 
 
 def _check_negative(change: Change, step: Step, send: int | None) -> None:

@@ -28,12 +28,12 @@ def adopt_terms(change: Change, step_name: str, terms: Terms) -> None:
 def quiet_at(policy: Policy, step: Step) -> int:
     """From when finding nothing proves that nothing was applied.
 
+    A send whose reply was lost may have been accepted, so any open one gets `callback_within`.
     Skew counts twice: the clocks that timed the send and the reading may be off in opposite ways.
     """
     terms = step.terms
     last_ms = max(
-        send.deadline_ms + (terms.callback_within_ms if send.status is SendStatus.ACCEPTED else 0)
-        for send in step.sends
+        send.deadline_ms + (terms.callback_within_ms if send.open else 0) for send in step.sends
     )
     return last_ms + terms.settle_ms + 2 * policy.max_skew_ms
 
