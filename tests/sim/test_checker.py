@@ -162,6 +162,12 @@ def test_progress_is_not_asked_for_while_faults_go_on():
     assert run.names(settled=False) == set()
 
 
+def test_progress_is_not_asked_of_an_action_that_waits_for_its_turn():
+    run = Run()
+    run.leave("pending", notice("pending"))
+    assert (run.names(), run.names(queued=[ID])) == ({"unfinished"}, set())
+
+
 def test_an_override_stands_in_for_a_verification():
     run = Run()
     run.edit("released", verifications=[], waives=["crm"])

@@ -41,6 +41,7 @@ def check(
     histories: Mapping[str, Sequence[Any]] | None = None,
     states: Mapping[str, str] | None = None,
     gated: Collection[str] = (),
+    queued: Collection[str] = (),
     settled: bool = True,
 ) -> list[Violation]:
     """Every way in which a run broke the guarantees.
@@ -54,6 +55,7 @@ def check(
         histories: By action id, entries as dicts or as [at_ms, what, who, where, detail].
         states: By action id, the state in the store at the end.
         gated: The types of which every send needs a release.
+        queued: The ids of actions that wait for an `unknown` one: their repair, or their turn.
         settled: Faults have stopped and the outbox is drained, so every action must have ended
             or be `unknown` with an owner.
     """
@@ -78,7 +80,7 @@ def check(
         faults = list(_finality(told[id], states.get(id)))
         if receipt:
             faults += _agreement(receipt, applied[id])
-        elif settled:
+        elif settled and id not in queued:
             faults += _progress(told[id], states.get(id))
         if id in histories:
             entries = [_entry(it) for it in histories[id]]

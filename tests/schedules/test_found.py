@@ -1,0 +1,78 @@
+"""Schedules that once broke a guarantee: as scripts, since a seed shifts with the code."""
+
+import asyncio
+
+import pytest
+
+from onceward.errors import BadInput
+from tests.schedules.stage import DROPPED, schedule
+from tests.sim.links import Trip
+from tests.sim.provider import Fate
+
+
+@schedule
+async def test_a_send_whose_acceptance_was_lost_still_gets_the_time_for_its_callback(stage):
+    stage.line_up(Fate(lands_s=1, reply="error", callbacks_s=(0.01,)))
+    await stage.submit("callback_lookup")
+    assert await stage.outcome() == ("succeeded", ["a/0"])
+
+
+@pytest.mark.parametrize("step", ["step0", None])
+@schedule
+async def test_an_operators_finding_on_one_step_does_not_settle_the_next(stage, step):
+    stage.line_up(Fate(reply="accepted", callbacks_s=(1,)), DROPPED)
+    await stage.submit("callback", "blind")
+    await stage.until("unknown")
+    (found,) = stage.provider.shows(stage.key)
+    await stage.until("callback", "unknown")
+    with pytest.raises(BadInput, match="step"):
+        await stage.resolve("applied", result=found, step=step)
+    assert await stage.outcome() == ("unknown", ["a/0"])
+
+
+@schedule(type="ordered")
+async def test_a_delivery_just_after_its_turn_came_leaves_an_ordered_action_due(stage):
+    stage.line_up(Fate(reply_s=0.15))
+    await stage.submit("blind", key="first")
+    await stage.submit("blind")
+    await stage.start(work=False)
+    stage.faults.at("succeeded", lambda pod: pod.pause(0.3))
+    await asyncio.sleep(0.25)
+    await stage.submit("blind")
+    assert await stage.outcome() == ("succeeded", ["first/0", "a/0"])
+
+
+@schedule(pods=0)
+async def test_a_handler_overruns_while_the_store_is_away_and_its_lease_is_lost(stage):
+    await stage.start(handler_timeout_s=0.3)
+    stage.faults.thinks_s = 5
+    await stage.submit("blind")
+    await asyncio.sleep(0.01)
+    stage.faults.thinks_s = 0
+    stage.faults.trips["commit"] = Trip(arrives=False, gives_up_s=0.1)
+    await asyncio.sleep(1)
+    stage.faults.trips.clear()
+    assert await stage.outcome() == ("succeeded", ["a/0"])
+    await asyncio.sleep(3)
+
+
+@schedule(lease_ms=3000)
+async def test_a_slow_answer_from_the_store_does_not_shorten_a_threads_deadline(stage):
+    stage.line_up(Fate(lands_s=1.85, reply="error", reply_s=1.6))
+    await stage.submit("thread")
+    stage.faults.trips["renew"] = Trip(back_s=0.5)
+    assert await stage.outcome() == ("succeeded", ["a/0"])
+
+
+@schedule(type="low", retention_ms=1000)
+async def test_a_delivery_that_is_held_up_until_its_action_is_forgotten_is_too_old(stage):
+    sent = {"sent_ms": stage.now_ms()}
+    await stage.submit("blind", attributes=sent)
+    await stage.until("succeeded")
+    stage.pods[0].ready = False
+    await stage.start(work=False, relay=False)
+    stage.faults.trips["pod2", "commit"] = Trip(out_s=3)
+    await stage.submit("blind", attributes=sent)
+    assert await stage.outcome() == ("succeeded", ["a/0"])
+    assert stage.reached["retired: delete"]
+    assert {letter.code for letter in stage.dead} == {"too_old"}

@@ -1,0 +1,182 @@
+"""Every pair of states: an allowed move is made by a running sidecar, and any other is refused."""
+
+import asyncio
+from itertools import permutations
+
+import pytest
+from msgspec.structs import replace
+
+from onceward.core.change import Change, ForbiddenMove
+from onceward.core.record import Record
+from onceward.core.states import TRANSITIONS, State
+from tests.schedules.stage import DROPPED, LOST_REPLY, schedule
+from tests.sim.provider import Fate
+from tests.sim.world import POLICY
+
+STOPS = ("canceled", "superseded", "expired")
+MOVES = {}
+"""For each allowed move, a script that makes it."""
+
+
+def makes(*moves):
+    def declare(script):
+        MOVES.update(dict.fromkeys(moves, script))
+        return script
+
+    return declare
+
+
+def stops_from(*sources):
+    return makes(*(f"{source} -> {ending}" for source in sources for ending in STOPS))
+
+
+async def submit_and_stop(stage, ending, state, kind="lookup", attributes=(), **job):
+    expiry = {"expirytime": stage.now_ms() + 300} if ending == "expired" else {}
+    await stage.submit(kind, attributes=expiry | dict(attributes), **job)
+    await stage.until(state)
+    if ending == "canceled":
+        await stage.cancel()
+    elif ending == "superseded":
+        await stage.submit(key="b", attributes={"supersedes": "a"})
+    await stage.until("stop")
+
+
+@stops_from("pending")
+async def stop_before_its_time(stage, ending):
+    await submit_and_stop(stage, ending, "admitted", attributes={"notbefore": stage.now_ms() + 900})
+
+
+@stops_from("running")
+async def stop_before_the_intent(stage, ending):
+    stage.faults.thinks_s = 0.5
+    await submit_and_stop(stage, ending, "running")
+
+
+@stops_from("reconciling")
+async def stop_and_find_nothing(stage, ending):
+    stage.line_up(DROPPED)
+    await submit_and_stop(stage, ending, "reconciling")
+
+
+@stops_from("awaiting_approval")
+async def stop_before_the_approval(stage, ending):
+    await submit_and_stop(stage, ending, "awaiting_approval", approval=True)
+
+
+@stops_from("quarantined")
+async def stop_during_an_incident(stage, ending):
+    await stage.incident("open")
+    await submit_and_stop(stage, ending, "quarantined")
+
+
+@stops_from("unknown")
+async def stop_and_let_an_operator_find_nothing(stage, ending):
+    stage.line_up(DROPPED)
+    await submit_and_stop(stage, ending, "reconciling", "callback")
+    await asyncio.sleep(2)
+    await stage.resolve("not_applied", send=1)
+
+
+@makes("pending -> running", "running -> reconciling", "reconciling -> pending")
+@makes("running -> succeeded")
+async def lose_a_reply(stage, _):
+    stage.line_up(LOST_REPLY)
+    await stage.submit("lookup")
+
+
+@makes("running -> pending", "running -> failed")
+async def be_refused_and_then_rejected(stage, _):
+    stage.line_up(Fate("not_applied"), Fate("rejected"))
+    await stage.submit("lookup")
+
+
+@makes("running -> awaiting_approval", "awaiting_approval -> pending")
+async def be_approved(stage, _):
+    await stage.submit("lookup", approval=True)
+    await stage.until("awaiting_approval")
+    stage.watch.granted.add((stage.id, 0))
+    await stage.approve(stage.record.approvals[0].digest)
+
+
+@makes("running -> quarantined", "quarantined -> pending")
+async def be_repaired_and_verified(stage, _):
+    await stage.incident("open", repair={"type": "repair", "data": {}})
+    await stage.submit("lookup")
+
+
+@makes("running -> unknown")
+async def replay_with_another_request(stage, _):
+    stage.faults.at("send", lambda pod: pod.crash())
+    await stage.submit("lookup")
+    await stage.start("changed")
+
+
+@makes("pending -> reconciling")
+async def be_canceled_before_a_resend(stage, _):
+    stage.line_up(LOST_REPLY)
+    stage.faults.at("pending", lambda _: stage.cancel())
+    await stage.submit("keyed")
+
+
+@makes("awaiting_approval -> reconciling")
+async def need_an_approval_for_a_resend(stage, _):
+    stage.line_up(LOST_REPLY)
+    stage.faults.at("reconciling", lambda pod: pod.crash())
+    await stage.submit("keyed")
+    await stage.until("reconciling")
+    await stage.start("cautious")
+
+
+@makes("quarantined -> reconciling")
+async def be_held_until_the_key_window_has_passed(stage, _):
+    stage.line_up(LOST_REPLY)
+    stage.faults.at("intent", lambda _: stage.incident("open"))
+    await stage.submit("keyed")
+
+
+@makes("reconciling -> failed")
+async def find_nothing_after_the_last_attempt(stage, _):
+    stage.line_up(*[DROPPED] * stage.policy.max_attempts)
+    await stage.submit("lookup")
+
+
+@makes("unknown -> pending", "unknown -> failed")
+async def let_an_operator_find_nothing_every_time(stage, _):
+    stage.line_up(*[DROPPED] * stage.policy.max_attempts)
+    await stage.submit("blind")
+    for send in range(1, stage.policy.max_attempts + 1):
+        await asyncio.sleep(1)
+        await stage.resolve("not_applied", send=send)
+
+
+@makes("reconciling -> unknown", "unknown -> reconciling", "unknown -> unverifiable")
+async def recheck_and_give_up(stage, _):
+    stage.line_up(LOST_REPLY)
+    await stage.submit("blind")
+    await stage.until("unknown")
+    await stage.resolve("recheck")
+    await stage.until("unknown", "unknown")
+    await stage.resolve("unverifiable")
+
+
+def test_the_table_has_exactly_the_moves_that_are_made_here():
+    assert {f"{a} -> {b}" for a, moves in TRANSITIONS.items() for b in moves} == MOVES.keys()
+
+
+@pytest.mark.parametrize("move", MOVES)
+@schedule(type="gated")
+async def test_an_allowed_move_is_made(stage, move):
+    await MOVES[move](stage, move.split()[-1])
+    await stage.rest()
+    assert stage.reached[move]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(a, b) for a, b in permutations(State, 2) if f"{a} -> {b}" not in MOVES]
+)
+def test_any_other_move_is_refused_and_changes_nothing(source, target):
+    record = Record(id="a", type="t", key="k", lane="t", created_ms=0, since_ms=0)
+    change = Change("a", replace(record, state=source), 1, POLICY)
+    with pytest.raises(ForbiddenMove):
+        change.move(target)
+    assert not change.dirty

@@ -1,0 +1,49 @@
+"""The rare branches that a set of seeds must reach, or its silence would prove little."""
+
+from onceward.core.states import TRANSITIONS
+
+
+def _each(prefix, *names):
+    return [f"{prefix}{name}" for name in names]
+
+
+RARE_MOVES = {
+    "awaiting_approval -> reconciling",
+    "awaiting_approval -> superseded",
+    "quarantined -> reconciling",
+    "reconciling -> expired",
+    "reconciling -> superseded",
+    "unknown -> expired",
+    "unknown -> superseded",
+}
+"""Too rare for a short run. tests/schedules/test_transitions.py makes each of them."""
+
+MOVES = [f"{source} -> {to}" for source, moves in TRANSITIONS.items() for to in moves]
+
+BRANCHES = [
+    *(move for move in MOVES if move not in RARE_MOVES),
+    *_each("delivered: ", "duplicate", "stale", "conflict"),
+    *_each("reply: ", "applied", "refused", "rejected", "ambiguous", "accepted"),
+    *_each("callback: ", "applied", "not_applied", "rejected"),
+    *_each("resolved: ", "applied", "not_applied", "recheck", "unverifiable"),
+    *_each("postponed: ", "paused", "skew", "draining", "breaker"),
+    *_each("held: ", "check", "incident"),
+    *_each("verification: ", True, False),
+    *_each("lookup: ", True, False),
+    *_each("guard failed: ", "stale", "no_lease", "late", "fact_changed"),
+    *_each("dead letter: ", "conflict", "too_old", "unauthorized", "refused"),
+    *_each("retired: ", "tombstone", "delete"),
+    *_each("sent for a ", "repair", "compensation"),
+    *_each("commit ran ", "unanswered", "after its caller gave up"),
+    *_each("claim ran ", "unanswered", "after its caller gave up"),
+    "publish ran unanswered",
+    *("lease_lost", "replaced", "remembered", "approved", "denied", "release_voided", "sent again"),
+    "a reply came after its lease",
+    "a lookup missed what was applied",
+    "a hasty operator was refused",
+    "the provider recognised a key",
+]
+
+
+def unreached(reached):
+    return [branch for branch in BRANCHES if not reached[branch]]

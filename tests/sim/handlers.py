@@ -1,0 +1,162 @@
+"""The plugins that simulated sidecars run. A job's payload says which steps it takes."""
+
+import asyncio
+from functools import cache
+
+from pydantic import BaseModel
+
+from onceward import Clear, Obsolete, Rejected, Repair, Stale, effect, handler, verifier
+from onceward.core.rules.gate import Finding
+from onceward.plugins.catalog import Catalog
+from onceward.plugins.verifiers import ASPECTS
+from tests.sim.links import settle
+from tests.sim.loop import PROCESS
+from tests.sim.provider import CALLBACK_S, KINDS, SETTLE_S, TIMEOUT_S, WINDOW_S, Injected
+
+APPROVAL_S = 2.5
+
+
+class Job(BaseModel):
+    key: str
+    steps: list[str]
+    """Names from `EFFECTS`."""
+    scope: str = "acme"
+    version: int = 0
+    variant: int = 0
+    """Tells apart two payloads under one key and version."""
+    remember: bool = False
+    approval: bool = False
+    fallback: str = ""
+    """`rejected` or `anything`: the failures on which it tries another way to the same end."""
+
+
+class _Blocking:
+    """What a plain `def` returns instead of blocking its thread."""
+
+    def __init__(self, future):
+        self.future = future
+
+
+def start_thread(function, *args):
+    """Stands in for a real thread, which would not run in virtual time."""
+    loop = asyncio.get_running_loop()
+    done = loop.create_future()
+
+    def finish(future):
+        error = future.exception()
+        settle(done, None if error else future.result(), error)
+
+    def run():
+        try:
+            function(*args).future.add_done_callback(finish)
+        except Exception as error:
+            settle(done, None, error)
+
+    loop.call_later(0.001, run)
+    return done
+
+
+def _world():
+    return PROCESS.get().world
+
+
+def _declare(name, kind, checked):
+    async def send(key, order):
+        return await _world().provider.send(kind, key, order)
+
+    def send_blocking(key, order):
+        return _Blocking(_world().provider.send(kind, key, order))
+
+    async def find(key, order):
+        return await _world().provider.look_up(kind, key)
+
+    async def undo(key, order, result):
+        reversal = {"purpose": f"undo of line {result['line']}", "undoes": result["line"]}
+        return await _world().provider.send(KINDS["lookup"], key, reversal)
+
+    async def find_undo(key, order, result):
+        return await _world().provider.look_up(KINDS["lookup"], key)
+
+    declared = effect(
+        name=name,
+        provider="provider",
+        timeout=TIMEOUT_S,
+        settle=SETTLE_S,
+        key_window=WINDOW_S if kind.keyed else None,
+        callback_within=CALLBACK_S if kind.calls_back else None,
+    )(send_blocking if kind.threaded else send)
+    if kind.lookup:
+        declared.lookup(proves_absence=kind.proves_absence)(find)
+    if checked:
+        declared.check(_check)
+    declared.undo(undo).lookup(find_undo)
+    return declared
+
+
+async def _check(key, order):
+    world = _world()
+    crm = world.crm
+    await _think()
+    if crm == "stale":
+        return Stale("crm", Repair("repair", {}))
+    if crm == "down":
+        raise Injected("the check failed")
+    return Obsolete("the customer replied") if crm == "moved_on" else Clear()
+
+
+EFFECTS = {
+    name + suffix: _declare(name + suffix, kind, checked=bool(suffix))
+    for name, kind in KINDS.items()
+    for suffix in ("", "_checked")
+}
+
+
+async def _think():
+    if delay_s := _world().faults.thinking():
+        await asyncio.sleep(delay_s)
+
+
+async def _work(ctx, job: Job):
+    pod, results = PROCESS.get(), []
+    draft = await ctx.remember("draft", pod.world.random.random) if job.remember else 0
+    if job.approval or pod.release == "cautious":
+        await ctx.approval(f"do {job.key}", expires=APPROVAL_S)
+    for number, name in enumerate(job.steps):
+        await _think()
+        pod.world.faults.in_handler(pod)
+        order = {"purpose": f"{job.key}/{number}", "version": job.version, "variant": job.variant}
+        order["draft"] = "changed" if pod.release == "changed" else draft
+        step = f"renamed{number}" if pod.release == "renamed" else f"step{number}"
+        try:
+            results.append(await ctx.perform(EFFECTS[name], order, step=step))
+        except {"": (), "rejected": Rejected, "anything": BaseException}[job.fallback]:
+            results.append(await ctx.perform(EFFECTS["lookup"], order, step=f"{step}b"))
+    await _think()
+    return results
+
+
+async def _repair(ctx, data):
+    result = await ctx.perform(EFFECTS["lookup"], {"purpose": f"repair {ctx.key}"})
+    _world().repaired()
+    return result
+
+
+@verifier("crm", mapping="m1")
+async def _verify(subject):
+    sound = _world().crm in ("sound", "moved_on")
+    await _think()
+    return [Finding(aspect, sound or aspect != "surface") for aspect in ASPECTS]
+
+
+_HANDLERS = {
+    "plain": handler("plain", key="key")(_work),
+    "ordered": handler("ordered", key="key", scope="scope", ordered=True)(_work),
+    "gated": handler("gated", key="key", depends_on=["crm"], policy="p1")(_work),
+    "low": handler("low", key="key", consequence="low")(_work),
+    "repair": handler("repair")(_repair),
+}
+
+
+@cache
+def catalog_of(types, verified):
+    return Catalog([_HANDLERS[type] for type in types] + ([_verify] if verified else []))

@@ -1,0 +1,147 @@
+"""What lies between a sidecar and its servers: delays, and calls that get no answer."""
+
+import asyncio
+from dataclasses import dataclass
+
+from onceward.errors import Unavailable
+from onceward.store.protocol import Reading
+
+
+@dataclass(frozen=True, slots=True)
+class Trip:
+    """How one call to a server goes."""
+
+    out_s: float = 0.001
+    back_s: float = 0.001
+    arrives: bool = True
+    gives_up_s: float | None = None
+    """The caller gets `Unavailable` after this long, whether the call ran, runs later or never."""
+
+
+PROMPT = Trip()
+
+
+def at_once(call):
+    """The result of a coroutine that never waits, as every call to the SQLite store is."""
+    try:
+        call.send(None)
+    except StopIteration as done:
+        return done.value
+    raise AssertionError("the call waited")
+
+
+class Link:
+    """A call that has left its process runs whatever then becomes of the process."""
+
+    def __init__(self, world, pod):
+        self._world = world
+        self._pod = pod
+
+    def _travel(self, name, run):
+        world = self._world
+        trip, answer = world.faults.trip(self._pod, name), world.loop.create_future()
+        if trip.gives_up_s is not None:
+            self._pod.troubled = True
+            fate = "never arrives" if not trip.arrives else f"arrives after {trip.out_s:.3f} s"
+            world.say(self._pod.name, f"{name} gets no answer, and {fate}")
+            error = Unavailable(f"no answer to {name}")
+            world.outside.after(trip.gives_up_s, settle, answer, None, error)
+        if trip.arrives and not trip.out_s:
+            self._arrive(name, run, trip, answer)
+        elif trip.arrives:
+            world.outside.after(trip.out_s, self._arrive, name, run, trip, answer)
+        return answer
+
+    def _arrive(self, name, run, trip, answer):
+        value = error = None
+        try:
+            value = run()
+        except Unavailable as refusal:
+            error = refusal
+        if trip.gives_up_s is None:
+            self._world.outside.after(trip.back_s, settle, answer, value, error)
+        elif name in ("commit", "claim", "publish"):
+            late = trip.out_s > trip.gives_up_s
+            self._world.reach(f"{name} ran {'after its caller gave up' if late else 'unanswered'}")
+
+
+def settle(future, value, error=None):
+    if not future.done():
+        future.set_exception(error) if error else future.set_result(value)
+
+
+class StoreLink(Link):
+    """One pod's connection to the one store."""
+
+    shards = 1
+    reading = Reading(0, 0.0, 0.0)
+
+    def __getattr__(self, name):
+        async def call(*args, **options):
+            method = getattr(self._world.store, name)
+            return await self._travel(name, lambda: at_once(method(*args, **options)))
+
+        return call
+
+    async def _timed(self, name, run):
+        world = self._world
+        asked_at = world.loop.now
+        value, store_ms = await self._travel(name, lambda: (run(), world.store.reading.store_ms))
+        self.reading = Reading(store_ms, asked_at, world.loop.now)
+        return value
+
+    async def open(self):
+        await self.ping()
+
+    async def ping(self):
+        await self._timed("ping", lambda: at_once(self._world.store.ping()))
+
+    async def claim(self, *args):
+        return await self._timed("claim", lambda: at_once(self._world.store.claim(*args)))
+
+    async def renew(self, *args):
+        return await self._timed("renew", lambda: at_once(self._world.store.renew(*args)))
+
+    async def commit(self, shard, writes):
+        def run():
+            outcomes = at_once(self._world.store.commit(shard, writes))
+            self._world.watch.committed(self._pod, writes, outcomes)
+            return outcomes
+
+        return await self._timed("commit", run)
+
+    async def listen(self, signal):
+        async for names in self._world.store.listen(signal):
+            if gap_s := self._world.faults.deafness(self._pod):
+                await asyncio.sleep(gap_s)
+                names = []
+            yield names
+
+
+class PublisherLink(Link):
+    """A transactional producer: a newer one fences it, and a batch goes whole or not at all."""
+
+    async def open(self):
+        def run():
+            self._world.publisher = self
+            return self._world.cursor if self._world.keeps_cursor else None
+
+        return await self._travel("fence", run)
+
+    async def publish(self, events, cursor):
+        def run():
+            if self._world.publisher is not self:
+                raise Unavailable("fenced by a newer relay")
+            self._world.cursor = cursor
+            for event in events:
+                self._world.published(event)
+
+        await self._travel("publish", run)
+
+    async def close(self):
+        pass
+
+
+class DeadLetterLink(Link):
+    async def put(self, letters):
+        await self._travel("bury", lambda: [self._world.buried(letter) for letter in letters])

@@ -1,0 +1,101 @@
+"""One simulated sidecar: the production `Node`, in a process that can be made to suffer."""
+
+import asyncio
+
+from onceward.core.change import FactsChanged, LeaseLost
+from onceward.errors import BadInput, Unavailable
+from onceward.runtime.engine import Engine
+from onceward.runtime.node import Node, Options
+from tests.sim.links import DeadLetterLink, PublisherLink, StoreLink
+from tests.sim.loop import Process
+
+_EXPECTED = (BadInput, Unavailable, LeaseLost, FactsChanged)
+
+
+class Pod(Process):
+    """One life of a sidecar, or with `serves=False` an operator's command line."""
+
+    node = None
+    ready = False
+    troubled = False
+    """Something happened to it that can cost it a lease."""
+    ahead_s = most_ahead_s = 0.0
+
+    def __init__(self, world, name, release="", *, serves=True, **options):
+        super().__init__(world.loop, name)
+        self.world = world
+        self.release = release
+        """How its deploy differs from the first: not at all, `renamed`, `changed` or `cautious`."""
+        self.options = options
+        self.engine = engine = Engine(
+            StoreLink(world, self),
+            world.policy_of(name),
+            wall=lambda: world.wall() + self.ahead_s,
+            monotonic=world.loop.time,
+        )
+        engine.submit = engine.committer.submit = self._watching(engine.submit)
+        if serves:
+            self.node = Node(
+                engine,
+                world.catalog,
+                Options(instance=name, actions_topic="actions", control_topic="control", **options),
+                DeadLetterLink(world, self),
+                lambda shard: PublisherLink(world, self),
+                world.keyring,
+            )
+        self.started = self.spawn(self._start())
+
+    def _watching(self, submit):
+        """The runtime survives an exception in a rule, and so would hide it."""
+
+        def check(future):
+            error = None if future.cancelled() else future.exception()
+            if error is not None and not isinstance(error, _EXPECTED):
+                self.world.failed(error)
+
+        def watched(action_id, rule):
+            future = submit(action_id, rule)
+            future.add_done_callback(check)
+            return future
+
+        return watched
+
+    async def _start(self):
+        try:
+            await self.engine.store.open()
+            if self.node:
+                await self.node.start()
+            self.ready = True
+        except Unavailable:
+            self.crash()
+
+    def crash(self):
+        if not self.dead:
+            self.world.say(self.name, "EXITS" if self.node.brakes.draining else "CRASHES")
+            self.troubled, self.ready = True, False
+            self.kill()
+            self.world.exited(self)
+
+    def pause(self, seconds):
+        if self.held is None:
+            self.world.say(self.name, f"FREEZES for {seconds:.3f} s")
+            self.troubled = True
+            self.freeze()
+            self.world.later(seconds, self.thaw)
+
+    def stop(self, deadline_s):
+        """As SIGTERM."""
+
+        async def shut_down():
+            await self.node.stop(deadline_s)
+            await asyncio.sleep(0)
+            self.crash()
+
+        if self.ready:
+            self.world.say(self.name, f"is told to stop within {deadline_s} s")
+            self.troubled, self.ready = True, False
+            self.spawn(shut_down())
+
+    def skew(self, seconds):
+        self.world.say(self.name, f"its clock is now off by {seconds:+.3f} s")
+        self.ahead_s, self.most_ahead_s = seconds, max(seconds, self.most_ahead_s)
