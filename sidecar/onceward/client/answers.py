@@ -1,0 +1,96 @@
+"""What a sidecar answers. Fields that a newer sidecar adds are ignored."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from onceward.errors import BadInput
+
+State = Literal[
+    "pending",
+    "awaiting_approval",
+    "quarantined",
+    "running",
+    "reconciling",
+    "unknown",
+    "succeeded",
+    "failed",
+    "canceled",
+    "superseded",
+    "expired",
+    "unverifiable",
+]
+
+_ENDINGS = ("succeeded", "failed", "canceled", "superseded", "expired", "unverifiable")
+
+
+class Effect(Struct, frozen=True, kw_only=True):
+    step: str
+    provider: str
+    key: str
+    """The external key, under which the provider knows it."""
+    state: Literal["open", "applied", "not_applied", "duplicate"]
+    sends: int
+    result: Any
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    summary: str
+    owner: str
+    """Who moves the action on."""
+    next: str = ""
+
+
+class Action(Struct, frozen=True, kw_only=True):
+    id: str
+    type: str
+    key: str
+    scope: str
+    version: int
+    state: State
+    result: Any = None
+    """The handler's result, once it has succeeded. A number that no float holds is a Decimal."""
+    reason: str
+    partial: bool
+    """It did not succeed, although some effects were applied."""
+    attempts: int
+    effects: list[Effect]
+    explanation: Explanation
+    answer: Literal["accepted", "duplicate", "replaced", "stale"] | None = None
+    """From `submit` only: what became of this delivery."""
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDINGS
+
+    @property
+    def blocked(self) -> bool:
+        """It waits for a person."""
+        return self.state in ("unknown", "awaiting_approval")
+
+
+class ActionType(Struct, frozen=True, kw_only=True):
+    type: str
+    description: str
+    schema: dict[str, Any]
+    key: list[str]
+    scope: list[str]
+    ordered: bool
+    consequence: Literal["high", "low"]
+
+
+class Refused(BadInput):
+    """The sidecar will not do this, and sending it again will not help."""
+
+    def __init__(self, code: str, reason: str, status: int) -> None:
+        super().__init__(code, reason)
+        self.status = status
+
+
+class Conflict(Refused):
+    """The action `id` has this key and another payload. It stands, and nothing was changed."""
+
+    def __init__(self, reason: str, id: str, fields: list[str]) -> None:
+        super().__init__("conflict", reason, 409)
+        self.id = id
+        self.fields = fields

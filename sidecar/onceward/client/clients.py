@@ -1,0 +1,193 @@
+"""The sync and the async client, which carry out the same flows."""
+
+import time
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from onceward.client import flows
+from onceward.client.answers import Action, ActionType
+from onceward.client.connection import Connection, Options
+from onceward.client.flows import Attributes, Flow, Name, Reply, Request, Until
+
+if TYPE_CHECKING:
+    import httpx2
+
+T = TypeVar("T")
+
+_NOTHING = Reply(0, b"")
+_CONNECT_WITHIN_S = 5
+
+
+class Client:
+    """Threads may share one. Every method tries again by itself, and is safe to call again.
+
+    A method raises `Refused` for a request that can never succeed, and `Unavailable` if there
+    was no answer for `retry_for` seconds. No state of an action is an exception.
+    """
+
+    def __init__(self, url: str | None = None, **options: Unpack[Options]) -> None:
+        import httpx2  # Here, since it takes far longer to import than all the rest.
+
+        self._to = Connection(url, options)
+        self._http = httpx2.Client(**self._to.http_options())
+
+    def submit(
+        self,
+        type: str,
+        data: Any = None,
+        *,
+        wait: float = 0,
+        until: Until = "ended",
+        **attributes: Unpack[Attributes],
+    ) -> Action:
+        """Propose an action, and return it once it is durable.
+
+        Args:
+            data: The payload, as JSON values. A Decimal is sent as an exact number.
+            wait: Seconds to wait for its ending. After that it is returned as it stands.
+            until: With "blocked", the wait also ends when it needs a person.
+
+        Raises:
+            Conflict: The key is taken by an action with another payload.
+            Unavailable: It may or may not have been admitted. Submit the same again.
+        """
+        return self._run(flows.submit(self._to, type, data, wait, until, attributes))
+
+    def get(self, id: str, *, wait: float = 0, until: Until = "ended") -> Action:
+        return self._run(flows.get(self._to, id, wait, until))
+
+    def find(
+        self, type: str, key: Name, scope: Name = "", *, wait: float = 0, until: Until = "ended"
+    ) -> Action | None:
+        """The action with this key, or None if none has been admitted."""
+        return self._run(flows.find(self._to, type, key, scope, wait, until))
+
+    def cancel(self, id: str, *, reason: str = "") -> Action:
+        """Send nothing more. What is already sent may still make the action succeed."""
+        return self._run(flows.cancel(self._to, id, reason))
+
+    def cancel_by_key(self, type: str, key: Name, scope: Name = "", *, reason: str = "") -> Action:
+        """As `cancel`, and it holds for an action that has not arrived yet."""
+        return self._run(flows.cancel_by_key(self._to, type, key, scope, reason))
+
+    def types(self) -> list[ActionType]:
+        """The types that this credential may use."""
+        return self._run(flows.types(self._to))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, flow: Flow[T]) -> T:
+        import httpx2
+
+        try:
+            step = next(flow)
+            while True:
+                reply = _NOTHING
+                if isinstance(step, Request):
+                    try:
+                        reply = _reply(self._http.request(**_arguments(self._to, step)))
+                    except httpx2.RequestError as error:
+                        reply = _no_reply(error)
+                else:
+                    time.sleep(step)
+                step = flow.send(reply)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+
+class AsyncClient:
+    """`Client` for asyncio. Cancelling a call does not cancel its action."""
+
+    def __init__(self, url: str | None = None, **options: Unpack[Options]) -> None:
+        import httpx2
+
+        self._to = Connection(url, options)
+        self._http = httpx2.AsyncClient(**self._to.http_options())
+
+    async def submit(
+        self,
+        type: str,
+        data: Any = None,
+        *,
+        wait: float = 0,
+        until: Until = "ended",
+        **attributes: Unpack[Attributes],
+    ) -> Action:
+        return await self._run(flows.submit(self._to, type, data, wait, until, attributes))
+
+    async def get(self, id: str, *, wait: float = 0, until: Until = "ended") -> Action:
+        return await self._run(flows.get(self._to, id, wait, until))
+
+    async def find(
+        self, type: str, key: Name, scope: Name = "", *, wait: float = 0, until: Until = "ended"
+    ) -> Action | None:
+        return await self._run(flows.find(self._to, type, key, scope, wait, until))
+
+    async def cancel(self, id: str, *, reason: str = "") -> Action:
+        return await self._run(flows.cancel(self._to, id, reason))
+
+    async def cancel_by_key(
+        self, type: str, key: Name, scope: Name = "", *, reason: str = ""
+    ) -> Action:
+        return await self._run(flows.cancel_by_key(self._to, type, key, scope, reason))
+
+    async def types(self) -> list[ActionType]:
+        return await self._run(flows.types(self._to))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, flow: Flow[T]) -> T:
+        import asyncio
+
+        import httpx2
+
+        try:
+            step = next(flow)
+            while True:
+                reply = _NOTHING
+                if isinstance(step, Request):
+                    try:
+                        reply = _reply(await self._http.request(**_arguments(self._to, step)))
+                    except httpx2.RequestError as error:
+                        reply = _no_reply(error)
+                else:
+                    await asyncio.sleep(step)
+                step = flow.send(reply)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+
+def _arguments(to: Connection, request: Request) -> dict[str, Any]:
+    import httpx2
+
+    return {
+        "method": request.method,
+        "url": to.url + request.path,
+        "params": request.query,
+        "content": request.body,
+        "headers": to.headers() | ({"content-type": "application/json"} if request.body else {}),
+        "timeout": httpx2.Timeout(request.timeout_s, connect=_CONNECT_WITHIN_S),
+    }
+
+
+def _reply(response: "httpx2.Response") -> Reply:
+    return Reply(response.status_code, response.content, response.headers)
+
+
+def _no_reply(error: Exception) -> Reply:
+    return Reply(0, f"{type(error).__name__}: {error}".encode(errors="replace"))

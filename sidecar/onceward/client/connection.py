@@ -1,0 +1,69 @@
+"""Which sidecar to call, and as whom."""
+
+import os
+from pathlib import Path
+from typing import Any, TypedDict
+from urllib.parse import urlsplit
+
+from onceward.errors import SetupError
+
+DEFAULT_URL = "http://127.0.0.1:8473"
+
+
+class Options(TypedDict, total=False):
+    token: str | None
+    """The default is $ONCEWARD_TOKEN. An empty one sends none."""
+    token_file: str | os.PathLike[str] | None
+    """Read before each request, so it can be rotated. The default is $ONCEWARD_TOKEN_FILE."""
+    retry_for: float
+    """Seconds for which a sidecar that is down or overloaded is tried again. The default is 30."""
+
+
+class Connection:
+    def __init__(self, url: str | None, options: Options) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"there is no option {min(unknown)!r}")
+        self.url = (url or os.environ.get("ONCEWARD_URL") or DEFAULT_URL).rstrip("/")
+        self.retry_for_s = options.get("retry_for", 30.0)
+        self._token, self._token_file = options.get("token"), options.get("token_file")
+        if self._token is None and self._token_file is None:
+            self._token = os.environ.get("ONCEWARD_TOKEN")
+            self._token_file = os.environ.get("ONCEWARD_TOKEN_FILE")
+        if self._token and self._token_file:
+            raise SetupError("there is both a token and a token file; give one")
+        if not _is_base_url(self.url):
+            raise SetupError(f"the sidecar's URL must look like {DEFAULT_URL}, with no password")
+
+    def headers(self) -> dict[str, str]:
+        token = self._token or ""
+        if self._token_file:
+            try:
+                token = Path(self._token_file).read_text("utf-8-sig", errors="replace")
+            except OSError as error:
+                cause = error.strerror
+                raise SetupError(f"cannot read the token in {self._token_file}: {cause}") from None
+        token = token.strip()
+        if not all("!" <= char <= "~" for char in token):  # An HTTP library would quote it.
+            raise SetupError("the token holds a space or a character that is not ASCII")
+        return {"authorization": f"Bearer {token}"} if token else {}
+
+    def http_options(self) -> dict[str, Any]:
+        """A proxy from the environment would see the token, and could not reach localhost."""
+        import httpx2
+
+        options = {"trust_env": False, "limits": httpx2.Limits(max_connections=None)}
+        if self.url.startswith("http:"):
+            import ssl
+
+            # Trusts nothing, and so spares the loading of every root certificate.
+            return options | {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+        return options
+
+
+def _is_base_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        plain = "@" not in parts.netloc and not parts.query and parts.port != 0
+    except ValueError:
+        return False
+    return plain and parts.scheme in ("http", "https") and bool(parts.hostname)

@@ -1,0 +1,220 @@
+"""Each call of the client as the requests and pauses that it takes, with no I/O.
+
+A flow yields a `Request` and is sent its `Reply`, or yields seconds to pause. So the sync and the
+async client retry alike.
+"""
+
+import os
+import random
+from collections.abc import Generator, Mapping, Sequence
+from datetime import datetime
+from time import monotonic
+from typing import Any, Literal, TypedDict, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.client.answers import Action, ActionType, Conflict, Refused
+from onceward.client.connection import Connection
+from onceward.core import jsonvalue
+from onceward.errors import BadInput, OncewardError, Unavailable
+
+T = TypeVar("T")
+Until = Literal["ended", "blocked"]
+Name = str | int | Sequence[str | int]
+"""A key or a scope: one value, or one for each of the handler's fields."""
+
+MAX_WAIT_S = 300
+"""Of one request. A longer wait takes several."""
+ANSWER_WITHIN_S = 30
+_MAX_PAUSE_S = 2
+_MAX_DEPTH = 3 * jsonvalue.MAX_DEPTH
+
+
+class Attributes(TypedDict, total=False):
+    key: str | None
+    """Says which action this is. Only for a type whose handler has no `key=`."""
+    scope: str | None
+    """The customer. Only for a type whose handler has no `scope=`."""
+    version: int | None
+    supersedes: str | None
+    not_before: datetime | None
+    expires: datetime | None
+    correlation: str | None
+    belief: str | None
+    traceparent: str | None
+
+
+_ATTRIBUTES = {
+    "key": "actionkey",
+    "scope": "actionscope",
+    "version": "actionversion",
+    "supersedes": "supersedes",
+    "not_before": "notbefore",
+    "expires": "expirytime",
+    "correlation": "correlationid",
+    "belief": "actionbelief",
+    "traceparent": "traceparent",
+}
+
+
+class Request(Struct, frozen=True):
+    method: str
+    path: str
+    query: Mapping[str, Any] = {}
+    body: bytes | None = None
+    timeout_s: float = ANSWER_WITHIN_S
+
+
+class Reply(Struct, frozen=True):
+    status: int
+    """0 if there was no answer. Then `body` says why."""
+    body: bytes
+    headers: Mapping[str, str] = {}
+
+
+Flow = Generator[Request | float, Reply, T]
+
+
+def submit(
+    to: Connection, type: str, data: Any, wait: float, until: Until, given: Attributes
+) -> Flow[Action]:
+    # One id for all retries, since it is the key of a low-consequence type that has no other.
+    event = {"type": type, "id": os.urandom(16).hex(), "data": data}
+    for name, value in given.items():
+        if name not in _ATTRIBUTES:
+            raise TypeError(f"there is no option {name!r}")
+        if isinstance(value, datetime) and value.utcoffset() is None:
+            raise ValueError(f"{name} needs a time zone")
+        if value is not None:
+            event[_ATTRIBUTES[name]] = value.isoformat() if isinstance(value, datetime) else value
+    request = Request("POST", "/v1/actions", body=jsonvalue.dumps(event))
+    return (yield from _follow(to, request, wait, until))
+
+
+def get(to: Connection, id: str, wait: float, until: Until) -> Flow[Action]:
+    return _follow(to, Request("GET", _path_of(id)), wait, until)
+
+
+def find(
+    to: Connection, type: str, key: Name, scope: Name, wait: float, until: Until
+) -> Flow[Action | None]:
+    request = Request("GET", "/v1/actions", {"type": type, "key": _all(key), "scope": _all(scope)})
+    try:
+        return (yield from _follow(to, request, wait, until))
+    except Refused as refusal:
+        if refusal.code != "not_found":
+            raise
+        return None
+
+
+def cancel(to: Connection, id: str, reason: str) -> Flow[Action]:
+    body = jsonvalue.dumps({"reason": reason})
+    reply = yield from _ask(to, Request("POST", f"{_path_of(id)}/cancel", body=body))
+    return read(reply.body, Action)
+
+
+def cancel_by_key(to: Connection, type: str, key: Name, scope: Name, reason: str) -> Flow[Action]:
+    named = {"type": type, "key": _all(key), "scope": _all(scope) or None, "reason": reason}
+    reply = yield from _ask(to, Request("POST", "/v1/cancellations", body=jsonvalue.dumps(named)))
+    return read(reply.body, Action)
+
+
+def types(to: Connection) -> Flow[list[ActionType]]:
+    reply = yield from _ask(to, Request("GET", "/v1/types"))
+    return read(reply.body, _Types).types
+
+
+class _Types(Struct):
+    types: list[ActionType]
+
+
+class _Problem(Struct):
+    code: str
+    detail: str
+    id: str = ""
+    fields: list[str] = []
+
+
+def read(body: bytes, model: type[T]) -> T:
+    try:
+        return msgspec.convert(jsonvalue.loads(body, max_depth=_MAX_DEPTH), model)
+    except (BadInput, msgspec.ValidationError):
+        raise Unavailable("the answer is not a sidecar's; check its URL") from None
+
+
+def _follow(to: Connection, request: Request, wait: float, until: Until) -> Flow[Action]:
+    if not 0 <= wait < float("inf"):
+        raise ValueError("wait is a finite number of seconds, 0 or more")
+    wait_until = monotonic() + wait
+    reply = yield from _ask(to, request, wait_until, until)
+    action = read(reply.body, Action)
+    answer: Any = reply.headers.get("onceward-answer")
+    while monotonic() < wait_until and not (
+        action.ended or (until == "blocked" and action.blocked)
+    ):
+        yield 0.05  # A sidecar that is stopping answers at once.
+        try:
+            reply = yield from _ask(to, Request("GET", _path_of(action.id)), wait_until, until)
+            action = read(reply.body, Action)
+        except OncewardError:
+            break  # The action exists, and an error here would be taken to say that it does not.
+    return replace(action, answer=answer)
+
+
+def _ask(
+    to: Connection, request: Request, wait_until: float = 0, until: Until = "ended"
+) -> Flow[Reply]:
+    give_up_at, pause_s, in_doubt = 0.0, 0.05, False
+    while True:
+        wait_s = round(min(wait_until - monotonic(), MAX_WAIT_S), 3)
+        if wait_s > 0:
+            query = {**request.query, "wait": wait_s, "until": until}
+            reply = yield replace(request, query=query, timeout_s=wait_s + ANSWER_WITHIN_S)
+        else:
+            reply = yield request
+        if 200 <= reply.status < 300:
+            return reply
+        if reply.status not in (0, 408, 429) and reply.status < 500:
+            refusal = _refusal(reply)
+            if in_doubt and refusal.code == "unauthorized":  # An earlier try may have got in.
+                raise Unavailable(f"{to.url} gave no answer, and then refused: {refusal}")
+            raise refusal
+
+        in_doubt = in_doubt or reply.status != 429
+        give_up_at = give_up_at or monotonic() + to.retry_for_s
+        left_s = give_up_at - monotonic()
+        if left_s <= 0:
+            raise Unavailable(f"the sidecar at {to.url} is not available: {_trouble(reply)}")
+        asked = reply.headers.get("retry-after", "")
+        least_s = int(asked) if asked.isascii() and asked.isdigit() else 0
+        yield min(left_s, least_s + pause_s * random.random())
+        pause_s = min(2 * pause_s, _MAX_PAUSE_S)
+
+
+def _refusal(reply: Reply) -> Refused:
+    problem = read(reply.body, _Problem)
+    if problem.code == "conflict" and problem.id:
+        return Conflict(problem.detail, problem.id, problem.fields)
+    return Refused(problem.code, problem.detail, reply.status)
+
+
+def _trouble(reply: Reply) -> str:
+    try:
+        return read(reply.body, _Problem).detail
+    except Unavailable:
+        return f"it answered {reply.status}" if reply.status else reply.body.decode()
+
+
+def _path_of(id: str) -> str:
+    if not id.strip("."):
+        raise ValueError(f"{id!r} is not an action's id")
+    return f"/v1/actions/{quote(id, safe='')}"
+
+
+def _all(name: Name) -> list[str | int]:
+    if isinstance(name, str | int):
+        return [] if name == "" else [name]
+    return list(name)

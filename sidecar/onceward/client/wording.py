@@ -1,0 +1,70 @@
+"""What a model is told about an action."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from onceward.client.answers import Action, Conflict
+from onceward.core import jsonvalue
+from onceward.errors import BadInput, Unavailable
+
+_STOP = "Do not try again, with these or other arguments, and do not do it another way."
+_UNDER_WAY = f"It is accepted and under way, and has not finished. {_STOP} Tell the user so."
+_ADVICE = {
+    "succeeded": "It is done.",
+    "unknown": f"It may or may not have happened, and an operator will find out. {_STOP} "
+    "Tell the user that it is being checked.",
+    "unverifiable": f"Nobody could find out whether it happened. {_STOP} Tell the user so.",
+    "awaiting_approval": f"It waits for a person's approval, and will then run by itself. {_STOP} "
+    "Tell the user so.",
+}
+_NOT_DONE = "It was not done, and that is final. Do not try again. Tell the user why."
+_PARTLY_DONE = f"It was stopped after a part of it was done. {_STOP} Tell the user so."
+_CORRECTABLE = ("invalid_payload", "missing_key", "not_cloudevent", "too_large", "too_deep")
+
+
+class Outcome(Struct, frozen=True):
+    state: str
+    """An action's state, or `conflict`, `invalid`, `refused` or `unconfirmed`."""
+    message: str
+    more: dict[str, Any] = {}
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"state": self.state, "message": self.message, **self.more}
+
+    def as_json(self) -> str:
+        return jsonvalue.dumps(self.as_dict()).decode()
+
+
+def of_action(action: Action) -> Outcome:
+    ended = _PARTLY_DONE if action.partial else _NOT_DONE
+    message = _ADVICE.get(action.state, ended if action.ended else _UNDER_WAY)
+    if action.answer in ("duplicate", "stale"):
+        message = f"This action was asked for before, so no second one was made. {message}"
+    if action.state == "succeeded":
+        return Outcome(action.state, message, {"id": action.id, "result": action.result})
+    return Outcome(action.state, message, {"id": action.id, "detail": action.explanation.summary})
+
+
+def of_error(error: Exception) -> Outcome:
+    if isinstance(error, Conflict):
+        # The sidecar's own advice, to use a new key, is for a programmer and not for a model.
+        message = (
+            "This action was asked for before with different arguments. The first request stands, "
+            f"and this one was not carried out. {_STOP} Tell the user about the difference."
+        )
+        return Outcome("conflict", message, {"id": error.id, "fields": error.fields})
+    detail = {"detail": str(error)}
+    if isinstance(error, Unavailable):
+        message = (
+            "There was no answer, so it may or may not have been accepted. Do not change the "
+            "arguments, and do not do it another way. The very same call is safe to make later."
+        )
+        return Outcome("unconfirmed", message, detail)
+    unfit = isinstance(error, ValueError) or (
+        isinstance(error, BadInput) and error.code in _CORRECTABLE
+    )
+    if unfit:
+        message = "The arguments are not valid, so this call did nothing. Correct them."
+        return Outcome("invalid", message, detail)
+    return Outcome("refused", f"This call was refused. {_STOP} Tell the user why.", detail)

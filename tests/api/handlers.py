@@ -1,0 +1,72 @@
+"""More types beside those of `tests.support.shop`, and a receiver."""
+
+import hmac
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from onceward import Context, Incoming, Report, handler, receiver, resource
+from tests.support.shop import Order, charge
+
+SIGNING_SECRET = b"what the provider signs with"
+
+
+def sign(body: bytes, secret: bytes = SIGNING_SECRET) -> str:
+    return hmac.new(secret, body, "sha256").hexdigest()
+
+
+class Line(BaseModel):
+    order: str
+    line: int
+    config: str = ""
+    self: str = ""
+    parts: list["Line"] = []
+
+
+@handler("desk.approved", key="order")
+async def approved(ctx: Context, order: Order) -> dict:
+    await ctx.approval(f"Charge {order.cents} cents", expires=600)
+    return await ctx.perform(charge, order)
+
+
+@handler("desk.keyless")
+async def keyless(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)
+
+
+@handler("desk.low", consequence="low")
+async def low(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)
+
+
+@handler("desk.concealed", key="order", conceal=("key", "result"))
+async def concealed(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)
+
+
+@handler("desk.echo")
+async def echo(ctx: Context, value: Any) -> Any:
+    return value
+
+
+@handler("desk.line", key=("order", "line"))
+async def line(ctx: Context, line: Line) -> Line:
+    return line
+
+
+@resource
+def signing_secret() -> Iterator[bytes]:
+    yield SIGNING_SECRET
+
+
+@receiver("writeonly")
+def delivered(request: Incoming) -> Report | None:
+    expected = sign(request.body, signing_secret())
+    if not hmac.compare_digest(request.headers.get("x-signature", ""), expected):
+        raise PermissionError(f"the signature should be {expected}")
+    body = json.loads(request.body)
+    if body["status"] == "queued":
+        return None
+    return Report(request.query.removeprefix("key="), "applied", result={"id": body["id"]})
