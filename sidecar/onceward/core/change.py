@@ -51,7 +51,7 @@ class Change:
         self.now_ms = now_ms
         self.policy = policy
         self.entries: list[Entry] = []
-        self.after = copy(before)
+        self.after = before and before.__copy__()
 
     @property
     def record(self) -> Record:

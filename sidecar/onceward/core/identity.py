@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Literal
 
@@ -36,6 +37,7 @@ def compensation_id(parent_id: str, step: str) -> str:
     return parent_id[0] + digest("compensation", parent_id, step)[:23]
 
 
+@lru_cache(maxsize=2048)  # It is asked for at the send and again for the receipt.
 def external_key(action_id: str, step: str) -> str:
     """32 hex digits that end in the action's id, so that a callback needs no index to find it.
 

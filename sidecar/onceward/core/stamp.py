@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Stamp(Struct, frozen=True, gc=False):
+class Stamp(Struct, frozen=True, array_like=True, gc=False):
     """Where a record stands in the store. Version 0 means that it was never stored."""
 
     epoch: int = 0

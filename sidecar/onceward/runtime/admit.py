@@ -60,9 +60,18 @@ class Admitter:
         return await (await self.begin(event, via, proposer=proposer))
 
     async def begin(
-        self, event: Event, via: str, *, proposer: str = "", received_ms: int | None = None
+        self,
+        event: Event,
+        via: str,
+        *,
+        proposer: str = "",
+        received_ms: int | None = None,
+        wait_until: float = 0,
     ) -> Awaitable[Admitted]:
-        """Put an event in line for the next commit, so that many keep their order and share it."""
+        """Put an event in line for the next commit, so that many keep their order and share it.
+
+        Until the loop time `wait_until`, it may wait for a slot of this sidecar's worker.
+        """
         engine = self._engine
         rule = engine.key_rules.cached(event.type) or await engine.key_rules.get(event.type)
         proposal = self._proposal(rule, event, proposer or event.source)
@@ -70,8 +79,10 @@ class Admitter:
         id = action_id(engine.policy.namespace, rule.type, proposal.scope, proposal.key)
         self.lanes.add(proposal.lane)
 
-        worker = self._worker
-        take = worker is not None and not rule.ordered and worker.reserve(proposal.lane)
+        worker, lane = None if rule.ordered else self._worker, proposal.lane
+        take = worker is not None and (
+            worker.reserve(lane) or await worker.reserve_by(lane, wait_until)
+        )
         sent_ms = (event.time_ms or received_ms) if rule.consequence == "low" else None
 
         def admit(change: Change) -> Answer:
@@ -81,7 +92,7 @@ class Admitter:
 
         committed = engine.submit(id, admit)
         if take:
-            committed.add_done_callback(lambda done: self._hand_over(proposal.lane, done))
+            committed.add_done_callback(lambda done: self._hand_over(lane, done))
         return self._finish(committed, event, proposal)
 
     def _hand_over(self, lane: str, committed: Committed[Answer]) -> None:

@@ -72,11 +72,14 @@ class Attempt:
         except GeneratorExit:
             raise
         except BaseException as error:
-            cause = "the sidecar stopped" if self._lease.abandoned else describe(error)
+            cause = self._cause(error)
             if not (self._over or self._lease.abandoned):
                 log.warning("handler failed", action=self.action_id, error=cause)
             return lambda change: attempts.fail(change, fence, cause)
         return self._unless_diverged(lambda change: attempts.succeed(change, fence, result))
+
+    def _cause(self, error: BaseException) -> str:
+        return "the sidecar stopped" if self._lease.abandoned else describe(error)
 
     def _unless_diverged(self, ending: Rule[None]) -> Rule[None]:
         def rule(change: Change) -> None:
@@ -119,7 +122,7 @@ class Attempt:
                 self._over = True
                 raise AttemptOver from None
             except BaseException as error:
-                await self._end(attempts.fail, describe(error))
+                await self._end(attempts.fail, self._cause(error))
             finally:
                 self._own_time_from = self._engine.clock.monotonic()
 
@@ -157,7 +160,7 @@ class Attempt:
             rejection = await self._commit(lambda change: self._rejection(change, name))
             if rejection is not None:
                 raise Rejected(rejection)
-        reason = f"{name}: {reply.reason}"
+        reason = f"{name}: {reply.reason or reply.status.name.lower()}"
         await self._end(attempts.fail, reason, reply.retry_after_ms, self._probed)
 
     def _rejection(self, change: Change, name: str) -> str | None:

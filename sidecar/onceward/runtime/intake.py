@@ -15,6 +15,9 @@ from onceward.transport.message import DeadLetter, DeadLetters, Message
 Taken = Admitted | DeadLetter | None
 """What became of a message. None is a control event that was carried out."""
 
+_PATIENCE_S = 0.25
+"""How long a batch may wait for busy workers in all, before the rest is left to be claimed."""
+
 
 def via_of(message: Message) -> str:
     return f"{message.topic}/{message.partition}/{message.offset}"
@@ -42,9 +45,10 @@ class Intake:
     async def take(self, messages: Sequence[Message]) -> list[Taken]:
         """After `Unavailable`, give the same batch again."""
         begun: list[Awaitable[Admitted | None] | Exception] = []
+        wait_until = asyncio.get_running_loop().time() + _PATIENCE_S
         for message in messages:
             try:
-                begun.append(await self._begin(message))
+                begun.append(await self._begin(message, wait_until))
             except Exception as error:
                 begun.append(error)
                 if isinstance(error, Unavailable):
@@ -72,10 +76,12 @@ class Intake:
         for letter in letters:
             self._engine.observer.dead_letter(letter.code, letter.reason, via_of(letter.message))
 
-    async def _begin(self, message: Message) -> Awaitable[Admitted | None]:
+    async def _begin(self, message: Message, wait_until: float) -> Awaitable[Admitted | None]:
         event, via = decode(message), via_of(message)
         if not event.type.startswith("onceward.") and message.topic != self._control_topic:
-            return await self._admitter.begin(event, via, received_ms=message.timestamp_ms)
+            return await self._admitter.begin(
+                event, via, received_ms=message.timestamp_ms, wait_until=wait_until
+            )
         if message.topic == self._actions_topic and event.type != "onceward.cancel":
             raise BadInput(
                 "unauthorized",

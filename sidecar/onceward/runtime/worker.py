@@ -53,20 +53,33 @@ class Worker:
         """By shard, the lanes that may have due actions."""
         self._look_at = [0.0] * engine.store.shards
         self._wake = asyncio.Event()
+        self._freed = asyncio.Event()
         self._attempts: dict[Lease, Attempt] = {}
         self.tasks: dict[Lease, asyncio.Task[None]] = {}
 
     def reserve(self, lane: str) -> bool:
         """Keep a slot for an action that is being admitted, unless older ones wait for it."""
-        if self._brakes.draining or not self._slots.room(lane):
-            return False
-        if any(lane in lanes for lanes in self._backlog):
+        if not (self._slots.room(lane) and self._is_next(lane)):
             return False
         self._slots.take(lane)
         return True
 
+    async def reserve_by(self, lane: str, until: float) -> bool:
+        """As `reserve`, but wait until a loop time for a busy slot, which saves a claim."""
+        loop = asyncio.get_running_loop()
+        while lane in self._lanes and self._is_next(lane) and loop.time() < until:
+            self._freed.clear()
+            await wait_for(self._freed, max(0.001, until - loop.time()))
+            if self.reserve(lane):
+                return True
+        return False
+
+    def _is_next(self, lane: str) -> bool:
+        return not (self._brakes.draining or any([lane in lanes for lanes in self._backlog]))
+
     def unreserve(self, lane: str) -> None:
         self._slots.take(lane, -1)
+        self._freed.set()
         if any(self._backlog):
             self._wake.set()
 
