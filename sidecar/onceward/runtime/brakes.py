@@ -1,8 +1,9 @@
 """What protects providers: pauses, circuit breakers, and rate and concurrency limits."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from msgspec import Struct
@@ -23,7 +24,8 @@ from onceward.store.protocol import Limit
 
 _PROVIDER_WAIT_S = 30
 _SCOPE_WAIT_S = 1
-"""Short, since one busy scope must not fill the workers that other scopes need."""
+_SCOPE_WAITERS = 8
+"""Short and few, since one busy scope must not fill the workers that other scopes need."""
 _POLL_S = 0.05
 
 
@@ -64,6 +66,7 @@ class Brakes:
         self._default = limits.get("*", ProviderLimits())
         self._halts = pauses.Halts()
         self._health: dict[str, _Health] = {}
+        self._waiters: Counter[str] = Counter()
         self._tasks: dict[asyncio.Task[None], None] = {}
         self.draining = False
 
@@ -135,10 +138,8 @@ class Brakes:
         limits = own + (scoped if scope else [])
         if not limits:
             return None
-        # One waiter asks at a time. With a scope limit it cannot stay long, or it blocks the rest.
         health, clock = self._health_of(provider), self._engine.clock
-        until = clock.monotonic() + (_PROVIDER_WAIT_S if limits == own else _SCOPE_WAIT_S)
-        async with health.line if limits == own else asyncio.Lock():
+        async with self._place(health, None if limits == own else scoped[0]) as until:
             while wait_ms := await self._take(permit, limits, hold_ms):
                 by_rate = not any(limit.concurrency for limit in limits)
                 wait_s = wait_ms / 1000 if by_rate else min(wait_ms / 1000, _POLL_S)
@@ -148,6 +149,22 @@ class Brakes:
                 health.returned.clear()
                 await wait_for(health.returned, wait_s)
         return None
+
+    @asynccontextmanager
+    async def _place(self, health: _Health, scoped: Limit | None) -> AsyncIterator[float]:
+        """A place among those who ask for a permit. Yields the time until which it may wait."""
+        now = self._engine.clock.monotonic()
+        if scoped is None:
+            async with health.line:  # They all wait for the same thing, so one asks at a time.
+                yield now + _PROVIDER_WAIT_S
+            return
+        self._waiters[scoped.name] += 1
+        try:
+            yield now + (_SCOPE_WAIT_S if self._waiters[scoped.name] <= _SCOPE_WAITERS else 0)
+        finally:
+            self._waiters[scoped.name] -= 1
+            if not self._waiters[scoped.name]:
+                del self._waiters[scoped.name]
 
     async def _take(self, permit: Permit, limits: list[Limit], hold_ms: int) -> int:
         wait_ms = await self._engine.store.take_permit(permit.holder, limits, hold_ms)
