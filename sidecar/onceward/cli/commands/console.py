@@ -1,0 +1,47 @@
+import asyncio
+import getpass
+import re
+from contextlib import suppress
+
+import click
+
+from onceward.app.backend import connect
+from onceward.cli.options import CONNECTION, with_settings
+from onceward.cli.output import say
+from onceward.settings.model import Settings
+
+_BESIDE_A_SIDECAR = "127.0.0.1:8474"
+
+
+@click.command("console")
+@with_settings(*CONNECTION, "http", "http_hosts")
+def command(settings: Settings) -> None:
+    """Serve the operators' console, without running any action.
+
+    Unless `http` is set, it listens on 127.0.0.1:8474, beside a sidecar's port. If no configured
+    credential can sign in, it prints tokens that last until it exits.
+    """
+    from onceward.console import server
+
+    if "http" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"http": _BESIDE_A_SIDECAR})
+    made = server.own_credentials(settings, _user())
+    settings = settings.model_copy(update={"credentials": made or settings.credentials})
+
+    async def main() -> None:
+        async with connect(settings) as backend:
+            with server.listen(settings) as listener:
+                host, port = settings.http.rpartition(":")[0], listener.getsockname()[1]
+                say(f"The console of {settings.namespace} is at http://{host}:{port}/console/")
+                for credential in made.values():
+                    say(f"Token of the {credential.role}: {credential.tokens[0]}")
+                await server.serve(backend, listener)
+
+    with suppress(KeyboardInterrupt):
+        asyncio.run(main())
+
+
+def _user() -> str:
+    with suppress(KeyError, OSError):
+        return re.sub(r"[^\w.@-]", "_", getpass.getuser(), flags=re.ASCII)
+    return "console"

@@ -1,0 +1,148 @@
+"""The console as an ASGI application: its routes, and the checks that stand before them all."""
+
+import re
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from onceward.access import Denied, check_origin
+from onceward.app.backend import Backend
+from onceward.console import decisions, pages
+from onceward.console.sessions import LIFETIME_S, Session, Sessions
+from onceward.console.visit import Visit, read_form, status_of
+from onceward.errors import BadInput, OncewardError
+from onceward.runtime.telemetry import log
+
+HEADERS = {
+    "content-security-policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-store",
+}
+_OWN_PATH = re.compile(r"/(?:[a-z]+(?:/[0-9a-f]+)?)?(?:\?[\w=&%+.~-]*)?", re.ASCII)
+
+Handler = Callable[[Visit], Awaitable[Response]]
+
+
+def build_console(backend: Backend) -> Starlette:
+    """It can be mounted at any path. The backend's store must be open before it is asked."""
+    console = _Console(backend)
+    route = console.route
+    return Starlette(
+        routes=[
+            route("GET", "/", pages.inbox),
+            route("GET", "/overview", pages.overview),
+            route("GET", "/actions", pages.actions),
+            route("GET", "/actions/{id}", pages.action),
+            route("POST", "/actions/{id}/{verb}", decisions.decide),
+            route("POST", "/recheck", decisions.recheck),
+            route("GET", "/incidents", pages.incidents),
+            route("GET", "/pauses", pages.pauses),
+            route("POST", "/pause", decisions.pause),
+            route("POST", "/resume", decisions.resume),
+            route("GET", "/dead", pages.letters),
+            route("GET", "/dead/{id}", pages.letter),
+            route("POST", "/dead/{id}/redrive", decisions.redrive),
+            route("POST", "/sign-in", console.sign_in, public=True),
+            route("POST", "/sign-out", console.sign_out),
+            route("GET", "/console.css", _asset("console.css", "text/css"), public=True),
+            route("GET", "/icon.svg", _asset("icon.svg", "image/svg+xml"), public=True),
+            route("GET", "/{path:path}", _no_page),
+        ]
+    )
+
+
+class _Console:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sessions = Sessions(backend.settings)
+
+    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
+        async def endpoint(request: Request) -> Response:
+            visit = Visit(request, self._backend)
+            try:
+                response = await self._guarded(visit, handler, public)
+            except BadInput as refusal:
+                response = _trouble(visit, status_of(refusal), str(refusal))
+            except OncewardError as error:
+                response = _trouble(visit, 503, str(error))
+            except ClientDisconnect:
+                response = Response(status_code=400)
+            except Exception as error:
+                log.error("a console page failed", path=path, exc_info=error)
+                response = _trouble(visit, 500, "the console failed, and its log has the cause")
+            response.headers.update(HEADERS)
+            return response
+
+        return Route(path, endpoint, methods=[method])
+
+    async def _guarded(self, visit: Visit, handler: Handler, public: bool) -> Response:
+        request = visit.request
+        self._sessions.access.check_host(request.headers)
+        posted = request.method == "POST"
+        if posted:  # A link from a pager or a ticket may lead to any page that only reads.
+            check_origin(request.headers)
+        if not public:
+            visit.session = self._session(request)
+            if visit.session is None:
+                late = Denied(401, "your session has ended, so nothing was done; sign in again")
+                then = "/" if posted else visit.here().removeprefix(visit.url(""))
+                return visit.page("sign_in", late if posted else None, then=then, status=401)
+        if posted:
+            visit.form = await read_form(request)
+            if visit.session:
+                visit.session.check_form(visit.typed("csrf"))
+        return await handler(visit)
+
+    def _session(self, request: Request) -> Session | None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return self._sessions.of_bearer(token.strip())
+        return self._sessions.of_cookie(request.cookies.get(self._sessions.cookie_name, ""))
+
+    async def sign_in(self, visit: Visit) -> Response:
+        then = visit.typed("then") if _OWN_PATH.fullmatch(visit.typed("then")) else "/"
+        try:
+            cookie = self._sessions.begin(visit.typed("token"))
+        except Denied as refusal:
+            log.warning("a sign-in to the console was refused", reason=str(refusal))
+            return visit.page("sign_in", refusal, then=then)
+        response, headers = visit.redirect(then), visit.request.headers
+        response.set_cookie(
+            self._sessions.cookie_name,
+            cookie,
+            max_age=LIFETIME_S,
+            path=visit.url("/"),
+            httponly=True,
+            samesite="lax",
+            secure=headers.get("origin", "").startswith("https:"),
+        )
+        return response
+
+    async def sign_out(self, visit: Visit) -> Response:
+        response = visit.redirect("/")
+        response.delete_cookie(self._sessions.cookie_name, path=visit.url("/"))
+        return response
+
+
+def _asset(name: str, media_type: str) -> Handler:
+    async def serve(_: Visit) -> Response:
+        content = files("onceward.console").joinpath("static", name).read_bytes()
+        return Response(content, media_type=media_type)
+
+    return serve
+
+
+async def _no_page(_: Visit) -> Response:
+    raise BadInput("not_found", "the console has no such page")
+
+
+def _trouble(visit: Visit, status: int, reason: str) -> Response:
+    return visit.page("trouble", status=status, code=status, reason=reason)

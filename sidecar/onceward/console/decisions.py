@@ -1,0 +1,173 @@
+"""The forms that change something. Each becomes a `Decision`, as on the command line."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import get_args
+
+from starlette.responses import Response
+
+from onceward.access import Permission
+from onceward.app.redrive import redrive as redrive_letter
+from onceward.console import pages
+from onceward.console.visit import Visit, whole_number
+from onceward.core import jsonvalue
+from onceward.core.identity import is_action_id
+from onceward.core.policy import MAX_TEXT_CHARS
+from onceward.core.record import Record
+from onceward.core.rules.operator import Decision, Finding
+from onceward.core.states import State
+from onceward.errors import BadInput, Unavailable
+from onceward.runtime import pauses
+from onceward.runtime.search import MAX_PAGE
+
+_FOLLOW_S = (0.05, 0.1, 0.15, 0.3, 0.4, 0.5, 0.5)
+
+
+def _decision(visit: Visit, revision: int | None = None) -> Decision:
+    why = visit.typed("why").replace("\r\n", "\n")
+    if not why:
+        raise BadInput("invalid_payload", "say why; the history keeps it")
+    if len(why) > MAX_TEXT_CHARS:
+        raise BadInput("too_large", f"a reason can have {MAX_TEXT_CHARS} characters")
+    return Decision(visit.caller.name, why, revision)
+
+
+async def _resolve(visit: Visit, record: Record, decision: Decision) -> Record:
+    finding = next((it for it in get_args(Finding) if it == visit.typed("finding")), None)
+    if finding is None:
+        raise BadInput("invalid_payload", "choose what the provider shows")
+    result = None
+    if finding == "applied" and (typed := visit.typed("result")):
+        try:
+            result = jsonvalue.loads(typed, keep_scale=True)
+        except BadInput as error:
+            raise BadInput("invalid_payload", f"the result must be JSON: {error}") from None
+    send = whole_number(visit.typed("send"), "the send") if visit.typed("send") else None
+    operations = visit.backend.operations
+    return await operations.resolve(record.id, decision, finding, result=result, send=send)
+
+
+async def _answer(visit: Visit, record: Record, decision: Decision) -> Record:
+    approve = visit.request.path_params["verb"] == "approve"
+    return await visit.backend.operations.answer_approval(
+        record.id, decision, approve=approve, digest=visit.typed("digest")
+    )
+
+
+async def _cancel(visit: Visit, record: Record, decision: Decision) -> Record:
+    return await visit.backend.operations.cancel(record.id, decision)
+
+
+async def _override(visit: Visit, record: Record, decision: Decision) -> Record:
+    dependencies = tuple(visit.form.getlist("dependency"))
+    return await visit.backend.operations.override(record.id, decision, dependencies)
+
+
+async def _acknowledge(visit: Visit, record: Record, decision: Decision) -> Record:
+    return await visit.backend.operations.acknowledge(record.id, decision)
+
+
+_VERBS: dict[str, tuple[Permission, Callable[[Visit, Record, Decision], Awaitable[Record]]]] = {
+    "resolve": ("operate", _resolve),
+    "approve": ("approve", _answer),
+    "deny": ("approve", _answer),
+    "cancel": ("operate", _cancel),
+    "override": ("operate", _override),
+    "acknowledge": ("operate", _acknowledge),
+}
+
+
+async def decide(visit: Visit) -> Response:
+    verb = visit.request.path_params["verb"]
+    if verb not in _VERBS:
+        raise BadInput("not_found", f"the decisions are {', '.join(_VERBS)}")
+    permission, carry_out = _VERBS[verb]
+    visit.caller.require(permission)
+    record = await visit.record(visit.request.path_params["id"])
+    try:
+        revision = whole_number(visit.typed("revision"), "the revision")
+        record = await carry_out(visit, record, _decision(visit, revision))
+    except BadInput as refusal:
+        return await pages.action(visit, refusal)
+    await _follow(visit, record)
+    return visit.redirect(f"/actions/{record.id}", seen=revision)
+
+
+async def _follow(visit: Visit, record: Record) -> None:
+    """Give a worker a moment, so that the next page usually shows what came of the decision."""
+    with suppress(Unavailable, BadInput):
+        for pause_s in _FOLLOW_S:
+            if record.state not in (State.PENDING, State.RUNNING, State.RECONCILING):
+                return
+            await asyncio.sleep(pause_s)
+            record = await visit.record(record.id)
+
+
+async def recheck(visit: Visit) -> Response:
+    """Each action is its own decision, so one that has changed does not stop the others."""
+    visit.caller.require("operate")
+    chosen = [it.partition(":") for it in dict.fromkeys(visit.form.getlist("action"))]
+    if not 1 <= len(chosen) <= MAX_PAGE:
+        raise BadInput("invalid_payload", f"go back and tick from 1 to {MAX_PAGE} actions")
+    decisions = {id: _decision(visit, whole_number(it, "a revision")) for id, _, it in chosen}
+    found = await visit.backend.engine.records([*filter(is_action_id, decisions)])
+    records = [it for it in found if it and visit.search.sees(it)]
+    if len(records) < len(decisions):
+        raise BadInput("not_found", "some of these actions are not there; open the list again")
+
+    async def one(record: Record) -> tuple[Record, str]:
+        try:
+            operations = visit.backend.operations
+            return await operations.resolve(record.id, decisions[record.id], "recheck"), ""
+        except (BadInput, Unavailable) as error:
+            return record, str(error)
+
+    return visit.page("rechecked", outcomes=await asyncio.gather(*map(one, records)))
+
+
+async def pause(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    try:
+        target = visit.typed("target")
+        if target == "provider":
+            if not 1 <= len(name := visit.typed("provider")) <= 200:
+                raise BadInput("invalid_payload", "name the provider, in up to 200 characters")
+            target = pauses.target(provider=name)
+        elif target not in [pauses.target(type=it) for it in (None, *await visit.search.types())]:
+            raise BadInput("invalid_payload", "choose what to pause")
+        _require_reach(visit, target)
+        await visit.backend.operations.pause(target, _decision(visit))
+    except BadInput as refusal:
+        return await pages.pauses(visit, refusal)
+    return visit.redirect("/pauses")
+
+
+async def resume(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    try:
+        _require_reach(visit, target := visit.typed("paused"))
+        revision = whole_number(visit.typed("revision"), "the revision")
+        await visit.backend.operations.resume(target, _decision(visit, revision))
+    except BadInput as refusal:
+        return await pages.pauses(visit, refusal)
+    return visit.redirect("/pauses")
+
+
+def _require_reach(visit: Visit, target: str) -> None:
+    kind, _, name = target.partition(":")
+    if kind == "type":
+        visit.caller.require_type(name)
+    else:
+        visit.require_every_type("this pause")
+
+
+async def redrive(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    visit.require_every_type("a dead letter")
+    letter_id = visit.request.path_params["id"]
+    try:
+        await redrive_letter(visit.backend, letter_id, _decision(visit))
+    except BadInput as refusal:
+        return await pages.letter(visit, refusal)
+    return visit.redirect(f"/dead/{letter_id}")

@@ -1,0 +1,170 @@
+"""Values as the console's pages spell them."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from time import gmtime, strftime
+from typing import Any
+
+import msgspec
+from markupsafe import Markup
+
+from onceward.core.history import Entry
+from onceward.core.record import Record, SendStatus, Step
+from onceward.core.times import iso
+
+# Control characters, and those that reorder the text around them, so that 100 reads as 001.
+_HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+ALARMS = {
+    "duplicate": "The provider holds several objects under one key.",
+    "contradiction": "Evidence contradicts what was recorded.",
+    "repair_failed": "This repair failed, so what waits for it stays held.",
+    "compensation_failed": "This compensation failed, so an applied effect was not undone.",
+}
+
+SENDS = {
+    SendStatus.IN_FLIGHT: "in flight",
+    SendStatus.AMBIGUOUS: "no usable reply",
+    SendStatus.LOST: "its worker was lost",
+    SendStatus.ACCEPTED: "accepted, outcome to follow",
+    SendStatus.APPLIED: "applied",
+    SendStatus.REFUSED: "not applied",
+    SendStatus.REJECTED: "rejected",
+    SendStatus.ABSENT: "not found at the provider",
+}
+
+_TONES = {
+    "good": ("succeeded", "applied", "approved", "released"),
+    "bad": ("failed", "unverifiable", "alarm", "duplicate", "denied", "lease_lost"),
+    "warn": ("unknown", "open", "ambiguous"),
+    "ask": ("awaiting_approval", "approval", "resolved", "acknowledged"),
+    "held": ("quarantined", "held", "hold"),
+    "busy": ("running", "reconciling", "intent"),
+}
+_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
+
+
+def visible(value: Any) -> Any:
+    """Applied to all that a template prints, before it is escaped."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return _HIDDEN.sub(lambda found: f"\\u{ord(found[0]):04x}", value)
+
+
+def tone(word: str) -> str:
+    return _TONE_OF.get(word, "plain")
+
+
+def entry_tone(entry: Entry) -> str:
+    if entry.what == "verification":
+        return "good" if entry.detail.get("passed") else "bad"
+    if entry.what == "lookup":
+        return "warn" if entry.detail.get("error") else "busy"
+    return tone(entry.detail.get("outcome") or entry.what)
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def sentence(text: str) -> str:
+    text = text.strip()
+    # A first word such as `charge:` or `crm.sync` is a name, and keeps its case.
+    opening = text[:1].upper() if text.partition(" ")[0].isalpha() else text[:1]
+    return opening + text[1:] + ("" if text.endswith((".", "?", "…")) else ".")
+
+
+def number(count: int) -> str:
+    return f"{count:,}"
+
+
+def span(length_ms: int) -> str:
+    seconds = max(length_ms, 0) // 1000
+    if seconds < 60:
+        return f"{seconds} s"
+    if seconds < 3600:
+        return f"{seconds // 60} min"
+    if seconds < 86400:
+        return f"{seconds // 3600} h {seconds % 3600 // 60} min"
+    return f"{seconds // 86400} d {seconds % 86400 // 3600} h"
+
+
+def moment(at_ms: int, layout: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return strftime(layout, gmtime(at_ms // 1000))
+
+
+def clock(at_ms: int) -> str:
+    return iso(at_ms)[11:-1]
+
+
+def pretty(raw: bytes | None) -> str:
+    """Indented if it is JSON. Numbers keep every digit, since nothing is parsed into values."""
+    try:
+        raw = msgspec.json.format(raw or b"", indent=2)
+    except (msgspec.DecodeError, RecursionError):
+        return text(raw)
+    return text(raw)
+
+
+def text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="backslashreplace")
+
+
+def details(entry: Entry) -> str:
+    return pretty(msgspec.json.encode({"who": entry.who, "where": entry.where, **entry.detail}))
+
+
+def truth(step: Step) -> str:
+    """What the evidence says about one effect."""
+    if step.matches > 1:
+        return f"{step.provider} holds {step.matches} objects under its key."
+    if step.matches:
+        return f"{step.provider} applied it."
+    if step.open:
+        return f"Nothing shows yet whether {step.provider} applied it."
+    if step.rejection is not None:
+        return f"{step.provider} rejected it: {step.rejection}"
+    return f"{step.provider} did not apply it."
+
+
+def runs(history: Sequence[Entry], seen: int) -> list[tuple[list[Entry], bool]]:
+    """Entries in a row that say the same, and whether they come after the first `seen`."""
+
+    def saying(numbered: tuple[int, Entry]) -> tuple[object, ...]:
+        at, entry = numbered
+        # Each redelivery has its own event id and offset, which its opened entry still shows.
+        about = entry.detail.get("answer") if entry.what == "delivered" else entry.detail
+        return at >= seen, entry.what, entry.who, about
+
+    return [
+        ([entry for _, entry in run], bool(same[0]))
+        for same, run in groupby(enumerate(history), saying)
+    ]
+
+
+def label(record: Record) -> str:
+    if record.kind == "action" or not record.target:
+        return record.key or record.id
+    return f"{record.kind.capitalize()} of {record.target}"
+
+
+def gist(record: Record) -> str:
+    """One line on why an action stands where it does."""
+    if record.alarms:
+        return " ".join(ALARMS.get(alarm, alarm) for alarm in record.alarms)
+    if record.tombstone:
+        return "Its retention has passed."
+    if not record.terminal and (asked := [it for it in record.approvals if not it.by]):
+        return asked[0].summary
+    holds = record.quarantine.holds if record.quarantine else ()
+    for hold in holds:
+        if hold.owner:
+            return f"{hold.dependency} waits for {hold.owner}: {hold.needs}"
+    if record.reason:
+        return sentence(record.reason)
+    return ", ".join(f"{step.name} applied at {step.provider}" for step in record.applied)
+
+
+FILTERS: list[Callable[..., str]] = [tone, entry_tone, words, sentence, number, span, moment]
+FILTERS += [clock, iso, pretty, text, details, truth, label, gist]

@@ -1,0 +1,169 @@
+"""The pages that only read."""
+
+import asyncio
+
+from starlette.responses import Response
+
+from onceward.console import plots
+from onceward.console.formats import runs
+from onceward.console.visit import Visit, whole_number
+from onceward.core.explanation import explain
+from onceward.core.history import history_of
+from onceward.core.rules import approvals, reconciliation
+from onceward.core.states import TERMINAL, State
+from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.runtime.search import NEEDS, Page, Query
+from onceward.transport.message import DeadLetter
+
+PAGE = 50
+_DEAD_WAIT_S = 3
+_HELD_SHOWN = 5
+_OPEN_WITH_ACTIONS = 20
+_CLOSED_SHOWN = 50
+
+
+async def inbox(visit: Visit) -> Response:
+    need = next((it for it in NEEDS if it == visit.asked("need")), None)
+    search = visit.search
+    page = await search.needing_a_person(need, cursor=visit.asked("cursor"), limit=_limit(visit))
+    letters, dead_trouble = await _oldest_letters(visit)
+    return visit.page(
+        "inbox",
+        need=need,
+        page=page,
+        counts=await search.counts(),
+        halts=await visit.backend.operations.halts(),
+        letters=letters[:PAGE],
+        more_letters=len(letters) > PAGE,
+        dead_trouble=dead_trouble,
+    )
+
+
+async def _oldest_letters(visit: Visit) -> tuple[list[DeadLetter], str]:
+    """An outage of Kafka must not keep an operator from the actions."""
+    if visit.caller.types:
+        return [], ""
+    try:
+        async with asyncio.timeout(_DEAD_WAIT_S):
+            return await visit.backend.dead.page(limit=PAGE + 1), ""
+    except (Unavailable, SetupError, TimeoutError) as error:
+        return [], str(error) or f"no answer came in {_DEAD_WAIT_S} seconds"
+
+
+async def actions(visit: Visit) -> Response:
+    page, refusal, asked = Page([]), None, visit.asked
+    try:
+        state = next((it for it in State if it == asked("state")), None)
+        if asked("state") and state is None:
+            raise BadInput("not_found", f"the states are {', '.join(State)}")
+        query = Query(
+            text=asked("q"),
+            key=asked("key"),
+            scope=asked("scope"),
+            correlation=asked("correlation"),
+            held_on=asked("held_on"),
+            type=asked("type"),
+            state=state,
+            oldest_first=asked("order") == "oldest",
+        )
+        page = await visit.search.find(query, cursor=asked("cursor"), limit=_limit(visit))
+    except BadInput as error:
+        refusal = error
+    only_one = len(page.records) == 1 and not page.cursor
+    if only_one and list(visit.request.query_params) == ["q"] and asked("q"):
+        return visit.redirect(f"/actions/{page.records[0].id}")
+    types = await visit.search.types()
+    return visit.page("actions", refusal, page=page, types=types, states=list(State))
+
+
+async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
+    record = await visit.record(visit.request.path_params["id"])
+    policy, step = visit.backend.engine.policy, record.open_step
+    history = history_of(record)
+    # After a decision, or one that was refused, the entries that its page lacked are marked.
+    given = visit.typed("revision") or visit.asked("seen")
+    seen = int(given) if given.isdecimal() and len(given) < 16 else len(history)
+    return visit.page(
+        "action",
+        refusal,
+        record=record,
+        told=explain(record, policy),
+        news=history[seen:],
+        timeline=runs(history, seen),
+        step=step,
+        quiet_ms=reconciliation.quiet_at(policy, step) if step else 0,
+        approval=approvals.awaited(record) if record.state is State.AWAITING_APPROVAL else None,
+        related=await visit.search.related(record),
+    )
+
+
+async def incidents(visit: Visit) -> Response:
+    visit.require_every_type("an incident")
+    dependencies = await visit.backend.operations.dependencies()
+    sizes = await visit.search.held([it.name for it in dependencies])
+    current, closed = [], []
+    for dependency, size in zip(dependencies, sizes, strict=True):
+        reports = sorted(dependency.incidents.values(), key=lambda it: it.at_ms)
+        closed += [(dependency.name, it) for it in reports if not it.open]
+        if (opened := [it for it in reports if it.open]) or size:
+            current.append((dependency.name, opened, size))
+    current.sort(key=lambda it: it[1][0].at_ms if it[1] else 0)
+    closed.sort(key=lambda it: -it[1].at_ms)
+    held = {
+        name: await visit.search.find(Query(held_on=name, oldest_first=True), limit=_HELD_SHOWN)
+        for name, _, _ in current[:_OPEN_WITH_ACTIONS]
+    }
+    quarantined = (await visit.search.counts()).of(State.QUARANTINED)
+    return visit.page(
+        "incidents",
+        current=current,
+        held=held,
+        closed=closed[:_CLOSED_SHOWN],
+        quarantined=quarantined,
+    )
+
+
+async def pauses(visit: Visit, refusal: BadInput | None = None) -> Response:
+    halts, types = await visit.backend.operations.halts(), await visit.search.types()
+    return visit.page("pauses", refusal, halts=halts, types=types)
+
+
+async def letters(visit: Visit) -> Response:
+    visit.require_every_type("a dead letter")
+    found = await visit.backend.dead.page(
+        after=visit.asked("cursor") or None, limit=PAGE + 1, redriven=bool(visit.asked("redriven"))
+    )
+    cursor = found[PAGE - 1].id if len(found) > PAGE else ""
+    return visit.page("letters", letters=found[:PAGE], cursor=cursor)
+
+
+async def letter(visit: Visit, refusal: BadInput | None = None) -> Response:
+    visit.require_every_type("a dead letter")
+    found = await visit.backend.dead.get(visit.request.path_params["id"])
+    if found is None:
+        raise BadInput("not_found", "no dead letter has that id; take one from the list")
+    return visit.page("letter", refusal, letter=found)
+
+
+async def overview(visit: Visit) -> Response:
+    counts = await visit.search.counts()
+    window = plots.WINDOWS.get(visit.asked("window"), plots.WINDOWS["day"])
+    edges_ms = window.edges(visit.now_ms)
+    endings = await visit.search.endings(counts, edges_ms)
+    others = {state.value: series for state, series in endings.items()}
+    succeeded = {"succeeded": others.pop("succeeded")}
+    return visit.page(
+        "overview",
+        counts=counts,
+        unfinished={state: counts.of(state) for state in State if state not in TERMINAL},
+        states=[state for state in State if counts.of(state)],
+        depth=await visit.backend.engine.store.depth([]),
+        window=window,
+        windows=plots.WINDOWS,
+        succeeded=plots.stacked(succeeded, window, edges_ms),
+        others=plots.stacked(others, window, edges_ms),
+    )
+
+
+def _limit(visit: Visit) -> int:
+    return whole_number(visit.asked("limit") or str(PAGE), "limit")

@@ -1,0 +1,123 @@
+"""One request to the console, and the page that answers it."""
+
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.datastructures import ImmutableMultiDict
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from onceward.access import Caller, Denied
+from onceward.app.backend import Backend
+from onceward.console import formats
+from onceward.console.sessions import Session
+from onceward.core.identity import external_key
+from onceward.core.narration import narrate
+from onceward.core.record import Record
+from onceward.errors import BadInput
+from onceward.runtime.search import Search, needs_of, waiting_since_ms
+
+MAX_FORM_BYTES = 1024 * 1024
+_MAX_FORM_FIELDS = 1000
+_STATUS = {"not_found": 404, "conflict": 409, "refused": 409, "too_large": 413, "unauthorized": 403}
+
+Form = ImmutableMultiDict[str, str]
+
+
+@dataclass
+class Visit:
+    request: Request
+    backend: Backend
+    session: Session | None = None
+    form: Form = field(default_factory=Form)
+
+    @property
+    def caller(self) -> Caller:
+        assert self.session, "only the pages for signing in are served without a session"
+        return self.session.caller
+
+    @cached_property
+    def search(self) -> Search:
+        return Search(self.backend.engine, self.caller.covers if self.caller.types else None)
+
+    @property
+    def now_ms(self) -> int:
+        return self.backend.engine.clock.now_ms()
+
+    def asked(self, name: str) -> str:
+        return self.request.query_params.get(name, "").strip()
+
+    def typed(self, name: str) -> str:
+        return self.form.get(name, "").strip()
+
+    async def record(self, id: str) -> Record:
+        record = await self.backend.engine.record(id)
+        self.caller.require_type(record.handler_type)
+        return record
+
+    def require_every_type(self, what: str) -> None:
+        if self.caller.types:
+            raise Denied(403, f"{what} can concern any type, and your credential covers only some")
+
+    def url(self, path: str, **query: object) -> str:
+        given = urlencode({name: it for name, it in query.items() if it}, errors="replace")
+        return f"{self.request.scope.get('root_path', '')}{path}{'?' if given else ''}{given}"
+
+    def here(self, **changes: object) -> str:
+        """This page with another query."""
+        path = self.request.url.path.removeprefix(self.url(""))
+        query = {**self.request.query_params, **changes}
+        given = urlencode({name: it for name, it in query.items() if it}, errors="replace")
+        return f"{self.url(path)}{'?' if given else ''}{given}"
+
+    def redirect(self, path: str, **query: object) -> Response:
+        return RedirectResponse(self.url(path, **query), 303)
+
+    def page(self, template: str, refusal: BadInput | None = None, **values: Any) -> Response:
+        """With a refusal, the page shows it, and its forms keep what was typed."""
+        status = values.pop("status", status_of(refusal) if refusal else 200)
+        html = _templates().get_template(f"{template}.html")
+        text = html.render(visit=self, url=self.url, refusal=str(refusal or ""), **values)
+        return HTMLResponse(text.encode(errors="backslashreplace"), status)
+
+
+def status_of(refusal: BadInput) -> int:
+    return refusal.status if isinstance(refusal, Denied) else _STATUS.get(refusal.code, 400)
+
+
+def whole_number(text: str, what: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 15):
+        raise BadInput("invalid_payload", f"{what} must be a whole number; open the page again")
+    return int(text)
+
+
+async def read_form(request: Request) -> Form:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_FORM_BYTES:
+            raise BadInput("too_large", f"a form can hold {MAX_FORM_BYTES} bytes")
+    try:
+        return Form(parse_qsl(body.decode(), max_num_fields=_MAX_FORM_FIELDS, errors="strict"))
+    except ValueError:
+        raise BadInput("invalid_payload", "this is not a form of the console") from None
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("onceward.console"),
+        autoescape=True,
+        finalize=formats.visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    for function in (*formats.FILTERS, narrate, needs_of, waiting_since_ms):
+        templates.filters[function.__name__] = function
+    templates.globals.update(external_key=external_key, ALARMS=formats.ALARMS, SENDS=formats.SENDS)
+    return templates

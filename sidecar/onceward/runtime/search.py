@@ -1,0 +1,367 @@
+"""Finding actions by index, a page at a time, at a cost that does not grow with the store."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Literal, get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.core import indexes
+from onceward.core.identity import (
+    MAX_KEY_CHARS,
+    action_id,
+    action_of,
+    compensation_id,
+    external_key,
+    is_action_id,
+)
+from onceward.core.record import UNDO_SUFFIX, Record
+from onceward.core.states import TERMINAL, State
+from onceward.errors import BadInput
+from onceward.runtime.engine import Engine
+from onceward.store.protocol import Position
+from onceward.store.records import Unreadable, unpack
+
+MAX_PAGE = 500
+MAX_EXAMINED = 2000
+"""Records read for one page. Past this, the page is short and its cursor goes on from there."""
+
+Need = Literal["unknown", "approval", "alarm", "hold"]
+NEEDS: tuple[Need, ...] = get_args(Need)
+
+_CURSOR = re.compile(r"([a-z]+)-([0-9]{1,15})-([0-9a-f]{24})")
+_SCANS_AT_ONCE = 8
+_MIXED: dict[Need, str] = {"alarm": indexes.ALARMS, "hold": indexes.OWNED}
+
+
+class Query(Struct, frozen=True, kw_only=True):
+    """Every part that is set must match, and exactly."""
+
+    text: str = ""
+    """An id, an external key, a key, a scope or a correlation: whichever it turns out to be."""
+    key: str = ""
+    scope: str = ""
+    external_key: str = ""
+    correlation: str = ""
+    held_on: str = ""
+    """A dependency."""
+    type: str = ""
+    state: State | None = None
+    oldest_first: bool = False
+
+
+class Page(Struct, frozen=True):
+    records: list[Record]
+    cursor: str = ""
+    """Where the next page starts. Empty on the last one."""
+    unreadable: list[str] = []
+    """The ids of damaged records that were met on the way."""
+
+
+class Related(Struct, frozen=True):
+    relation: str
+    """As the record that holds the link names it, or `correlation`."""
+    inbound: bool
+    """The other action holds the link."""
+    record: Record
+
+
+class Counts(Struct, frozen=True):
+    by_type: dict[str, dict[State, int]]
+    needs: dict[Need, int]
+    """An action with two needs counts under both."""
+
+    def of(self, state: State) -> int:
+        return sum(states[state] for states in self.by_type.values())
+
+
+class _Source(Struct, frozen=True):
+    """Where candidates come from: indexes, and ids that follow from the query itself."""
+
+    name: str
+    indexes: Sequence[str] = ()
+    named: Sequence[Record] = ()
+
+
+def needs_of(record: Record) -> list[Need]:
+    holds = record.quarantine.holds if record.quarantine else ()
+    found: dict[Need, bool] = {
+        "unknown": record.state is State.UNKNOWN,
+        "approval": record.state is State.AWAITING_APPROVAL,
+        "alarm": bool(record.alarms),
+        "hold": record.state is State.QUARANTINED and any(hold.owner for hold in holds),
+    }
+    return [need for need, applies in found.items() if applies]
+
+
+def waiting_since_ms(record: Record) -> int:
+    """A hold counts from its start, however often the gate has tried since."""
+    held = record.state is State.QUARANTINED
+    return record.quarantine.since_ms if held and record.quarantine else record.since_ms
+
+
+class Search:
+    def __init__(self, engine: Engine, covers: Callable[[str], bool] | None = None) -> None:
+        """With `covers`, it is as if actions of the types that this turns down were not there."""
+        self._engine = engine
+        self._store = engine.store
+        self._covers = covers
+
+    def sees(self, record: Record) -> bool:
+        return self._covers is None or self._covers(record.handler_type)
+
+    async def types(self) -> list[str]:
+        types = [it.rule.type for it in await self._engine.key_rules.types()]
+        return list(filter(self._covers, types))
+
+    async def find(self, query: Query, *, cursor: str = "", limit: int = 50) -> Page:
+        """Newest first, by the time of the index that is walked: of the last move or of arrival."""
+        sources = await self._sources(query)
+        if cursor:
+            name = cursor.partition("-")[0]
+            source = next((it for it in sources if it.name == name), sources[0])
+        else:
+            source = await self._smallest(sources)
+        return await self._walk(
+            source, lambda it, _: _matches(query, it), cursor, limit, not query.oldest_first
+        )
+
+    async def needing_a_person(
+        self, need: Need | None = None, *, cursor: str = "", limit: int = 50
+    ) -> Page:
+        """Oldest first."""
+        lists = _need_indexes(await self.types())
+        names = {index for it in ([need] if need else NEEDS) for index in lists[it]}
+
+        def at_its_oldest_need(record: Record, score: int) -> bool:
+            scores = [at for name, at in indexes.indexes_of(record).items() if name in names]
+            return bool(scores) and score <= min(scores)
+
+        return await self._walk(_Source("needs", sorted(names)), at_its_oldest_need, cursor, limit)
+
+    async def counts(self) -> Counts:
+        types = await self.types()
+        names = [indexes.by_state(state, type) for type in types for state in State]
+        names += _MIXED.values()
+        size = dict(zip(names, await self._store.count(names), strict=True))
+        if self._covers:  # These two lists mix types, so only reading them tells.
+            for need, name in _MIXED.items():
+                size[name] = len((await self.needing_a_person(need, limit=MAX_PAGE)).records)
+        return Counts(
+            {type: {it: size[indexes.by_state(it, type)] for it in State} for type in types},
+            {need: sum(size[it] for it in names) for need, names in _need_indexes(types).items()},
+        )
+
+    async def endings(self, counts: Counts, edges_ms: Sequence[int]) -> dict[State, list[int]]:
+        """How many actions ended each way between each edge and the next, within retention."""
+        found = {}
+        for state in TERMINAL:
+            types = [type for type, states in counts.by_type.items() if states[state]]
+            names = [indexes.by_state(state, type) for type in types]
+            found[state] = await self._store.histogram(names, edges_ms)
+        return found
+
+    async def held(self, dependencies: Sequence[str]) -> list[int]:
+        return await self._store.count([indexes.held_on(name) for name in dependencies])
+
+    async def related(self, record: Record, *, limit: int = 20) -> list[Related]:
+        """What it links to, and up to `limit` each that link to it or share its correlation."""
+        linked = {it.id: it for it in (await self._load([id for _, id in record.links])).records}
+        found = {id: Related(how, False, linked[id]) for how, id in record.links if id in linked}
+        inbound = _Source("links", [indexes.linking_to(record.id)])
+        for other in (await self._walk(inbound, lambda *_: True, "", limit)).records:
+            for how, id in other.links:
+                if id == record.id:
+                    found.setdefault(other.id, Related(how, True, other))
+        if record.correlation:
+            query = Query(correlation=record.correlation, oldest_first=True)
+            for other in (await self.find(query, limit=limit)).records:
+                found.setdefault(other.id, Related("correlation", False, other))
+        found.pop(record.id, None)
+        return [it for it in found.values() if self.sees(it.record)]
+
+    async def _sources(self, query: Query) -> list[_Source]:
+        """Each of these holds every match."""
+        _check(query)
+        types = await self.types()
+        if query.type:
+            known, types = types, [it for it in types if query.type in (it, it + UNDO_SUFFIX)]
+            if not types:
+                listed = ", ".join(known[:20]) or "none"
+                raise BadInput("unknown_type", f"no type is named {query.type!r}; known: {listed}")
+        sources = []
+        if query.external_key:
+            sources.append(_Source("external", named=await self._owner_of(query.external_key)))
+        if text := query.text:
+            names = [indexes.by_key(text), indexes.by_scope(text), indexes.by_correlation(text)]
+            named = [*await self._owner_of(text), *await self._keyed(types, text, query)]
+            sources.append(_Source("text", names, named))
+        if query.key:
+            named = await self._keyed(types, query.key, query)
+            sources.append(
+                _Source("key", [] if query.scope else [indexes.by_key(query.key)], named)
+            )
+        if query.scope:
+            sources.append(_Source("scope", [indexes.by_scope(query.scope)]))
+        if query.correlation:
+            sources.append(_Source("correlation", [indexes.by_correlation(query.correlation)]))
+        if query.held_on:
+            sources.append(_Source("held", [indexes.held_on(query.held_on)]))
+        if query.state or query.type or not sources:
+            states = [query.state] if query.state else list(State)
+            names = [indexes.by_state(state, type) for type in types for state in states]
+            sources.append(_Source("state", names))
+        # A tombstone is in no index, so only the source that named it has it.
+        return [it for it in sources if any(record.tombstone for record in it.named)] or sources
+
+    async def _owner_of(self, text: str) -> list[Record]:
+        id = text if is_action_id(text) else action_of(text)
+        return (await self._load([id])).records if id else []
+
+    async def _keyed(self, types: list[str], key: str, query: Query) -> list[Record]:
+        """The actions whose id follows from a key and the query's scope."""
+        namespace, scope = self._engine.policy.namespace, query.scope
+        type_of = {
+            action_id(namespace, type, scope, key, kind): type
+            for type in types
+            for kind in ("action", "repair")
+        }
+        parent, slash, step = key.partition("/")
+        if slash and is_action_id(parent):
+            type_of[compensation_id(parent, step)] = query.type
+        return [
+            replace(it, type=type_of[it.id], key=key, scope=scope) if it.tombstone else it
+            for it in (await self._load(list(type_of))).records
+        ]
+
+    async def _smallest(self, sources: list[_Source]) -> _Source:
+        if len(sources) == 1:
+            return sources[0]
+        sizes = iter(await self._store.count([name for it in sources for name in it.indexes]))
+        totals = [len(it.named) + sum(next(sizes) for _ in it.indexes) for it in sources]
+        return sources[totals.index(min(totals))]
+
+    async def _walk(
+        self,
+        source: _Source,
+        wanted: Callable[[Record, int], bool],
+        cursor: str,
+        limit: int,
+        reverse: bool = False,
+    ) -> Page:
+        if not 1 <= limit <= MAX_PAGE:
+            raise BadInput("too_large", f"a page holds from 1 to {MAX_PAGE} actions")
+        after = _read_cursor(cursor, source.name)
+        names = source.indexes
+        if len(names) > 1:  # Most pairs of a type and a state have no action.
+            sizes = await self._store.count(names)
+            names = [name for name, size in zip(names, sizes, strict=True) if size]
+        named = {it.id: it for it in source.named}
+        found: dict[str, Record] = {}
+        unreadable: list[str] = []
+        examined, step = 0, limit + 1
+        while examined < MAX_EXAMINED:
+            positions = await self._next(names, source.named, after, step, reverse)
+            loaded = await self._load([it.id for it in positions if it.id not in named])
+            records = {it.id: it for it in loaded.records} | named
+            for position in positions:
+                record = records.get(position.id)
+                if record and self.sees(record) and wanted(record, position.score):
+                    if len(found) == limit:
+                        return Page([*found.values()], _cursor(source, after), unreadable)
+                    found[record.id] = record
+                elif position.id in loaded.unreadable:
+                    unreadable.append(position.id)
+                after = position
+            if len(positions) < step:
+                return Page([*found.values()], "", unreadable)
+            examined += step
+            step = max(1, min(MAX_PAGE, MAX_EXAMINED - examined))
+        return Page([*found.values()], _cursor(source, after), unreadable)
+
+    async def _next(
+        self,
+        names: Sequence[str],
+        named: Sequence[Record],
+        after: Position | None,
+        limit: int,
+        reverse: bool,
+    ) -> list[Position]:
+        found = {Position(it.created_ms, it.id) for it in named}
+        if after:
+            found = {it for it in found if (it < after if reverse else it > after)}
+        for at in range(0, len(names), _SCANS_AT_ONCE):
+            scans = [
+                self._store.scan(name, after=after, limit=limit, reverse=reverse)
+                for name in names[at : at + _SCANS_AT_ONCE]
+            ]
+            found.update(chain(*await asyncio.gather(*scans)))
+        return sorted(found, reverse=reverse)[:limit]
+
+    async def _load(self, ids: Sequence[str]) -> Page:
+        """One damaged record must not hide the others."""
+        page = Page([], "", [])
+        for stored in filter(None, await self._store.load(ids) if ids else ()):
+            try:
+                page.records.append(unpack(stored))
+            except Unreadable:
+                page.unreadable.append(stored.id)
+        return page
+
+
+def _need_indexes(types: Sequence[str]) -> dict[Need, list[str]]:
+    return {
+        "unknown": [indexes.by_state(State.UNKNOWN, type) for type in types],
+        "approval": [indexes.by_state(State.AWAITING_APPROVAL, type) for type in types],
+        **{need: [index] for need, index in _MIXED.items()},
+    }
+
+
+def _check(query: Query) -> None:
+    texts = query.text, query.key, query.scope, query.correlation, query.held_on, query.type
+    if any(len(text) > MAX_KEY_CHARS for text in texts):
+        raise BadInput("too_large", f"a search term can have {MAX_KEY_CHARS} characters")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise BadInput("refused", "a search term must be valid Unicode") from None
+    if query.external_key and action_of(query.external_key) is None:
+        raise BadInput("refused", "an external key is 32 lower-case hex digits")
+
+
+def _matches(query: Query, record: Record) -> bool:
+    holds = record.quarantine.holds if record.quarantine else ()
+    names = record.id, record.key, record.scope, record.correlation
+    return (
+        query.state in (None, record.state)
+        and query.type in ("", record.type, record.handler_type)
+        and query.key in ("", record.key)
+        and query.scope in ("", record.scope)
+        and query.correlation in ("", record.correlation)
+        and query.held_on in ("", *(hold.dependency for hold in holds))
+        and (not query.external_key or _has_effect(record, query.external_key))
+        and (not query.text or query.text in names or _has_effect(record, query.text))
+    )
+
+
+def _has_effect(record: Record, key: str) -> bool:
+    if record.tombstone:  # Its steps are gone, but a key still ends in its id.
+        return action_of(key) == record.id
+    return any(external_key(record.id, step.name) == key for step in record.steps)
+
+
+def _cursor(source: _Source, after: Position | None) -> str:
+    assert after
+    return f"{source.name}-{after.score}-{after.id}"
+
+
+def _read_cursor(cursor: str, source: str) -> Position | None:
+    if not cursor:
+        return None
+    parts = _CURSOR.fullmatch(cursor)
+    if parts is None or parts[1] != source:
+        raise BadInput("refused", "this cursor is not from this search; start at its first page")
+    return Position(int(parts[2]), parts[3])
