@@ -1,12 +1,17 @@
 """Short ways to build writes and to drive any store."""
 
 import asyncio
+import secrets
 from contextlib import aclosing, asynccontextmanager
 
+from onceward.core.policy import Policy
 from onceward.core.stamp import Stamp
 from onceward.settings.redis import RedisSettings
+from onceward.store.journal import Duties, JournalStore
 from onceward.store.protocol import Lease, Limit, OutboxEvent, Retire, Verdict, Write, shard_of
 from onceward.store.redis import RedisStore
+from onceward.store.redis.restorable import RestorableRedis
+from onceward.transport.kafka.journal import KafkaLog
 
 LONG_MS = 3_600_000
 PATIENCE_S = 60
@@ -96,6 +101,13 @@ def redis_store(url, namespace="ns", durability="fsync", **settings):
     """An open `RedisStore`, for `async with`."""
     settings = RedisSettings(redis=url, **{"redis_timeout": PATIENCE_S, **settings})
     return opened(RedisStore(settings, namespace, durability=durability))
+
+
+def journaled(settings, **options):
+    """An unopened `JournalStore` on Redis and Kafka, with a sidecar's duties."""
+    redis = RestorableRedis(settings, settings.namespace, durability="journal")
+    duties = Duties(Policy(namespace=settings.namespace, where="test"), secrets.token_hex(8))
+    return JournalStore(redis, KafkaLog(settings), duties, **options)
 
 
 async def use_everything(store, action_id=A):

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from onceward.errors import StoreLost, Unavailable
+from onceward.settings.redis import RedisSettings
+from onceward.store.redis.restorable import RestorableRedis
 from tests.store.helpers import A, B, claim_ids, event, get, ident, put, redis_store
 from tests.support.redis_server import RedisServer
 
@@ -112,16 +114,19 @@ async def test_a_rollback_without_a_restart_is_noticed(own_redis):
             await store.ping()
 
 
-async def test_deleting_the_meta_accepts_the_loss_and_keeps_what_is_left(own_redis):
+async def test_accepting_a_loss_keeps_what_is_left(own_redis):
     async with redis_store(own_redis.url) as store:
         stamp = await put(store, A, events=(event(A),))
         go_back = take_snapshot(own_redis)
         await put(store, B, events=(event(B),))
         cursor = (await store.read_outbox(0, 5)).cursor
         go_back()
-        with pytest.raises(StoreLost, match=r"ow:ns:\{\*\}:meta"):
+        with pytest.raises(StoreLost, match="onceward reopen --accept-loss"):
             await store.ping()
-    own_redis.call("DEL", *own_redis.call("KEYS", "ow:ns:{*}:meta"))
+    closed = RestorableRedis(RedisSettings(redis=own_redis.url), "ns", durability="fsync")
+    assert "earlier state" in (await closed.inspect()).problem
+    await closed.accept_loss("another")
+    await closed.close()
     async with redis_store(own_redis.url) as store:
         await put(store, A, stamp)
         await store.advance_outbox(0, cursor)

@@ -19,7 +19,9 @@ class TcpProxy:
         self.dropped = 0
         self.sent = bytearray()
         """Everything that clients have sent."""
-        self._drop = self._hold = None
+        self.to_drop = set()
+        """The markers that are armed to lose a reply."""
+        self._hold = None
         self._held = asyncio.Queue()
         self._tasks = set()
 
@@ -34,7 +36,7 @@ class TcpProxy:
 
     def drop_reply_to(self, marker):
         """Let the next such request run, and close its connection when the reply comes."""
-        self._drop = marker
+        self.to_drop.add(marker)
 
     def hold_request(self, marker):
         """Keep the next such request from the server, and close its connection."""
@@ -78,8 +80,9 @@ class TcpProxy:
                     self._hold = None
                     self._held.put_nowait(data)
                     return
-                if self._drop is not None and self._drop in data:
-                    self._drop, doomed = None, True
+                if struck := {marker for marker in self.to_drop if marker in data}:
+                    self.to_drop -= struck
+                    doomed = True
                 to_server.write(data)
                 await to_server.drain()
 

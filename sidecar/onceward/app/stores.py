@@ -1,9 +1,21 @@
-"""Choosing the store."""
+"""Choosing the store, and what a sidecar does for it at each durability."""
 
+import secrets
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, cast
+
+from onceward.core.policy import Policy
 from onceward.errors import SetupError
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
-from onceward.store.protocol import Store
+from onceward.store.protocol import Fact, Store
+from onceward.transport.message import Publisher
+
+if TYPE_CHECKING:
+    from onceward.store.journal import JournalStore
+    from onceward.store.journal.recovery import WritesOf
+    from onceward.store.redis.restorable import RestorableRedis
 
 STORE_FILE = "store.sqlite"
 
@@ -14,12 +26,70 @@ def make_store(settings: Settings) -> Store:
         from onceward.store.sqlite import SqliteStore
 
         return SqliteStore(settings.data_dir / STORE_FILE)
-    if settings.redis is None:
-        raise SetupError("no store is set: pass --redis URL, or --embedded to use no servers")
-    from onceward.store.redis import RedisStore
-
+    redis = make_redis(settings)
     if settings.durability == "none":
         log.warning("durability is none: if Redis loses a write, an effect can be sent twice")
+    if settings.durability != "journal":
+        return redis
+    if settings.kafka is None:
+        raise SetupError("the journal is a Kafka topic: pass --kafka HOST:PORT")
+    from onceward.store.journal import JournalStore
+    from onceward.transport.kafka.journal import KafkaLog
+
+    return JournalStore(redis, KafkaLog(settings))
+
+
+def make_redis(settings: Settings) -> "RestorableRedis":
+    if settings.redis is None:
+        raise SetupError("no store is set: pass --redis URL, or --embedded to use no servers")
+    from onceward.store.redis.restorable import RestorableRedis
+
+    return RestorableRedis(settings, settings.namespace, durability=settings.durability)
+
+
+async def open_to_serve(settings: Settings, store: Store, policy: Policy) -> None:
+    """Open a store from `make_store` as a sidecar, which also guards against its loss (R13)."""
+    if settings.embedded:
+        await store.open()
+        return
+    from onceward.store.journal import Duties
+    from onceward.store.journal.markers import read_markers, switch_error
+    from onceward.store.journal.witness import open_witnessed
+    from onceward.transport.kafka.journal import KafkaLog
+
     if settings.durability == "journal":
-        raise SetupError("this build has no journal; use --durability fsync")
-    return RedisStore(settings, settings.namespace, durability=settings.durability)
+        cast("JournalStore", store).duties = Duties(
+            policy,
+            secrets.token_hex(8),
+            settings.journal_checkpoint if "relay" in settings.roles else 0,
+            lambda facts: _notarized(settings, facts),
+        )
+        await store.open()
+        return
+    async with AsyncExitStack() as stack:
+        witness = KafkaLog(settings)
+        stack.push_async_callback(witness.close)
+        if settings.durability == "fsync":
+            await open_witnessed(cast("RestorableRedis", store), witness, policy.where)
+        elif (await read_markers(witness)).durability == "journal":
+            raise switch_error("journal")
+        else:
+            await store.open()
+
+
+def _notarized(settings: Settings, facts: Mapping[str, Fact]) -> "WritesOf":
+    from onceward.audit import notary
+
+    own = notary.Notary(settings)
+    if notary.FACT in facts:
+        own.follow(facts[notary.FACT].value)
+    return own.writes_of
+
+
+def make_publisher(settings: Settings, shard: int) -> Publisher:
+    """The publisher to Kafka that goes with the store."""
+    from onceward.transport.kafka import KafkaPublisher
+    from onceward.transport.kafka.journal import MarkingPublisher
+
+    kind = MarkingPublisher if settings.durability == "journal" else KafkaPublisher
+    return kind(settings, shard)

@@ -29,6 +29,12 @@ class RedisSettings(BaseModel):
         default=None,
         description="The unencrypted PEM key of that certificate, unless its file holds the key.",
     )
+    journal_checkpoint: float = Field(
+        default=3600,
+        ge=1,
+        le=30 * 86400,
+        description="With durability journal: the least seconds between checkpoints.",
+    )
     redis_timeout: float = Field(
         default=10.0,
         gt=0,

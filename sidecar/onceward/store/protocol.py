@@ -189,10 +189,13 @@ facts: names of facts that were set.
 
 
 class Store(Protocol):
-    shards: int
-    """Recorded in the store, and known once it is open."""
-    reading: Reading
-    """Set by `open`, and refreshed by every `commit`, `claim`, `renew` and `ping`."""
+    @property
+    def shards(self) -> int:
+        """Recorded in the store, and known once it is open."""
+
+    @property
+    def reading(self) -> Reading:
+        """Set by `open`, and refreshed by every `commit`, `claim`, `renew` and `ping`."""
 
     async def open(self) -> None:
         """Connect, and check the server and the stored format. Raises `SetupError`."""

@@ -4,14 +4,18 @@ To add a store, write a function that takes pytest's `fixture(name)` and returns
 unopened stores. All the stores from one maker must share their data.
 """
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 import pytest
 
+from onceward.settings.model import Settings
 from onceward.settings.redis import RedisSettings
 from onceward.store.redis import RedisStore
 from onceward.store.sqlite import SqliteStore
-from tests.store.helpers import PATIENCE_S, opened
+from onceward.transport.kafka import ensure_topics
+from tests.store.helpers import PATIENCE_S, journaled, opened
 from tests.support.redis_server import RedisServer
 
 
@@ -46,12 +50,23 @@ def valkey(fixture):
     return _redis(fixture, fixture("valkey_url"))
 
 
+def journal(fixture):
+    url, namespace = fixture("redis_url"), fixture("namespace")
+    settings = Settings(
+        redis=url, kafka=fixture("kafka"), namespace=namespace, redis_timeout=PATIENCE_S
+    )
+    # One topic for the whole suite would not do: its markers are the namespace's epochs.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(asyncio.run, ensure_topics(settings, [settings.topics.journal])).result()
+    return lambda: journaled(settings)
+
+
 STORES = [
     sqlite_memory,
     sqlite_file,
     *(
         pytest.param(maker, marks=pytest.mark.servers)
-        for maker in (redis, cluster, redis_72_without_config, valkey)
+        for maker in (redis, cluster, redis_72_without_config, valkey, journal)
     ),
 ]
 

@@ -1,14 +1,16 @@
-"""Reads the record layout that lua/records.lua writes."""
+"""The record layout of lua/records.lua."""
 
 from struct import Struct
 
 from onceward.core.stamp import Stamp
-from onceward.store.protocol import Stored
+from onceward.store.protocol import Stored, Write
 from onceward.store.shared import BURIED
 
 ID_BYTES = 12
 _HEADER = Struct(">BQIIQQI")  # flags, epoch, version, fence, lease_until_ms, turn, release
+_RECEIPT = 16
 _WAITING = 32
+_QUEUED = 64
 _TOMBSTONE = 128
 
 
@@ -21,6 +23,16 @@ def join_ids(ids: list[str]) -> bytes:
 
 def split_ids(joined: bytes) -> list[str]:
     return joined.hex(" ", ID_BYTES).split()
+
+
+def pack_restored(stamp: Stamp, write: Write) -> bytes:
+    if write.retire:
+        return bytes([_TOMBSTONE]) + write.body
+    flags = write.terminal | (_RECEIPT if write.terminal else 0)
+    flags |= (_WAITING if stamp.waiting else 0) | (_QUEUED if write.queue else 0)
+    return (
+        _HEADER.pack(flags, stamp.epoch, stamp.version, stamp.fence, 0, stamp.turn, 0) + write.body
+    )
 
 
 def read_stamps(headers: bytes) -> list[Stamp]:

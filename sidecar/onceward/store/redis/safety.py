@@ -8,8 +8,14 @@ from redis.exceptions import ReadOnlyError, ResponseError
 from onceward.errors import SetupError
 from onceward.store.redis.link import Link
 
-Durability = Literal["fsync", "none"]
+Durability = Literal["fsync", "journal", "none"]
 
+AFTER_A_LOSS = (
+    "Nothing is sent, since an action that it forgot could be sent twice. Stop every sidecar. Then "
+    "restore Redis from its latest append-only file; or check recent actions at their providers "
+    "and run `onceward reopen --accept-loss`. A namespace under --durability journal recovers by "
+    "itself."
+)
 SLOW_FSYNC = (
     "Each commit waits for Redis to sync its disk, which under `appendfsync everysec` takes up to "
     "a second. That is safe but slow. Set `appendfsync always`, or use --durability journal."
@@ -44,7 +50,12 @@ async def check_server(link: Link, durability: Durability, warn: Callable[[str],
             "duplicate. Set `maxmemory-policy noeviction`."
         )
     link.server = info.get("run_id", "")
-    if durability == "none":
+    if durability == "journal" and not link.server:
+        raise SetupError(
+            f"{where} gives no run_id in INFO, so a failover would go unseen. Connect to Redis "
+            "itself, not through a proxy."
+        )
+    if durability != "fsync":
         return
     if info.get("connected_slaves", "0") != "0":
         if info.get("cluster_enabled") == "1":

@@ -22,7 +22,7 @@ from onceward.store.redis.records import join_ids, read_record, read_stamps, spl
 from onceward.store.redis.shard import Script, Shard
 from onceward.store.shared import FREE, PERMIT_HINT_MS, check_retirement
 
-_OPEN = Script("open", durable=True)
+_OPEN = Script("permissions", "open", durable=True)
 _PING = Script("ping")
 _COMMIT = Script("records", "queues", "commit", durable=True, token=True)
 _INTAKE = Script("records", "queues", "commit", durable=True, token=True, when_full=_COMMIT)

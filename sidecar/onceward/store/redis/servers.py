@@ -31,7 +31,7 @@ class Servers:
         self.timeout_s = settings.redis_timeout
         self.cluster = self.dialer.url.cluster
         """Certain once a route has been found."""
-        self._durability = durability
+        self.durability = durability
         self._seeds = list(self.dialer.url.seeds)
         self._routes: list[_Route] = []
         self._finding = asyncio.Lock()
@@ -70,6 +70,10 @@ class Servers:
             for link in self._idle.pop(address, ()):
                 await link.close()
 
+    def forget_routes(self) -> None:
+        """Ask anew who the primaries are. One that was deposed may still answer."""
+        self._routes = []
+
     async def borrow(self, address: Address) -> Link:
         """A checked link for one caller, who must `give_back` or `discard` it."""
         await self._turns[address].acquire()
@@ -79,7 +83,7 @@ class Servers:
             link = idle.pop() if idle else await self.dialer.dial(address)
             now = asyncio.get_running_loop().time()
             if now - link.checked_at > RECHECK_S:
-                await check_server(link, self._durability, self.warn_once)
+                await check_server(link, self.durability, self.warn_once)
                 link.checked_at = now
         except BaseException:
             if link is None:
@@ -156,7 +160,7 @@ class Servers:
         routes = []
         members = list(self.dialer.url.seeds)
         for first, last, *nodes in await link.ask("CLUSTER", "SLOTS"):
-            if len(nodes) > 1 and self._durability == "fsync":
+            if len(nodes) > 1 and self.durability == "fsync":
                 raise failover_error("A Redis Cluster with replicas")
             # A node that does not know its own name is reached the way this one was.
             addresses = [

@@ -20,7 +20,7 @@ from redis.exceptions import (
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.store.protocol import Reading
 from onceward.store.redis.link import Command, Link
-from onceward.store.redis.safety import SLOW_FSYNC
+from onceward.store.redis.safety import AFTER_A_LOSS, SLOW_FSYNC
 from onceward.store.redis.servers import Servers
 from onceward.store.shared import FORMAT
 
@@ -44,10 +44,13 @@ class Script:
         *names: str,
         durable: bool = False,
         token: bool = False,
+        checked: bool = True,
         when_full: "Script | None" = None,
     ) -> None:
-        self.opens = names == ("open",)
+        self.opens = "open" in names or not checked
         """It runs before the store's identity is known."""
+        self.checked = checked
+        """False if it runs on any shard, closed or missing ones too."""
         self.durable = durable
         """Its answer must be on disk before it is returned."""
         self.token = token
@@ -139,7 +142,9 @@ class Shard:
     ) -> dict[str, Any]:
         return {
             "format": FORMAT,
-            "identity": self.identity,
+            "checked": script.checked,
+            "journal": self._servers.durability == "journal",
+            "identity": self.identity if script.checked else None,
             "epoch": self.epoch,
             "seen_counter": self._seen[0],
             "seen_server": self._seen[1],
@@ -201,16 +206,19 @@ class Shard:
             return result
         where = f"The store {self.channels}* in Redis at {self._servers}"
         match status:
+            case b"lost" | b"recovered" if self._servers.durability == "journal":
+                why = result.decode() or "it has a newer epoch"
+                raise StoreLost(
+                    f"{where} is closed (shard {self.number}: {why}). Nothing is sent until it "
+                    "is recovered from the journal, which the sidecars do by themselves."
+                )
             case b"lost":
                 raise StoreLost(
                     f"{where} lost acknowledged writes (shard {self.number}: {result.decode()}) "
-                    "and is closed, since an action that it forgot could be sent twice. Stop every "
-                    "sidecar. Then restore Redis from its latest append-only file; or check recent "
-                    "actions at their providers and accept the loss by deleting the keys "
-                    f"{self.channels}{{*}}:meta. --durability journal recovers by itself."
+                    f"and is closed. {AFTER_A_LOSS}"
                 )
-            case b"recovered":
-                raise StoreLost(f"{where} was recovered after a loss. Restart this sidecar.")
+            case b"journaled":
+                raise SetupError(f"{where} is kept with a journal. Pass --durability journal.")
             case b"format":
                 raise SetupError(
                     f"{where} has format {result}, and this Onceward reads format {FORMAT}. "

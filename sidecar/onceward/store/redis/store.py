@@ -71,7 +71,7 @@ class RedisStore:
         first = self._shards[0]
         meta = await scripts.open_shard(first, identity=secrets.token_hex(8), create=True)
         others = [Shard(self._servers, self._namespace, n) for n in range(1, meta.shards)]
-        metas = await _all(
+        metas = await together(
             scripts.open_shard(shard, identity=meta.identity, create=meta.creating)
             for shard in others
         )
@@ -87,7 +87,7 @@ class RedisStore:
             await subscription.close()
 
     async def ping(self) -> None:
-        await _all(scripts.ping(shard) for shard in self._shards)
+        await together(scripts.ping(shard) for shard in self._shards)
         self.reading = self._shards[0].reading
 
     async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
@@ -111,7 +111,9 @@ class RedisStore:
         by_shard = defaultdict(list)
         for action_id in filter(_is_id, ids):
             by_shard[shard_of(action_id, self.shards)].append(action_id)
-        parts = await _all(scripts.load(self._shards[n], ids=part) for n, part in by_shard.items())
+        parts = await together(
+            scripts.load(self._shards[n], ids=part) for n, part in by_shard.items()
+        )
         found = {record.id: record for record in chain(*parts)}
         return [found.get(action_id) for action_id in ids]
 
@@ -120,24 +122,24 @@ class RedisStore:
     ) -> list[Position]:
         if limit <= 0:
             return []
-        pages = await _all(
+        pages = await together(
             scripts.scan(shard, index=index, after=after, limit=limit, reverse=reverse)
             for shard in self._shards
         )
         return sorted(chain(*pages), reverse=reverse)[:limit]
 
     async def count(self, indexes: Sequence[str]) -> list[int]:
-        parts = await _all(scripts.count(shard, indexes=indexes) for shard in self._shards)
+        parts = await together(scripts.count(shard, indexes=indexes) for shard in self._shards)
         return [sum(sizes) for sizes in zip(*parts, strict=True)]
 
     async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
-        parts = await _all(
+        parts = await together(
             scripts.histogram(shard, indexes=indexes, edges=edges) for shard in self._shards
         )
         return [sum(sizes) for sizes in zip(*parts, strict=True)]
 
     async def depth(self, lanes: Sequence[str]) -> Depth:
-        parts = await _all(scripts.depth(shard, lanes=lanes) for shard in self._shards)
+        parts = await together(scripts.depth(shard, lanes=lanes) for shard in self._shards)
         return Depth(
             due={lane: sum(part.due[lane] for part in parts) for lane in lanes},
             outbox=sum(part.outbox for part in parts),
@@ -155,7 +157,9 @@ class RedisStore:
         wanted = Fact(expect_version + 1, value)
         was_set, fact = await scripts.set_fact(first, name=name, fact=wanted, copy=False)
         if fact.version:  # Also when it was not set: whoever set it may have died before copying.
-            await _all(scripts.set_fact(shard, name=name, fact=fact, copy=True) for shard in others)
+            await together(
+                scripts.set_fact(shard, name=name, fact=fact, copy=True) for shard in others
+            )
         return was_set, fact
 
     async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
@@ -186,7 +190,7 @@ class RedisStore:
         return self._subscriptions[signal].listen()
 
 
-async def _all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Run calls together. All of them end before the first failure is raised."""
     started = list(calls)
     if len(started) == 1:

@@ -13,9 +13,16 @@ from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.connection import DENIED, administer
 from onceward.transport.kafka.internals import client_of
 from onceward.transport.kafka.publisher import relay_id
-from onceward.transport.kafka.topics import TopicState, describe, loss_risk, new_topic
+from onceward.transport.kafka.topics import (
+    TopicState,
+    describe,
+    journal_fault,
+    loss_risk,
+    new_topic,
+)
 
-_OPERATION_BITS = {"Read": 1 << 3, "Write": 1 << 4}
+WILL_BE_CREATED = "will be created"
+_OPERATION_BITS = {"Read": 1 << 3, "Write": 1 << 4, "Delete": 1 << 6}
 
 
 class Finding(NamedTuple):
@@ -24,7 +31,9 @@ class Finding(NamedTuple):
     detail: str
 
 
-async def check_kafka(settings: KafkaSettings, names: Iterable[str] | None = None) -> list[Finding]:
+async def check_kafka(
+    settings: KafkaSettings, names: Iterable[str] | None = None, *, checkpoints: bool = False
+) -> list[Finding]:
     """One finding for each thing tested. `names` defaults to the topics that are always used."""
     topics = settings.topics
     wanted = list(names or (topics.actions, topics.control, topics.outbox, topics.dead))
@@ -35,7 +44,7 @@ async def check_kafka(settings: KafkaSettings, names: Iterable[str] | None = Non
             brokers = len(client_of(admin).cluster.brokers())
             findings.append(Finding("Kafka", True, f"{settings.kafka}: {brokers} broker(s)"))
             for name in wanted:
-                verdict = await _judge_topic(settings, admin, name, found[name])
+                verdict = await _judge_topic(settings, admin, name, found[name], checkpoints)
                 findings.append(Finding(f"topic {name}", *verdict))
             relay = relay_id(settings, 0)
             for what, kind, name in (
@@ -50,12 +59,18 @@ async def check_kafka(settings: KafkaSettings, names: Iterable[str] | None = Non
 
 
 async def _judge_topic(
-    settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str, state: TopicState
+    settings: KafkaSettings,
+    admin: AIOKafkaAdminClient,
+    name: str,
+    state: TopicState,
+    checkpoints: bool,
 ) -> tuple[bool, str]:
     topics = settings.topics
     needs = ["Read"] if name in (topics.actions, topics.control) else ["Read", "Write"]
     if name == topics.history:
         needs = ["Write"]
+    if name == topics.journal and checkpoints:
+        needs.append("Delete")
     if state.hidden:
         return False, f"Access is denied. Grant {' and '.join(needs)} on it."
     if state.missing:
@@ -63,11 +78,13 @@ async def _judge_topic(
             return False, "It does not exist. Create it, or turn on kafka_create_topics."
         if refusal := await _refusal_to_create(settings, admin, name):
             return False, f"It does not exist and Kafka would not create it ({refusal}). Create it."
-        return True, "will be created"
+        return True, WILL_BE_CREATED
     if lacking := [need for need in needs if not state.operations & _OPERATION_BITS[need]]:
         return False, f"Grant {' and '.join(lacking)} on it."
     if not state.led:
         return False, "A partition has no leader. Bring its brokers back."
+    if name == topics.journal and (fault := await journal_fault(admin, name, state)):
+        return False, fault
     if name == topics.dead and (risk := await loss_risk(admin, name)):
         return False, risk
     return True, f"{state.partitions} partition(s); {' and '.join(needs)} allowed"

@@ -20,6 +20,8 @@ log = structlog.get_logger()
 MAX_RECORD_BYTES = 8 << 20
 """The limit of topics that we write: room for an input of Kafka's usual 1 MiB, and more."""
 
+JOURNAL_PARTITIONS = 2
+
 _KEEP = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 
 
@@ -70,7 +72,17 @@ async def ensure_topics(
         dead = settings.topics.dead
         if dead in wanted and dead not in missing and (risk := await loss_risk(admin, dead)):
             log.warning("dead letters can be lost", detail=risk)
+        journal = settings.topics.journal
+        existed = journal in wanted and journal not in missing
+        if existed and (fault := await journal_fault(admin, journal, found[journal])):
+            raise SetupError(fault)
     return {name: found[name].partitions for name in wanted}
+
+
+async def journal_fault(admin: AIOKafkaAdminClient, name: str, state: TopicState) -> str | None:
+    if 0 < state.partitions < JOURNAL_PARTITIONS:
+        return f"{name} has one partition. Give it {JOURNAL_PARTITIONS}."
+    return await loss_risk(admin, name)
 
 
 async def describe(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, TopicState]:
@@ -120,8 +132,8 @@ def new_topic(
         config["max.message.bytes"] = str(MAX_RECORD_BYTES)
     if name in (topics.dead, topics.journal):
         config |= _KEEP
-    single = name in (topics.control, topics.dead, topics.journal)
-    count = partitions.get(name, 1 if single else settings.kafka_partitions)
+    fixed = {topics.control: 1, topics.dead: 1, topics.journal: JOURNAL_PARTITIONS}
+    count = partitions.get(name, fixed.get(name, settings.kafka_partitions))
     return NewTopic(name, count, replicas, topic_configs={**config, **configs.get(name, {})})
 
 

@@ -5,18 +5,6 @@
 --         than the one proposed; the others may not.
 -- result  {denied commands, identity, epoch, shards, 1 if still creating}
 
--- A command that is refused in the middle of a script would leave half a change.
-local denied, key = {}, prefix .. ':any'
-for _, command in ipairs({
-  {'GET', key}, {'SET', key, ''}, {'MSET', key, ''}, {'DEL', key}, {'PEXPIREAT', key, '0'},
-  {'HGET', key, ''}, {'HMGET', key, ''}, {'HKEYS', key}, {'HSET', key, '', ''}, {'HDEL', key, ''},
-  {'ZADD', key, '0', ''}, {'ZREM', key, ''}, {'ZRANGE', key, '0', '0'}, {'ZCARD', key},
-  {'ZCOUNT', key, '0', '0'}, {'ZSCORE', key, ''}, {'ZREMRANGEBYSCORE', key, '0', '0'},
-  {'XADD', key, '*', '', ''}, {'XRANGE', key, '-', '+'}, {'XTRIM', key, 'MINID', '0'},
-  {'PUBLISH', caller.channels .. 'due', ''}, {'SUBSCRIBE', caller.channels .. 'due'}, {'PING'},
-}) do
-  if not redis.acl_check_cmd(unpack(command)) then denied[#denied + 1] = command[1] end
-end
 if #denied > 0 then return {'ok', now, 0, 0, {denied, '', 0, 0, 0}} end
 
 if not meta then

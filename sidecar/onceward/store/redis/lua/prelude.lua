@@ -4,13 +4,14 @@
 -- KEYS[1]  the prefix of the shard's keys. No such key exists, so while a Cluster moves the slot
 --          it refuses the whole call, rather than one command in the middle of it.
 -- KEYS[2]  the meta: {format, shards, identity, epoch, server, counter, events, last_turn,
---          creating, closed}
+--          creating, closed}, and from a recovery {step, cursor}
 -- ARGV[1]  the caller, see `Shard._caller`
 -- ARGV[2]  the script's own arguments. Binary ones follow, since cmsgpack reads none.
 --
 -- Every script returns {status, now_ms, counter, wrote, result}. The status is 'ok', or
 --   'lost'        the shard is closed, and the result says why
 --   'recovered'   the shard has a newer epoch than the caller knows
+--   'journaled'   the store is kept with a journal, and the caller has none
 --   'foreign'     the meta is not Onceward's
 --   'format'      the meta has another format, which is the result
 --   'superseded'  the caller gave this call up and has made a later one
@@ -67,7 +68,10 @@ if found[1] then
   readable, meta = pcall(cmsgpack.unpack, found[1])
   if not readable or type(meta) ~= 'table' or not meta.format then return refuse('foreign') end
   if meta.format ~= caller.format then return refuse('format', meta.format) end
-  if meta.closed then return refuse('lost', meta.closed) end
+  if caller.checked then
+    if (meta.epoch or 0) > 0 and not caller.journal then return refuse('journaled') end
+    if meta.closed then return refuse('lost', meta.closed) end
+  end
 end
 
 local wrote = 0
@@ -85,20 +89,21 @@ local function close(why)
 end
 
 -- Note where the last server's history ended. A caller that saw more of it can then tell, however
--- far other callers have moved the counter since.
-if meta and meta.server ~= caller.server then
+-- far other callers have moved the counter since. With a journal, no other server is trusted.
+if caller.checked and meta and meta.server ~= caller.server then
+  if caller.journal then return close('its server was restarted or replaced') end
   redis.call('HSET', prefix .. ':servers', meta.server, digits(meta.counter))
   meta.server = caller.server
   save_meta()
 end
 
-if caller.identity then -- Only `open` comes without one.
+if caller.identity then -- Only `open` and the unchecked scripts come without one.
   if not meta then return close('its data is gone') end
   if meta.identity ~= caller.identity then return close('its data was replaced') end
   if meta.epoch > caller.epoch then return refuse('recovered') end
   local reached = meta.counter
   if caller.seen_server ~= meta.server then
-    reached = tonumber(redis.call('HGET', prefix .. ':servers', caller.seen_server)) or -1
+    reached = tonumber(redis.call('HGET', prefix .. ':servers', caller.seen_server)) or 0
   end
   if meta.epoch < caller.epoch or reached < caller.seen_counter then
     return close('it went back to an earlier state')
@@ -120,5 +125,5 @@ end
 -- durable asks for a write.
 local function done(result, changed)
   if changed or caller.must_write then save_meta() end
-  return {'ok', now, meta.counter, wrote, result}
+  return {'ok', now, meta and meta.counter or 0, wrote, result}
 end

@@ -1,0 +1,48 @@
+import asyncio
+import getpass
+from contextlib import AsyncExitStack
+
+import click
+
+from onceward.cli.options import CONNECTION, with_settings
+from onceward.cli.output import say
+from onceward.errors import BadInput, SetupError
+from onceward.settings.model import Settings
+
+
+@click.command("reopen")
+@click.option("--accept-loss", is_flag=True, help="Agree that forgotten actions can be sent again.")
+@click.option("--by", help="Who decides this. Default: the current user.")
+@with_settings(*CONNECTION)
+def command(settings: Settings, accept_loss: bool, by: str | None) -> None:
+    """Reopen a store that lost data and has no journal, with whatever is left in it.
+
+    Stop every sidecar first. A forgotten action is not finished, and is sent again if it is
+    delivered again, so check recent actions at their providers.
+    """
+    if settings.embedded or settings.durability == "journal":
+        raise SetupError(
+            "this is for Redis without a journal; a journaled store recovers by itself"
+        )
+    if not accept_loss:
+        raise BadInput(
+            "refused",
+            "a forgotten action that is delivered again would be sent again; pass --accept-loss to "
+            "agree to that, or restore Redis from its latest append-only file instead",
+        )
+    loss = asyncio.run(_reopen(settings, (by or getpass.getuser())[:200]))
+    say(f"The loss is accepted ({loss}), and the store is open. Start the sidecars.")
+
+
+async def _reopen(settings: Settings, by: str) -> str:
+    from onceward.app.backend import require_kafka
+    from onceward.app.stores import make_redis
+    from onceward.store.journal.witness import accept_loss
+    from onceward.transport.kafka.journal import KafkaLog
+
+    require_kafka(settings)
+    async with AsyncExitStack() as stack:
+        redis, log = make_redis(settings), KafkaLog(settings)
+        stack.push_async_callback(redis.close)
+        stack.push_async_callback(log.close)
+        return await accept_loss(redis, log, by)

@@ -1,0 +1,163 @@
+"""The journal folded to each action's newest record and the events that are not yet published.
+
+It is kept in a temporary SQLite file, so a journal of any length takes little memory.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, closing
+
+from onceward.core.stamp import Stamp
+from onceward.errors import SetupError, Unavailable
+from onceward.store.journal.frames import Entry, Form, Frame, decode_frame, event_key
+from onceward.store.journal.protocols import Log, Part
+from onceward.store.protocol import OutboxEvent, Stored
+from onceward.store.records import unpack
+
+_FOR_EVER = 2**62
+"""The epoch of a tombstone, which nothing follows."""
+
+_TABLES = """
+PRAGMA journal_mode = OFF;
+PRAGMA cache_size = -8000;
+CREATE TABLE records (id TEXT PRIMARY KEY, form INT, epoch INT, version INT, fence INT,
+    leased INT, turn INT, born INT, copied INT, body BLOB);
+CREATE TABLE facts (name TEXT PRIMARY KEY, epoch INT, version INT, value BLOB);
+CREATE TABLE events (key BLOB UNIQUE, id TEXT, born INT, version INT, kind TEXT, value BLOB);
+CREATE TABLE marks (key BLOB PRIMARY KEY, copied INT) WITHOUT ROWID;
+CREATE TABLE receipts (id TEXT, born INT, published INT, PRIMARY KEY (id, born)) WITHOUT ROWID;
+CREATE INDEX turns ON records (turn);
+BEGIN;
+"""
+_PUT_RECORD = """INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    (form, epoch, version, fence, leased, turn, born, copied, body) = (excluded.form,
+    excluded.epoch, excluded.version, excluded.fence, excluded.leased, excluded.turn, excluded.born,
+    excluded.copied, excluded.body)
+    WHERE (excluded.epoch, excluded.born, excluded.version) > (epoch, born, version)"""
+_PUT_FACT = """INSERT INTO facts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    (epoch, version, value) = (excluded.epoch, excluded.version, excluded.value)
+    WHERE (excluded.epoch, excluded.version) > (epoch, version)"""
+_PUT_RECEIPT = """INSERT INTO receipts VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET
+    published = max(published, excluded.published)"""
+
+
+class Fold:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._epoch = 0
+        self.complete_from = 0
+        db.executescript(_TABLES)
+
+    def take(self, frame: Frame) -> None:
+        if frame.epoch >= self._epoch:
+            self._epoch = frame.epoch
+            self.complete_from = max(self.complete_from, frame.complete_from)
+            for entry in frame.entries:
+                for each in (entry, *entry.kin):
+                    self._take_entry(each, frame.copied)
+        for key in frame.marks:
+            self._db.execute("INSERT OR IGNORE INTO marks VALUES (?, ?)", (key, frame.copied))
+            gone = "DELETE FROM events WHERE key = ? RETURNING id, born, kind"
+            for action_id, born_ms, kind in self._db.execute(gone, (key,)).fetchall():
+                if kind == "receipt":
+                    self._db.execute(_PUT_RECEIPT, (action_id, born_ms, True))
+
+    def _take_entry(self, entry: Entry, copied: bool) -> None:
+        db, form, born_ms = self._db, entry.form, entry.born_ms
+        if form is Form.FACT:
+            db.execute(_PUT_FACT, (entry.id, entry.epoch, entry.version, entry.body))
+            return
+        if form is Form.RECORD and not born_ms:
+            born_ms = unpack(Stored(entry.id, Stamp(), entry.body)).created_ms
+        if form is not Form.EVENTS:
+            epoch = _FOR_EVER if form is Form.TOMBSTONE else entry.epoch
+            stamp = (epoch, entry.version, entry.fence, entry.leased, entry.turn)
+            db.execute(_PUT_RECORD, (entry.id, form.value, *stamp, born_ms, copied, entry.body))
+        if entry.published:
+            db.execute(_PUT_RECEIPT, (entry.id, born_ms, True))
+        for event in entry.events:
+            key = event_key(event)
+            published = bool(db.execute("SELECT 1 FROM marks WHERE key = ?", (key,)).fetchone())
+            if event.kind == "receipt":
+                db.execute(_PUT_RECEIPT, (entry.id, born_ms, published))
+            if not published:
+                row = (key, event.action_id, born_ms, entry.version, event.kind, event.value)
+                db.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def size(self) -> int:
+        query = "SELECT count(*) FROM records WHERE form != ?"
+        return int(self._db.execute(query, (Form.DELETED.value,)).fetchone()[0])
+
+    def records(self) -> Iterator[Entry]:
+        """Records and tombstones, by turn."""
+        for id, form, *stamp, born_ms, body, published in self._db.execute(
+            "SELECT id, form, epoch, version, fence, leased, turn, born, body, published "
+            "FROM records LEFT JOIN receipts USING (id, born) WHERE form != ? ORDER BY turn",
+            (Form.DELETED.value,),
+        ):
+            epoch, version, fence, leased, turn = stamp
+            entry = Entry(id, Form(form), body, epoch, version, fence, bool(leased), turn)
+            entry.born_ms, entry.published = born_ms, bool(published)
+            yield entry
+
+    def has_receipt(self, entry: Entry) -> bool:
+        query = "SELECT 1 FROM receipts WHERE id = ? AND born = ?"
+        return entry.published or bool(
+            self._db.execute(query, (entry.id, entry.born_ms)).fetchone()
+        )
+
+    def facts(self) -> Iterator[Entry]:
+        for name, epoch, version, value in self._db.execute("SELECT * FROM facts"):
+            yield Entry(name, Form.FACT, value, epoch, version)
+
+    def unpublished(self) -> Iterator[Entry]:
+        """One entry for each event, in each action's own order."""
+        for id, born_ms, version, kind, value in self._db.execute(
+            "SELECT id, born, version, kind, value FROM events LEFT JOIN receipts USING (id, born) "
+            "WHERE NOT (kind = 'receipt' AND published IS 1) ORDER BY version, events.rowid"
+        ):
+            events = (OutboxEvent(id, kind, value),)
+            yield Entry(id, Form.EVENTS, version=version, events=events, born_ms=born_ms)
+
+    def new_deletions(self) -> Iterator[Entry]:
+        """These and `new_marks` outlive one checkpoint, to cancel an entry that arrives late."""
+        for id, epoch, version, born_ms in self._db.execute(
+            "SELECT id, epoch, version, born FROM records WHERE form = ? AND NOT copied",
+            (Form.DELETED.value,),
+        ):
+            yield Entry(id, Form.DELETED, b"", epoch, version, born_ms=born_ms)
+
+    def new_marks(self) -> Iterator[list[bytes]]:
+        rows = self._db.execute("SELECT key FROM marks WHERE NOT copied")
+        while page := rows.fetchmany(10_000):
+            yield [key for (key,) in page]
+
+
+@asynccontextmanager
+async def folded(
+    log: Log, cut: int, progress: Callable[[int, int], None] = lambda done, total: None
+) -> AsyncIterator[Fold]:
+    """Fold the frames up to and with the one at `cut`. Raises if any that count are missing."""
+    try:
+        with closing(sqlite3.connect("", isolation_level=None)) as db:
+            fold, first = Fold(db), None
+            async with aclosing(log.read(Part.FRAMES, cut + 1)) as pages:
+                async for page in pages:
+                    first = page[0][0] if first is None else first
+                    for offset, value in page:
+                        fold.take(decode_frame(offset, value))
+                        await asyncio.sleep(0)
+                    progress(page[-1][0] + 1 - first, cut + 1 - first)
+            if first is None or first > fold.complete_from:
+                raise SetupError(
+                    "The journal's topic has discarded records that no checkpoint replaced, so a "
+                    "store restored from it could send an effect twice. Give the topic "
+                    "retention.ms=-1 and retention.bytes=-1, and start another namespace."
+                )
+            yield fold
+    except sqlite3.OperationalError as error:
+        raise Unavailable(
+            f"Cannot keep the journal in a temporary file: {error}. Set TMPDIR to a folder that "
+            "can be written, with room for a copy of the store."
+        ) from None

@@ -1,0 +1,127 @@
+"""What is written to the log. Structs are stored by position: add fields only at the end."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
+from hashlib import blake2b
+
+from msgspec import DecodeError, Struct, msgpack
+
+from onceward.core.stamp import Stamp
+from onceward.errors import SetupError
+from onceward.store.protocol import Fact, OutboxEvent, Stored
+
+FRAME_BYTES = 200_000
+"""A frame is closed once it is this large."""
+
+
+class Form(IntEnum):
+    RECORD = 0
+    TOMBSTONE = 1
+    DELETED = 2
+    FACT = 3
+    EVENTS = 4
+    """Only its events count."""
+
+
+class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One state of one action or fact. Whatever their order in the log, the newest one counts."""
+
+    id: str
+    form: Form
+    body: bytes = b""
+    epoch: int = 0
+    version: int = 0
+    fence: int = 0
+    leased: bool = False
+    turn: int = 0
+    events: tuple[OutboxEvent, ...] = ()
+    kin: tuple["Entry", ...] = ()
+    """Records that were created in one commit with it, and so must survive with it."""
+    born_ms: int = 0
+    """Tells apart the lives of an id that was deleted and used again. 0: see the body."""
+    published: bool = False
+    """Set by a checkpoint: its receipt has been published."""
+
+
+class Frame(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One record of the log. It is void if a frame of a later epoch lies before it."""
+
+    epoch: int
+    entries: Sequence[Entry] = ()
+    marks: Sequence[bytes] = ()
+    """The keys of events that were published. These are never void."""
+    copied: bool = False
+    """A checkpoint wrote it."""
+    complete_from: int = 0
+    """It ends a checkpoint, after which nothing before this offset is needed."""
+
+
+class Marker(Struct, frozen=True, kw_only=True):
+    """Begins a recovery, or under `fsync` bears witness to the store's identity."""
+
+    durability: str
+    identity: str
+    shards: int
+    at_ms: int
+    by: str
+    why: str
+    accepts_loss: bool = False
+
+
+encode = msgpack.Encoder().encode
+_decode_frame = msgpack.Decoder(Frame).decode
+
+
+def decode_frame(offset: int, value: bytes) -> Frame:
+    try:
+        return _decode_frame(value)
+    except DecodeError as error:
+        raise SetupError(
+            f"Offset {offset} of the journal is not Onceward's, or is from a newer one ({error}). "
+            "Upgrade Onceward, and let nothing else write to the journal's topic."
+        ) from None
+
+
+def record_entry(id: str, stamp: Stamp, body: bytes, events: tuple[OutboxEvent, ...] = ()) -> Entry:
+    leased = stamp.lease_until_ms != 0
+    return Entry(
+        id, Form.RECORD, body, stamp.epoch, stamp.version, stamp.fence, leased, stamp.turn, events
+    )
+
+
+def stored_entry(stored: Stored) -> Entry:
+    if stored.tombstone:
+        return Entry(stored.id, Form.TOMBSTONE, stored.body)
+    return record_entry(stored.id, stored.stamp, stored.body)
+
+
+def fact_entry(name: str, fact: Fact, epoch: int) -> Entry:
+    return Entry(name, Form.FACT, fact.value, epoch, fact.version)
+
+
+def batches_of(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Split entries into the contents of frames."""
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        batch.append(entry)
+        size += len(entry.body) + 64
+        for event in entry.events:
+            size += len(event.value)
+        for other in entry.kin:
+            size += len(other.body)
+        if size >= FRAME_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def event_key(event: OutboxEvent) -> bytes:
+    """Every event holds its own id, so its bytes name it."""
+    return blake2b(event.value, digest_size=12).digest()
+
+
+def published_mark(events: Sequence[OutboxEvent]) -> bytes:
+    """The frame that must be appended in the same transaction as these events are published."""
+    return encode(Frame(0, marks=[event_key(event) for event in events]))

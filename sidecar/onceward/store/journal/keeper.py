@@ -1,0 +1,160 @@
+"""Keeps this process in the journal's current epoch, recovering the store where it must."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from onceward.errors import StoreLost, Unavailable
+from onceward.store.journal.checkpoint import checkpoint_if_due
+from onceward.store.journal.markers import read_markers, require_own_store
+from onceward.store.journal.protocols import Log, Restorable
+from onceward.store.journal.recovery import Duties, recover
+from onceward.store.journal.writer import Writer
+from onceward.store.protocol import Store
+
+_LEASE_MS = 4000
+_RETRY_S = 0.2
+_RETRY_REFUSED_S = 30
+_LOOK_FOR_CHECKPOINT_S = 60
+
+logger = structlog.get_logger()
+
+
+class Keeper:
+    def __init__(self, store: Restorable, log: Log, horizon_s: float) -> None:
+        self._store = store
+        self._log = log
+        self._horizon_s = horizon_s
+        self._writer: Writer | None = None
+        self._progress = ""
+        self._closed = Unavailable("The store is not open.")
+        self._lost = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def writer(self) -> Writer:
+        if self._writer is None:
+            raise type(self._closed)(str(self._closed))
+        return self._writer
+
+    def lost(self, writer: Writer, why: str) -> None:
+        if writer is self._writer:
+            writer.close()
+            self._writer, self._closed = None, StoreLost(why)
+            self._lost.set()
+
+    async def start(self, journaled: Store, duties: Duties | None) -> None:
+        if self._tasks:
+            return
+        while self._writer is None:
+            try:
+                await self._join(duties)
+            except StoreLost as error:
+                if duties is None:
+                    raise
+                self._note(error)
+                await asyncio.sleep(_RETRY_S)
+        self._tasks.append(asyncio.create_task(self._keep_joined(duties), name="journal"))
+        if duties and duties.checkpoint_s:
+            work = self._keep_short(journaled, duties)
+            self._tasks.append(asyncio.create_task(work, name="checkpoint"))
+
+    async def stop(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        if self._writer:
+            self._writer.close()
+        self._writer, self._closed = None, Unavailable("The store is not open.")
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _keep_joined(self, duties: Duties | None) -> None:
+        clock = asyncio.get_running_loop().time
+        while True:
+            await self._lost.wait()
+            began = clock()
+            while self._writer is None:
+                try:
+                    await self._join(duties)
+                except Unavailable as error:
+                    self._note(error)
+                    await asyncio.sleep(_RETRY_S)
+                except Exception as error:
+                    self._closed = StoreLost(f"The store cannot be recovered: {error}")
+                    logger.error("the store cannot be recovered", error=str(error))
+                    await asyncio.sleep(_RETRY_REFUSED_S)
+            self._lost.clear()
+            closed_s = round(clock() - began, 2)
+            logger.info("the store is open again", epoch=self._writer.epoch, closed_s=closed_s)
+
+    def _note(self, error: Unavailable) -> None:
+        if not isinstance(error, StoreLost) and str(error) != str(self._closed):
+            logger.warning("the recovery waits for a server", error=str(error))
+        self._closed = error
+
+    async def _join(self, duties: Duties | None) -> None:
+        """One try. Raises `StoreLost` while the store is closed and not ours to recover."""
+        problem = await self._adopt(ours=False)
+        if not problem:
+            return
+        if duties is None:
+            raise StoreLost(f"The store is closed ({problem}). A running sidecar recovers it.")
+        self._progress = "starting"
+        if not await self._store.lead_recovery(duties.holder, self._progress, _LEASE_MS):
+            raise StoreLost("The store is closed while another sidecar recovers it.")
+        # Look again: another recovery may have ended just before the lease was won.
+        if problem := await self._adopt(ours=True):
+            await self._recover(duties, problem)
+            await self._adopt(ours=True)
+        with suppress(Unavailable):
+            await self._store.lead_recovery(duties.holder, "", 0)
+
+    async def _adopt(self, *, ours: bool) -> str:
+        """Join the current epoch, or return why the store must be recovered first."""
+        found = await self._store.inspect()  # First, so that its epoch cannot outrun the markers.
+        if found.problem and found.recovery and not ours:
+            raise StoreLost(f"The store is closed while it is recovered: {found.recovery}.")
+        markers = await read_markers(self._log)
+        require_own_store(markers, found)
+        if not markers.epoch:
+            return "it is new"
+        if found.problem or found.epoch != markers.epoch:
+            return found.problem or "it is behind the journal"
+        self._store.adopt(found.identity, found.epoch)
+        self._writer = Writer(self._log, found.epoch, self._horizon_s)
+        return ""
+
+    async def _recover(self, duties: Duties, why: str) -> None:
+        def report(progress: str) -> None:
+            self._progress = progress
+            self._closed = StoreLost(f"The store is closed while it is recovered: {progress}.")
+
+        if lost := why != "it is new":
+            logger.warning("recovering the store from the journal", why=why)
+        work = asyncio.create_task(
+            recover(self._store, self._log, duties, self._horizon_s, why, report)
+        )
+        try:
+            while not (await asyncio.wait([work], timeout=_LEASE_MS / 4000))[0]:
+                if lost:
+                    logger.info("recovering", progress=self._progress)
+                if not await self._store.lead_recovery(duties.holder, self._progress, _LEASE_MS):
+                    raise StoreLost("The store is closed while another sidecar recovers it.")
+            restored = work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+        if lost:
+            logger.info("recovered the store", records=restored)
+
+    async def _keep_short(self, journaled: Store, duties: Duties) -> None:
+        period_s = duties.checkpoint_s
+        while True:
+            await asyncio.sleep(min(period_s, _LOOK_FOR_CHECKPOINT_S))
+            if (writer := self._writer) is None:
+                continue
+            try:
+                if await checkpoint_if_due(journaled, self._log, writer, duties.holder, period_s):
+                    logger.info("made a checkpoint of the journal")
+            except Exception as error:
+                logger.warning("a checkpoint failed, so the journal grows", error=str(error))

@@ -1,0 +1,80 @@
+"""The markers: which store a namespace has, under which durability, and in which epoch."""
+
+from contextlib import aclosing
+
+from msgspec import DecodeError, Struct, json
+
+from onceward.errors import SetupError
+from onceward.store.journal.frames import Marker
+from onceward.store.journal.protocols import Condition, Log, Part
+
+_NEW_NAMESPACE = (
+    "A namespace keeps its durability, since a switch would leave earlier actions unprotected. "
+    "To change it, let this namespace finish its work and start another."
+)
+
+
+class Markers(Struct, frozen=True):
+    all: list[Marker]
+    epoch: int
+
+    @property
+    def durability(self) -> str:
+        """The first marker settles it, also between sidecars that start together."""
+        return self.all[0].durability if self.all else ""
+
+    @property
+    def identity(self) -> str:
+        """The first, until a loss is accepted."""
+        named = [*self.all[:1], *(marker for marker in self.all if marker.accepts_loss)]
+        return named[-1].identity if named else ""
+
+
+async def read_markers(log: Log) -> Markers:
+    end = await log.end(Part.MARKERS)
+    found: list[Marker] = []
+    if end:
+        async with aclosing(log.read(Part.MARKERS, end)) as pages:
+            async for page in pages:
+                found += [_decode(value) for _, value in page]
+    if end and not found:
+        raise SetupError(
+            "The journal's topic has discarded its markers, so nothing vouches for the store. "
+            "Give it retention.ms=-1 and retention.bytes=-1, and start another namespace."
+        )
+    return Markers(found, end)
+
+
+async def append_marker(log: Log, marker: Marker) -> int:
+    """Returns the epoch that it begins."""
+    return await log.append(Part.MARKERS, [json.encode(marker)]) + 1
+
+
+def _decode(value: bytes) -> Marker:
+    try:
+        return json.decode(value, type=Marker)
+    except DecodeError:
+        raise SetupError(
+            "The journal's topic holds records that are not Onceward's. Set topic_journal to a "
+            "topic of its own."
+        ) from None
+
+
+def switch_error(durability: str) -> SetupError:
+    return SetupError(
+        f"This namespace runs under --durability {durability}; pass that. {_NEW_NAMESPACE}"
+    )
+
+
+def require_own_store(markers: Markers, store: Condition) -> None:
+    """Refuse a store that a recovery from this journal would wrongly overwrite."""
+    if markers.durability not in ("", "journal"):
+        raise switch_error(markers.durability)
+    if not markers.all and store.used and not store.epoch:
+        raise switch_error("fsync or none")
+    if store.epoch and (store.identity != markers.identity or store.epoch > markers.epoch):
+        raise SetupError(
+            "The store was kept with another journal than this one, so it is left untouched. "
+            "Check --kafka, --redis and topic_journal. If the journal's topic is lost, start "
+            "another namespace."
+        )

@@ -1,0 +1,144 @@
+"""Rebuilding a lost store from the journal. It may die at any point and be started again."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from onceward.core.change import Change
+from onceward.core.policy import Policy
+from onceward.core.rules import endings
+from onceward.core.stamp import Stamp
+from onceward.core.states import State
+from onceward.store.journal.fold import Fold, folded
+from onceward.store.journal.frames import Entry, Form, Frame, Marker, batches_of, encode
+from onceward.store.journal.markers import append_marker, read_markers, switch_error
+from onceward.store.journal.protocols import Log, Part, Restorable, Restored
+from onceward.store.protocol import Fact, Retire, Stored, Write
+from onceward.store.records import unpack
+from onceward.store.shared import BURIED
+from onceward.store.writes import write_of
+
+_CLOCK_MARGIN = 1.05
+
+WritesOf = Callable[[Sequence[Change]], list[Write]]
+
+
+def _plainly(facts: Mapping[str, Fact]) -> WritesOf:
+    return lambda changes: [write_of(change) for change in changes]
+
+
+class Duties(Struct, frozen=True):
+    """What a sidecar does for the journal, and a command does not."""
+
+    policy: Policy
+    holder: str
+    """Unique to this process."""
+    checkpoint_s: float = 0
+    """The least time between checkpoints. With 0 this process makes none."""
+    writes_under: Callable[[Mapping[str, Fact]], WritesOf] = _plainly
+    """How changes are written and their events signed, given the namespace's facts."""
+
+
+async def recover(
+    store: Restorable,
+    log: Log,
+    duties: Duties,
+    horizon_s: float,
+    why: str,
+    report: Callable[[str], None],
+) -> int:
+    """Returns the number of records restored. A new namespace is created the same way."""
+    marker = Marker(
+        durability="journal",
+        identity=secrets.token_hex(8),
+        shards=store.shards,
+        at_ms=store.reading.store_ms,
+        by=duties.policy.where,
+        why=why,
+    )
+    epoch = await append_marker(log, marker)
+    if epoch > 1:
+        report("waiting for the last writes of the old epoch")
+        await asyncio.sleep(horizon_s * _CLOCK_MARGIN)
+    markers = await read_markers(log)
+    if markers.durability != "journal":
+        raise switch_error(markers.durability)
+    if epoch > 1:
+        # After the wait, a relay that opens anew finds the marker before it can read an event.
+        await log.fence_relays(max(it.shards for it in markers.all))
+    cut = await log.append(Part.FRAMES, [encode(Frame(epoch))])
+
+    def reading(done: int, total: int) -> None:
+        report(f"reading the journal: {100 * done // total}%")
+
+    async with folded(log, cut, reading) as fold:
+        # Only now that the journal has proved whole is the rest of the old data given up.
+        report("emptying the store")
+        await store.clear(markers.identity, epoch)
+        restored = await _fill(store, fold, duties, epoch, report)
+    await store.reopen()
+    return restored
+
+
+async def _fill(
+    store: Restorable, fold: Fold, duties: Duties, epoch: int, report: Callable[[str], None]
+) -> int:
+    facts: dict[str, Fact] = {}
+    for batch in batches_of(fold.facts()):
+        part = {entry.id: Fact(entry.version, entry.body) for entry in batch}
+        await store.restore(facts=part)
+        facts |= part
+    for batch in batches_of(fold.unpublished()):
+        await store.restore(events=[event for entry in batch for event in entry.events])
+
+    writes_of = duties.writes_under(facts)
+    total, done = fold.size(), 0
+    queues: set[str] = set()
+    for batch in batches_of(fold.records()):
+        now_ms = store.reading.store_ms
+        live = [entry for entry in batch if entry.form is Form.RECORD]
+        changes = [_void(it, fold.has_receipt(it), epoch, now_ms, duties.policy) for it in live]
+        placed = zip(live, changes, writes_of(changes), strict=True)
+        records = [_place(entry, change, write, queues) for entry, change, write in placed]
+        records += [_bury(entry) for entry in batch if entry.form is Form.TOMBSTONE]
+        await store.restore(records, [event for it in records for event in it.write.events])
+        done += len(batch)
+        report(f"restoring records: {done} of {total}")
+    return total
+
+
+def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Policy) -> Change:
+    """A change from nothing to the record, so that its write has all of its indexes."""
+    change = Change(entry.id, None, now_ms, policy)
+    stamp = Stamp(epoch, entry.version, entry.fence, 0, entry.turn)
+    change.after = record = unpack(Stored(entry.id, stamp, entry.body))
+    if not record.terminal:
+        change.note_repeat("recovered", epoch=epoch, lease_voided=entry.leased)
+        endings.void_release(change, "the store was recovered")
+    elif not has_receipt:  # A relay journals a receipt first, so no reader has seen this one.
+        change.note("recovered", epoch=epoch, receipt_rewritten=True)
+        change.announce()
+    return change
+
+
+def _place(entry: Entry, change: Change, write: Write, queues: set[str]) -> Restored:
+    """Entries must come by turn. `queues` gathers those that have a head."""
+    if write.terminal:
+        write.queue = ""
+    waiting = write.queue in queues
+    if write.queue:
+        queues.add(write.queue)
+    # Promotions are not journaled, so a head may still be parked behind one that has ended.
+    promoted = write.queue and not waiting and write.due_ms is None
+    if entry.leased or promoted or change.record.state is State.RUNNING:
+        write.due_ms = change.now_ms
+    epoch = change.record.stamp.epoch
+    return Restored(Stamp(epoch, entry.version + 1, entry.fence, 0, entry.turn, waiting), write)
+
+
+def _bury(entry: Entry) -> Restored:
+    write = Write(id=entry.id, expect=BURIED, body=entry.body, lane="", due_ms=None)
+    write.retire = Retire.TOMBSTONE
+    return Restored(BURIED, write)

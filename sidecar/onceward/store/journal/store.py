@@ -1,0 +1,256 @@
+"""The store protocol with a journal: an answer that can justify something is first in the log.
+
+Claims, renewals, duties and permits are not journaled, since a recovery voids them all.
+"""
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from onceward.core.stamp import Stamp
+from onceward.errors import StoreLost
+from onceward.store.journal.frames import Entry, Form, fact_entry, record_entry, stored_entry
+from onceward.store.journal.keeper import Keeper
+from onceward.store.journal.protocols import Log, Restorable
+from onceward.store.journal.recovery import Duties
+from onceward.store.journal.writer import Writer
+from onceward.store.protocol import (
+    Claimed,
+    Depth,
+    Fact,
+    Limit,
+    OutboxBatch,
+    OutboxEvent,
+    Outcome,
+    Position,
+    Reading,
+    Retire,
+    Signal,
+    Stored,
+    Verdict,
+    Write,
+)
+from onceward.store.records import Unreadable, unpack
+
+HORIZON_S = 1.0
+"""Every process of a namespace must have the same, so it is not a setting."""
+
+_KINSHIPS = ("compensation", "compensates")
+
+
+class JournalStore:
+    def __init__(
+        self,
+        store: Restorable,
+        log: Log,
+        duties: Duties | None = None,
+        *,
+        horizon_s: float = HORIZON_S,
+    ) -> None:
+        self.duties = duties
+        """Set before `open`. Without them it waits for another process to recover the store."""
+        self._store = store
+        self._log = log
+        self._keeper = Keeper(store, log, horizon_s)
+        self._facts: dict[str, tuple[int, int]] = {}
+        """The epoch and version in which each fact was last journaled from here."""
+
+    @property
+    def shards(self) -> int:
+        return self._store.shards
+
+    @property
+    def reading(self) -> Reading:
+        return self._store.reading
+
+    async def open(self) -> None:
+        """With duties, this returns only once a lost store is recovered, here or elsewhere."""
+        await self._keeper.start(self, self.duties)
+
+    async def close(self) -> None:
+        await self._keeper.stop()
+        await self._store.close()
+        await self._log.close()
+
+    @contextmanager
+    def _epoch(self) -> Iterator[Writer]:
+        writer = self._keeper.writer()
+        try:
+            yield writer
+        except StoreLost as error:
+            self._keeper.lost(writer, str(error))
+            raise
+
+    async def ping(self) -> None:
+        with self._epoch() as writer:
+            await writer.vouch()
+            await self._store.ping()
+
+    async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
+        with self._epoch() as writer:
+            # An intent that cannot be journaled is never sent, and yet leaves its effect open.
+            await writer.vouch()
+            doomed = [write.id for write in writes if write.retire is Retire.DELETE]
+            births = _births(await self._store.load(doomed)) if doomed else {}
+            outcomes = await self._store.commit(shard, writes)
+            entries = []
+            for write, outcome in zip(writes, outcomes, strict=True):
+                if outcome.verdict is not Verdict.OK:
+                    if (found := outcome.current) and not writer.has(found.id, found.body):
+                        entries.append(stored_entry(found))
+                elif write.retire:
+                    entries.append(_retirement(write, births.get(write.id, 0)))
+                elif _justifies(write):
+                    entries.append(record_entry(write.id, outcome.stamp, write.body, write.events))
+            await self._journal(writer, entries)
+            return outcomes
+
+    async def load(self, ids: Sequence[str]) -> list[Stored | None]:
+        with self._epoch() as writer:
+            await writer.vouch()
+            found = await self._store.load(ids)
+            news = [stored_entry(it) for it in found if it and not writer.has(it.id, it.body)]
+            await self._journal(writer, news)
+            return found
+
+    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+        """Whoever committed an event may have died before journaling it, so see to that here."""
+        with self._epoch() as writer:
+            batch = await self._store.read_outbox(shard, limit)
+            if not batch.events:
+                return batch
+            await writer.settle()
+            unsure: dict[str, list[OutboxEvent]] = {}
+            for event in batch.events:
+                if not writer.has_event(event):
+                    unsure.setdefault(event.action_id, []).append(event)
+            entries = []
+            found = await self._store.load(list(unsure)) if unsure else []
+            for (action_id, events), stored in zip(unsure.items(), found, strict=True):
+                entries.append(stored_entry(stored) if stored else Entry(action_id, Form.EVENTS))
+                entries[-1].events = tuple(events)
+            await self._journal(writer, entries)
+            await writer.vouch()
+            return batch
+
+    async def _journal(self, writer: Writer, entries: list[Entry]) -> None:
+        """An ending and its compensations are one commit, so none is journaled without the rest."""
+        for entry in entries:
+            if _related(entry):
+                entry.kin = await self._kin_of(entry)
+        await writer.write(entries)
+
+    async def _kin_of(self, entry: Entry) -> tuple[Entry, ...]:
+        kin: list[Entry] = []
+        seen, latest = {entry.id}, [entry]
+        while wanted := [id for it in latest for id in _related(it) if id not in seen]:
+            seen.update(wanted)
+            latest = [stored_entry(it) for it in await self._store.load(wanted) if it]
+            kin += latest
+        return tuple(kin)
+
+    async def facts(self, shard: int, names: Sequence[str]) -> list[Fact]:
+        with self._epoch() as writer:
+            found = await self._store.facts(shard, names)
+            await self._journal_facts(writer, dict(zip(names, found, strict=True)))
+            return found
+
+    async def list_facts(self, prefix: str) -> dict[str, Fact]:
+        with self._epoch() as writer:
+            found = await self._store.list_facts(prefix)
+            await self._journal_facts(writer, found)
+            return found
+
+    async def set_fact(self, name: str, expect_version: int, value: bytes) -> tuple[bool, Fact]:
+        with self._epoch() as writer:
+            await writer.vouch()
+            was_set, fact = await self._store.set_fact(name, expect_version, value)
+            await self._journal_facts(writer, {name: fact})
+            return was_set, fact
+
+    async def _journal_facts(self, writer: Writer, facts: Mapping[str, Fact]) -> None:
+        epoch = writer.epoch
+        news = [
+            fact_entry(name, fact, epoch)
+            for name, fact in facts.items()
+            if fact.version and self._facts.get(name, (0, 0)) < (epoch, fact.version)
+        ]
+        await writer.write(news)
+        self._facts.update({entry.id: (epoch, entry.version) for entry in news})
+
+    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
+        with self._epoch() as writer:
+            await writer.vouch()  # An attempt that cannot be journaled would only be used up.
+            return await self._store.claim(shard, lanes, lease_ms)
+
+    async def renew(
+        self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
+    ) -> list[bool]:
+        with self._epoch():
+            return await self._store.renew(shard, leases, lease_ms)
+
+    async def scan(
+        self, index: str, *, after: Position | None = None, limit: int, reverse: bool = False
+    ) -> list[Position]:
+        with self._epoch():
+            return await self._store.scan(index, after=after, limit=limit, reverse=reverse)
+
+    async def count(self, indexes: Sequence[str]) -> list[int]:
+        with self._epoch():
+            return await self._store.count(indexes)
+
+    async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
+        with self._epoch():
+            return await self._store.histogram(indexes, edges)
+
+    async def depth(self, lanes: Sequence[str]) -> Depth:
+        with self._epoch():
+            return await self._store.depth(lanes)
+
+    async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
+        with self._epoch() as writer:
+            if lease_ms:  # Or a sidecar on a deposed primary would keep fencing the true relay.
+                await writer.vouch()
+            return await self._store.lead(duty, holder, lease_ms)
+
+    async def advance_outbox(self, shard: int, cursor: str) -> None:
+        with self._epoch():
+            await self._store.advance_outbox(shard, cursor)
+
+    async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
+        with self._epoch():
+            return await self._store.take_permit(holder, limits, hold_ms)
+
+    async def return_permit(self, holder: str, limits: Sequence[Limit]) -> None:
+        with self._epoch():
+            await self._store.return_permit(holder, limits)
+
+    def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
+        return self._store.listen(signal)
+
+
+def _justifies(write: Write) -> bool:
+    """A worker's own bookkeeping is simply done again. `not_after_ms` tells an intent."""
+    return not write.needs_lease or bool(write.not_after_ms or write.terminal or write.events)
+
+
+def _retirement(write: Write, born_ms: int) -> Entry:
+    if write.retire is Retire.TOMBSTONE:
+        return Entry(write.id, Form.TOMBSTONE, write.body, events=write.events)
+    epoch, version = write.expect.epoch, write.expect.version + 1
+    return Entry(write.id, Form.DELETED, b"", epoch, version, events=write.events, born_ms=born_ms)
+
+
+def _births(found: Sequence[Stored | None]) -> dict[str, int]:
+    births = {}
+    for stored in filter(None, found):
+        with suppress(Unreadable):
+            births[stored.id] = unpack(stored).created_ms
+    return births
+
+
+def _related(entry: Entry) -> list[str]:
+    if entry.form is Form.RECORD:
+        with suppress(Unreadable):
+            links = unpack(Stored(entry.id, Stamp(), entry.body)).links
+            return [action_id for relation, action_id in links if relation in _KINSHIPS]
+    return []

@@ -1,0 +1,119 @@
+"""The journal's log on a Kafka topic, and the publisher that marks in it what was published."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.admin import RecordsToDelete
+
+from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.settings.kafka import KafkaSettings
+from onceward.store.journal.frames import published_mark
+from onceward.store.journal.protocols import Part
+from onceward.store.protocol import OutboxEvent
+from onceward.transport.kafka import connection
+from onceward.transport.kafka.internals import client_of, shut_down
+from onceward.transport.kafka.producer import Producer
+from onceward.transport.kafka.publisher import KafkaPublisher
+from onceward.transport.kafka.reader import read_partition
+from onceward.transport.kafka.security import connection_options
+from onceward.transport.kafka.topics import JOURNAL_PARTITIONS, describe
+
+
+class KafkaLog:
+    def __init__(self, settings: KafkaSettings, *, timeout_s: float = 20) -> None:
+        self._settings = settings
+        self._topic = settings.topics.journal
+        self._timeout_s = timeout_s
+        self._producer = Producer(settings, timeout_s=timeout_s)
+        self._asker: AIOKafkaConsumer | None = None
+        self._asking = asyncio.Lock()
+
+    async def append(self, part: Part, values: Sequence[bytes]) -> int:
+        records = [(None, value, ()) for value in values]
+        try:
+            return await self._producer.send(self._topic, records, partition=part.value)
+        except BadInput as error:  # The topic is at fault, not the action.
+            raise Unavailable(str(error)) from None
+
+    async def end(self, part: Part) -> int:
+        place = TopicPartition(self._topic, part.value)
+        async with self._asking:
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    asker = self._asker or await self._start_asker()
+                    return int((await asker.end_offsets([place]))[place])
+            except BaseException as error:
+                await self._stop_asker()
+                if isinstance(error, connection.FAILURES):
+                    why = connection.explain(error)
+                    raise Unavailable(
+                        f"Cannot read the Kafka topic {self._topic}: {why}."
+                    ) from None
+                raise
+
+    async def _start_asker(self) -> AIOKafkaConsumer:
+        """A consumer that fetches nothing, and is only asked for offsets."""
+        self._asker = asker = AIOKafkaConsumer(
+            **connection_options(self._settings),
+            enable_auto_commit=False,
+            request_timeout_ms=connection.REQUEST_TIMEOUT_S * 1000,
+        )
+        await connection.start(self._settings, asker)
+        state = (await describe(asker, [self._topic]))[self._topic]
+        if state.hidden or state.missing or 0 < state.partitions < JOURNAL_PARTITIONS:
+            raise SetupError(
+                f"Kafka shows no topic {self._topic} with {JOURNAL_PARTITIONS} partitions. Check "
+                "the namespace and the ACLs, or start a sidecar so that it creates the topic."
+            )
+        await client_of(asker).add_topic(self._topic)
+        return asker
+
+    async def _stop_asker(self) -> None:
+        asker, self._asker = self._asker, None
+        if asker:
+            await shut_down(asker, grace_s=0)
+
+    async def read(self, part: Part, end: int) -> AsyncGenerator[list[tuple[int, bytes]], None]:
+        reader = read_partition(self._settings, self._topic, part.value, 0, end)
+        async with aclosing(reader) as pages:
+            async for page in pages:
+                yield [(message.offset, message.value or b"") for message in page]
+
+    async def drop_frames_before(self, offset: int) -> None:
+        place = TopicPartition(self._topic, Part.FRAMES.value)
+        async with connection.administer(self._settings) as admin:
+            await admin.delete_records({place: RecordsToDelete(offset)})
+
+    async def fence_relays(self, shards: int) -> None:
+        publishers = [KafkaPublisher(self._settings, shard) for shard in range(shards)]
+        try:
+            opened = await asyncio.gather(*[it.open() for it in publishers], return_exceptions=True)
+        finally:
+            await asyncio.gather(*[it.close() for it in publishers])
+        for result in opened:
+            if isinstance(result, BaseException):
+                raise result
+
+    async def close(self) -> None:
+        await self._stop_asker()
+        await self._producer.close()
+
+
+class MarkingPublisher:
+    """A `Publisher` whose every transaction also tells the journal what it published."""
+
+    def __init__(self, settings: KafkaSettings, shard: int) -> None:
+        self._topic = settings.topics.journal
+        self._publisher = KafkaPublisher(settings, shard)
+
+    async def open(self) -> str | None:
+        return await self._publisher.open()
+
+    async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
+        mark = (self._topic, Part.FRAMES.value, None, published_mark(events))
+        await self._publisher.publish(events, cursor, also=[mark])
+
+    async def close(self) -> None:
+        await self._publisher.close()
