@@ -1,0 +1,58 @@
+"""Erasing one scope, as its actions end."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+
+from onceward.core import indexes
+from onceward.core.rules import erasure
+from onceward.core.rules.operator import Decision, require_author
+from onceward.runtime.engine import Engine
+
+_LOOK_EVERY_S = 0.5
+
+
+class Erased(Struct):
+    erased: int
+    waiting: dict[str, str]
+    """By id, why each action that is left could not be erased yet."""
+    repairs: list[str]
+    """Those that the scope's actions waited for. They are shared, and belong to no scope."""
+
+
+async def erase_scope(
+    engine: Engine,
+    secret: bytes,
+    scope: str,
+    decision: Decision,
+    *,
+    cancel: bool = False,
+    wait_s: float = 0,
+    done: Callable[[int], None] = lambda _count: None,
+) -> Erased:
+    """An erased action leaves its scope's index, so this can be stopped and run again."""
+    require_author(decision)
+    rule = partial(erasure.erase, scope=scope, decision=decision, secret=secret, cancel=cancel)
+    loop, outcome = asyncio.get_running_loop(), Erased(0, {}, [])
+    repairs: set[str] = set()
+    until = loop.time() + wait_s
+    while True:
+        outcome.waiting, again = {}, False
+        async for page in engine.pages(indexes.by_scope(scope)):
+            results = await asyncio.gather(*[engine.submit(it.id, rule) for it in page])
+            for erased, record in results:
+                if erased:
+                    outcome.erased += 1
+                    repairs.update(id for relation, id in record.links if relation == "repair")
+                    done(1)
+                elif record and record.scope == scope:
+                    outcome.waiting[record.id] = reason = erasure.waits_for(record)
+                    again |= not reason  # This pass canceled it.
+        if again:
+            continue
+        if not outcome.waiting or loop.time() >= until:
+            outcome.repairs = sorted(repairs)
+            return outcome
+        await asyncio.sleep(_LOOK_EVERY_S)

@@ -1,0 +1,192 @@
+"""What is kept about a namespace, as a stream of lines."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from onceward.audit.notary import Notary
+from onceward.audit.seals import seal
+from onceward.core import indexes
+from onceward.core.chain import Chained, action_secret, chain_of
+from onceward.core.identity import is_action_id
+from onceward.core.outbox import Intent, payload_digest
+from onceward.core.record import UNDO_SUFFIX, Record
+from onceward.core.states import TERMINAL, TRANSITIONS, State
+from onceward.core.times import iso
+from onceward.core.view import ActionView, view_of
+from onceward.errors import BadInput
+from onceward.runtime.committer import MAX_BATCH
+from onceward.runtime.engine import Engine
+from onceward.runtime.operations import Operations
+
+FORMAT = 1
+
+_json = msgspec.json.Encoder(decimal_format="number").encode
+
+
+class Selection(Struct, frozen=True):
+    types: tuple[str, ...] = ()
+    scope: str | None = None
+    since_ms: int = 0
+    """Leaves out actions that ended before this."""
+
+
+class ExportedAction(Struct, tag_field="kind", tag="action"):
+    action: ActionView
+    intent: Intent
+    erased: bool
+    digest_key: str
+    """In hex. Empty once the action is erased."""
+    entries: int
+    history: list[Chained]
+
+
+class _Named(Struct):
+    type: str
+    scope: str
+
+
+class _ReceiptData(Struct):
+    action: _Named
+
+
+class _Published(Struct):
+    type: str
+    subject: str
+    time: str
+    data: _ReceiptData
+
+
+class Export:
+    def __init__(self, engine: Engine, notary: Notary, selection: Selection) -> None:
+        self._engine = engine
+        self._notary = notary
+        self._selection = selection
+        self._types: Sequence[str] = ()
+
+    async def prepare(self) -> int:
+        """Returns at most about how many actions there are to go through."""
+        known = [it.rule.type for it in await self._engine.key_rules.types()]
+        if unknown := set(self._selection.types) - set(known):
+            listed = ", ".join(known) or "none"
+            raise BadInput(
+                "unknown_type", f"there is no type {min(unknown)!r}; there are: {listed}"
+            )
+        self._types = list(dict.fromkeys(self._selection.types)) or known
+        scope = self._selection.scope
+        names = [indexes.by_scope(scope)] if scope else self._indexes(list(State))
+        return sum(await self._engine.store.count(names))
+
+    async def lines(
+        self, published: AsyncIterator[list[bytes]] | None, done: Callable[[int], None]
+    ) -> AsyncIterator[list[bytes]]:
+        """Batches of JSON lines. The last has a digest of the others, and may be signed."""
+        digest = sha256()
+        async for batch in self._body(published, done):
+            digest.update(b"".join([line + b"\n" for line in batch]))
+            yield batch
+        end = _json({"kind": "end", "time": self._now(), "sha256": digest.hexdigest()})
+        yield seal([end], self._notary.key) if self._notary.key else [end]
+
+    async def _body(
+        self, published: AsyncIterator[list[bytes]] | None, done: Callable[[int], None]
+    ) -> AsyncIterator[list[bytes]]:
+        start = {"kind": "start", "format": FORMAT, "time": self._now()}
+        start |= {"namespace": self._engine.policy.namespace, "selection": self._selection}
+        yield [_json(start), *map(_json, await self._policies())]
+        async for ids in self._ids():
+            records = await self._engine.records(ids)
+            yield [_json(self._action(it)) for it in records if it and self._wanted(it)]
+            done(len(ids))
+        if published:
+            async for events in published:
+                yield await self._receipts(events)
+
+    async def _policies(self) -> list[dict[str, Any]]:
+        engine, operations = self._engine, Operations(self._engine)
+        rules = [it for it in await engine.key_rules.types() if it.rule.type in self._types]
+        lines = [{"kind": "policy", "name": it.rule.type, "detail": it} for it in rules]
+        if self._selection.scope:  # Incidents and pauses may speak of other customers.
+            return lines
+        for dependency in await operations.dependencies():
+            for incident in dependency.incidents.values():
+                detail = msgspec.structs.asdict(incident)
+                detail["repair"] = incident.repair and incident.repair.type
+                lines.append({"kind": "incident", "name": dependency.name, "detail": detail})
+        halts = await operations.halts()
+        for kind, decisions in (("pause", halts.pauses), ("resume", halts.resumed)):
+            lines += [{"kind": kind, "name": name, "detail": it} for name, it in decisions.items()]
+        return lines
+
+    async def _ids(self) -> AsyncIterator[list[str]]:
+        if scope := self._selection.scope:
+            async for ids in self._walk([indexes.by_scope(scope)]):
+                yield ids
+            return
+        # Unfinished actions move between indexes, so they are listed first, quickly and twice.
+        moving = self._indexes(list(TRANSITIONS)) * 2
+        unfinished = {id: None async for ids in self._walk(moving) for id in ids}
+        async for ids in self._walk(self._indexes(list(TERMINAL))):
+            yield [id for id in ids if id not in unfinished]
+        listed = list(unfinished)
+        for at in range(0, len(listed), MAX_BATCH):
+            yield listed[at : at + MAX_BATCH]
+
+    async def _walk(self, names: list[str]) -> AsyncIterator[list[str]]:
+        for name in names:
+            async for page in self._engine.pages(name):
+                yield [position.id for position in page]
+
+    def _indexes(self, states: list[State]) -> list[str]:
+        return [indexes.by_state(state, type) for type in self._types for state in states]
+
+    def _wanted(self, record: Record) -> bool:
+        selection = self._selection
+        return (
+            record.handler_type in self._types
+            and selection.scope in (None, record.scope)
+            and not (record.terminal and record.since_ms < selection.since_ms)
+        )
+
+    def _action(self, record: Record) -> ExportedAction:
+        own = action_secret(self._notary.secret, record.id)
+        return ExportedAction(
+            view_of(record, self._engine.policy),
+            Intent(record.proposer, iso(record.created_ms), payload_digest(record, own)),
+            record.erased,
+            "" if record.erased else own.hex(),
+            record.entries,
+            chain_of(record, own, with_text=True),
+        )
+
+    async def _receipts(self, events: list[bytes]) -> list[bytes]:
+        """As they were published. An erased action's would bring its content back."""
+        selection, since = self._selection, iso(self._selection.since_ms)
+        found = [
+            (raw, it)
+            for raw in events
+            if (it := _receipt(raw))
+            and it.time >= since
+            and it.data.action.type.removesuffix(UNDO_SUFFIX) in self._types
+        ]
+        records = await self._engine.records([it.subject for _, it in found])
+        return [
+            raw
+            for (raw, it), record in zip(found, records, strict=True)
+            if not (record and record.erased)
+            and selection.scope in (None, it.data.action.scope, record and record.scope)
+        ]
+
+    def _now(self) -> str:
+        return iso(self._engine.clock.now_ms())
+
+
+def _receipt(raw: bytes) -> _Published | None:
+    try:
+        event = msgspec.json.decode(raw, type=_Published)
+    except msgspec.DecodeError:
+        return None  # Someone else wrote to the topic.
+    return event if event.type == "onceward.receipt" and is_action_id(event.subject) else None

@@ -1,0 +1,135 @@
+"""Asking the providers about an event, without the store.
+
+The handler is run to learn its steps and their requests. Its `ctx` has no way to send: a step is
+answered by its lookup, and the run stops at the first that finds nothing.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from onceward.core import jsonvalue
+from onceward.core.identity import action_id, external_key
+from onceward.core.policy import MAX_STEPS
+from onceward.errors import BadInput
+from onceward.plugins.catalog import Catalog
+from onceward.plugins.effects import Effect
+from onceward.plugins.signals import Duration
+from onceward.runtime.reconciler import look_up
+from onceward.runtime.sending import result_bytes
+from onceward.secrets import describe
+from onceward.transport.message import Event
+
+Outcome = Literal["found", "duplicate", "not_found", "no_lookup", "error", "not_reached"]
+
+
+class Reading(Struct):
+    step: str
+    provider: str
+    key: str
+    """The external key."""
+    outcome: Outcome
+    matches: list[Raw] = []
+    note: str = ""
+
+
+class Inquiry(Struct):
+    id: str
+    type: str
+    key: str
+    scope: str
+    effects: list[Reading]
+    notes: list[str]
+
+
+class _Stop(BaseException):
+    """Unwinds the handler. Catching it changes nothing."""
+
+
+async def inquire(catalog: Catalog, namespace: str, event: Event) -> Inquiry:
+    """The catalog's resources must be open. Raises `BadInput` for what could be no action."""
+    handler = catalog.handlers.get(event.type)
+    if handler is None:
+        known = ", ".join(catalog.handlers) or "none; pass --handlers"
+        raise BadInput(
+            "unknown_type", f"no handler is for {event.type[:200]!r}; there are: {known}"
+        )
+    rule, attributes = handler._rule, event.attributes
+    payload = handler._payload.load(jsonvalue.dumps(event.data))
+    key = rule.key_of(event.data, attributes.get("actionkey"), event.source, event.id)
+    scope = rule.scope_of(event.data, attributes.get("actionscope"))
+    found = Inquiry(action_id(namespace, rule.type, scope, key), rule.type, key, scope, [], [])
+
+    reader = _Reader(found)
+    try:
+        await handler._function(reader, payload)
+    except _Stop:
+        pass
+    except Exception as error:
+        reader.stopped = True
+        found.notes.append(f"the handler raised {describe(error)}")
+    if reader.stopped:
+        for name, (effect, *_) in catalog._effects[rule.type].items():
+            if name not in reader.effects:
+                note = "its request is not known; this is its key if its step has this name"
+                key = external_key(found.id, name)
+                found.effects.append(Reading(name, effect.provider, key, "not_reached", note=note))
+    return found
+
+
+class _Reader:
+    """A `Context`."""
+
+    def __init__(self, found: Inquiry) -> None:
+        self.action_id, self.key, self.scope = found.id, found.key, found.scope
+        self.effects: set[str] = set()
+        self.stopped = False
+        self._found = found
+
+    async def perform(
+        self, effect: Effect[Any, Any], request: Any, *, step: str | None = None
+    ) -> Any:
+        if self.stopped or len(self._found.effects) >= MAX_STEPS:
+            raise _Stop
+        name = effect.name if step is None else step
+        reading = Reading(name, effect.provider, external_key(self.action_id, name), "no_lookup")
+        self.effects.add(effect.name)
+        self._found.effects.append(reading)
+        if effect._lookup is None:
+            reading.note = "look the key up at the provider"
+        else:
+            await _read(effect, request, reading)
+        if not reading.matches:
+            self.stopped = True
+            raise _Stop
+        return effect._result.load(bytes(reading.matches[0]))
+
+    async def remember(self, name: str, compute: Callable[[], Any]) -> Any:
+        self._found.notes.append(
+            f"{name!r} was computed anew; a lookup that uses it may not find what was sent"
+        )
+        value = compute()
+        return await value if inspect.isawaitable(value) else value
+
+    async def approval(self, summary: str, *, expires: Duration) -> str:
+        return "unknown"
+
+
+async def _read(effect: Effect[Any, Any], request: Any, reading: Reading) -> None:
+    try:
+        matches = await look_up(effect, reading.key, effect._request.dump(request))
+    except Exception as error:
+        reading.outcome, reading.note = "error", describe(error)
+        return
+    reading.matches = [Raw(result_bytes(effect, match)[0]) for match in matches]
+    terms = effect._terms
+    if matches:
+        reading.outcome = "found" if len(matches) == 1 else "duplicate"
+    elif terms.proves_absence:
+        wait_s = (terms.timeout_ms + terms.settle_ms + terms.callback_within_ms) / 1000
+        reading.outcome = "not_found"
+        reading.note = f"a send from the last {wait_s:g} s may still take effect"
+    else:
+        reading.outcome, reading.note = "not_found", "at this provider that proves nothing"

@@ -1,0 +1,230 @@
+"""Checking published events and exports against each other, with no server."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+
+import msgspec
+from msgspec import Raw, Struct
+
+from onceward.audit import seals, trails
+from onceward.core import jsonvalue
+from onceward.core.chain import Chained
+from onceward.core.states import TERMINAL
+from onceward.errors import BadInput
+from onceward.transport.cloudevents import parse_time
+from onceward.transport.signing import Keyring
+
+
+class Problem(Struct, frozen=True):
+    place: str
+    action: str
+    problem: str
+
+
+class _Line(Struct):
+    """An event, which has a `type`, or a line of an export, which has a `kind`."""
+
+    type: str = ""
+    kind: str = ""
+    time: str = ""
+    data: Raw = Raw(b"null")
+    sealedby: str = ""
+    sealpath: str = ""
+    seal: str = ""
+    sha256: str = ""
+
+
+class _Name(Struct):
+    id: str
+    state: str = ""
+
+
+class _Story(Struct):
+    """What a receipt, a history event and an exported action have in common."""
+
+    action: _Name
+    history: list[Chained]
+    state: str = ""
+    entries: int = 0
+    head: str = ""
+    digest_key: str = ""
+
+
+class _Copy(Struct, gc=False):
+    """What is kept of a story, to compare it with the others of its action."""
+
+    place: str
+    state: str
+    marks: str
+    """Those of its entries, with spaces between: one string takes far less memory."""
+    hashes: str
+    """Those of its entries, end to end. A receipt keeps only the last."""
+    entries: int = 0
+
+
+class Verifier:
+    """Give it every file with `read`, and then call `finish`."""
+
+    def __init__(self, keyring: Keyring | None) -> None:
+        self._keyring = keyring
+        self._last_seal: tuple[object, ...] = ()
+        self._receipt_digests: dict[str, bytes] = {}
+        self._receipts: dict[str, _Copy] = {}
+        self._copies: list[tuple[str, _Copy]] = []
+        self._relayed: dict[str, _Copy] = {}
+        self._later_parts: defaultdict[str, dict[int, tuple[str, _Story]]] = defaultdict(dict)
+        self.checked: Counter[str] = Counter()
+
+    def read(self, name: str, lines: Iterable[bytes]) -> Iterator[Problem]:
+        export = None
+        for number, raw in enumerate(lines, 1):
+            if not (raw := raw.strip()):
+                continue
+            place = f"{name}, line {number}"
+            try:
+                line = msgspec.json.decode(raw, type=_Line)
+                if line.kind == "start" and export is None:
+                    export = sha256()
+                elif line.kind == "end":
+                    if export is None or export.hexdigest() != line.sha256:
+                        yield Problem(place, "", "lines of this export were altered or removed")
+                    export = None
+                elif line.kind and export is None:
+                    yield Problem(place, "", "it is from an export, but outside its start and end")
+                yield from self._line(place, raw, line)
+            except (msgspec.DecodeError, ValueError, RecursionError, BadInput) as error:
+                yield Problem(place, "", f"it is no event of Onceward, nor from an export: {error}")
+            if export:
+                export.update(raw + b"\n")
+        if export:
+            yield Problem(name, "", "the export is cut short: it has no last line")
+
+    def _line(self, place: str, raw: bytes, line: _Line) -> Iterator[Problem]:
+        id, found = "", []
+        if line.kind == "action":
+            story = msgspec.json.decode(raw, type=_Story)
+            id, found = story.action.id, self._exported(place, story)
+        elif line.type in ("onceward.receipt", "onceward.history"):
+            story = msgspec.json.decode(line.data, type=_Story)
+            id, is_receipt = story.action.id, line.type == "onceward.receipt"
+            found = self._receipt(place, story) if is_receipt else self._part(place, story)
+        elif not line.kind and line.type != "onceward.state":
+            raise ValueError("its type is not known")
+        if (line.type or line.kind == "end") and (doubt := self._doubt(raw, line)):
+            found.append(doubt)
+        if line.type == "onceward.receipt" and not found:
+            digest = sha256(_compact(bytes(line.data))).digest()[:16]
+            if self._receipt_digests.setdefault(id, digest) != digest:
+                found.append(f"it has another receipt in {self._receipts[id].place}")
+        for problem in found:
+            yield Problem(place, id, problem)
+
+    def _receipt(self, place: str, story: _Story) -> list[str]:
+        self.checked["receipts"] += 1
+        links, found = story.history, []
+        if links:
+            found = self._breaks(story, 1, story.entries, story.action.id)
+            if not found and (len(links), links[-1].hash) != (story.entries, story.head):
+                found.append("its history is not the one that its head names")
+            if not found and story.state not in [it.what for it in links if it.what in TERMINAL]:
+                found.append(f"it says {story.state}, and its history does not")
+        if not found:
+            copy = _Copy(place, story.state, _marks(story), story.head, story.entries)
+            self._receipts.setdefault(story.action.id, copy)
+        return found
+
+    def _exported(self, place: str, story: _Story) -> list[str]:
+        self.checked["actions"] += 1
+        found = self._breaks(story, 1, story.entries, story.action.id)
+        if not found:
+            copy = _Copy(place, story.action.state, _marks(story), _hashes(story))
+            self._copies.append((story.action.id, copy))
+        return found
+
+    def _part(self, place: str, story: _Story) -> list[str]:
+        self.checked["histories"] += 1
+        id, first = story.action.id, min((link.n for link in story.history), default=1)
+        if first > 1:
+            self._later_parts[id][first] = place, story
+            return []
+        found = self._breaks(story, 1, 1, id)
+        if not found:
+            self._relayed[id] = _Copy(place, "", _marks(story), _hashes(story))
+        return found
+
+    def _breaks(self, story: _Story, first: int, last: int, previous: str) -> list[str]:
+        self.checked["entries"] += len(story.history)
+        secret = bytes.fromhex(story.digest_key)
+        return list(trails.breaks_in(story.history, first, last, previous, secret))
+
+    def _doubt(self, raw: bytes, line: _Line) -> str:
+        if self._keyring is None:
+            return ""
+        if not line.seal:
+            return "it is not signed"
+        doubt = self._check_seal(self._keyring, raw, line)
+        if doubt and (compact := _compact(raw)) != raw:  # A tool may have respelled the JSON.
+            doubt = self._check_seal(self._keyring, compact, line)
+        self.checked["signatures"] += not doubt
+        return doubt and f"its signature fails: {doubt}"
+
+    def _check_seal(self, keyring: Keyring, raw: bytes, line: _Line) -> str:
+        message = seals.signed_message(raw, line.sealedby, line.sealpath)
+        if message is None:
+            return "the seal was altered"
+        seal = line.seal, message, line.time
+        if seal == self._last_seal:  # The events of one batch mostly lie together.
+            return ""
+        doubt = keyring.doubt(line.sealedby, line.seal, message, "receipts", parse_time(line.time))
+        self._last_seal = () if doubt else seal
+        return doubt
+
+    def finish(self) -> Iterator[Problem]:
+        for id, parts in self._later_parts.items():
+            yield from self._join(id, parts)
+        for id, copy in (*self._copies, *self._relayed.items()):
+            receipt = self._receipts.get(id)
+            if receipt is None:
+                self.checked["without_receipt"] += 1
+                continue
+            for problem in _disagreements(receipt, copy):
+                yield Problem(copy.place, id, f"{problem}, by the receipt in {receipt.place}")
+
+    def _join(self, id: str, parts: dict[int, tuple[str, _Story]]) -> Iterator[Problem]:
+        copy = self._relayed.get(id)
+        for first, (place, story) in sorted(parts.items()):
+            known = len(copy.hashes) // 32 if copy else 0
+            if copy is None or first > known + 1:
+                found = [trails.missing(known + 1, first - 1)]
+            else:
+                previous = copy.hashes[32 * (first - 2) : 32 * (first - 1)]
+                found = self._breaks(story, first, first, previous)
+                copy.marks = " ".join([*copy.marks.split()[: first - 1], _marks(story)])
+                copy.hashes = copy.hashes[: 32 * (first - 1)] + _hashes(story)
+            if found:
+                self._relayed.pop(id, None)
+                yield from (Problem(place, id, problem) for problem in found)
+                return
+
+
+def _disagreements(receipt: _Copy, copy: _Copy) -> Iterator[str]:
+    ended = not copy.state or copy.state in TERMINAL
+    if receipt.marks:
+        yield from trails.differences(receipt.marks.split(), copy.marks.split(), ended=ended)
+    elif ended and not copy.hashes[: 32 * receipt.entries].endswith(receipt.hashes):
+        yield f"its first {receipt.entries} entries are not as they were"
+    if copy.state in TERMINAL and copy.state != receipt.state:
+        yield f"it ended as {receipt.state}, not as {copy.state}"
+
+
+def _marks(story: _Story) -> str:
+    return " ".join([trails.mark_of(link) for link in story.history])
+
+
+def _hashes(story: _Story) -> str:
+    return "".join([link.hash for link in story.history])
+
+
+def _compact(raw: bytes) -> bytes:
+    return jsonvalue.dumps(jsonvalue.loads(raw, max_depth=jsonvalue.MAX_DEPTH + 8, keep_scale=True))

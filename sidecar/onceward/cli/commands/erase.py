@@ -1,0 +1,91 @@
+import sys
+
+import click
+import msgspec
+
+from onceward.app.backend import DEAD_FILE, OUTBOX_FILE, Backend
+from onceward.audit.erasing import erase_scope
+from onceward.cli.actions import on_backend, with_decision
+from onceward.cli.output import json_option, plain, print_json, progress, say
+from onceward.core import indexes
+from onceward.core.identity import key_text
+from onceward.core.rules.operator import Decision
+from onceward.settings.model import Settings
+
+_UNFINISHED = 3
+
+
+@click.command("erase")
+@click.option("--scope", metavar="SCOPE", multiple=True, required=True, help="Once a field.")
+@click.option("--cancel", is_flag=True, help="Cancel the scope's unfinished actions.")
+@click.option(
+    "--wait",
+    type=click.IntRange(0, 86400),
+    default=60,
+    show_default=True,
+    help="Seconds to wait for unfinished actions and open effects.",
+)
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@json_option
+@with_decision
+@on_backend
+async def command(
+    backend: Backend,
+    decision: Decision,
+    scope: tuple[str, ...],
+    cancel: bool,
+    wait: int,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Remove one scope's keys, results and texts from the store, for good.
+
+    Its actions still deduplicate, and their histories still verify. --why is kept, so cite a
+    ticket and not a person. The exit status is 3 if some actions have to be erased later.
+    """
+    engine, name = backend.engine, key_text(scope, "the scope")
+    (total,) = await engine.store.count([indexes.by_scope(name)])
+    if total and not yes:
+        if not sys.stdin.isatty():
+            raise click.UsageError(f"this erases {total} actions for good; pass --yes to go on")
+        click.confirm(plain(f"Erase {total} actions of {name} for good?"), abort=True, err=True)
+    with progress("Erasing", total) as done:
+        outcome = await erase_scope(
+            engine, backend.notary.secret, name, decision, cancel=cancel, wait_s=wait, done=done
+        )
+    remains = _remains(backend.settings)
+    if outcome.repairs:
+        remains.append(f"the shared repairs {', '.join(outcome.repairs)}, until retention passes")
+
+    if as_json:
+        print_json(msgspec.structs.asdict(outcome) | {"remains": remains})
+    else:
+        say(f"Actions erased: {outcome.erased}." if total else f"The store has nothing of {name}.")
+        for id, reason in outcome.waiting.items():
+            say(f"Not erased: {id}, since {reason}. Run this again once it has ended.")
+        say("This does not reach:")
+        for place in remains:
+            say(f"  - {place}")
+    raise SystemExit(_UNFINISHED if outcome.waiting else 0)
+
+
+def _remains(settings: Settings) -> list[str]:
+    if settings.embedded:
+        places = [
+            f"receipts, notices and relayed history in {settings.data_dir / OUTBOX_FILE}",
+            f"refused events in {settings.data_dir / DEAD_FILE}",
+            "free pages of the store's file, until it is vacuumed",
+        ]
+    else:
+        topics = settings.topics
+        held = {
+            f"{topics.actions} and {topics.control}": "the original events",
+            topics.outbox: "receipts and notices",
+            topics.dead: "refused events",
+            topics.history: "history, if it is relayed",
+        }
+        if settings.durability == "journal":
+            held[topics.journal] = "earlier copies of the records"
+        places = [f"{topic} in Kafka: {what}, while retained" for topic, what in held.items()]
+        places.append("Redis's append-only file and snapshots, until they are rewritten")
+    return [*places, "logs, earlier exports, backups, and what the providers hold"]
