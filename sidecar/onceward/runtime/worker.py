@@ -75,7 +75,7 @@ class Worker:
         return False
 
     def _is_next(self, lane: str) -> bool:
-        return not (self._brakes.draining or any([lane in lanes for lanes in self._backlog]))
+        return not (self._brakes.draining or any(lane in lanes for lanes in self._backlog))
 
     def unreserve(self, lane: str) -> None:
         self._slots.take(lane, -1)
