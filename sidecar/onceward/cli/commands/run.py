@@ -22,7 +22,7 @@ def command(settings: Settings, events: Path | None) -> None:
     (max_attempts). With --input, the exit status is 1 after a bad line, and otherwise 3 if an
     action has not ended.
     """
-    from onceward.app.process import run
+    from onceward.cli.process import run
 
     if events and not settings.embedded:
         raise SetupError("--input needs --embedded; to put a file on Kafka, use `onceward send`")
