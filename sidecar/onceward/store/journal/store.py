@@ -1,6 +1,7 @@
 """The store protocol with a journal: an answer that can justify something is first in the log.
 
-Claims, renewals, duties and permits are not journaled, since a recovery voids them all.
+Claims, renewals, duties and permits are not journaled, since a recovery voids them all. Every
+commit is: even a worker's bookkeeping may share its write with a cancel that is then acknowledged.
 """
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -99,7 +100,7 @@ class JournalStore:
                         entries.append(stored_entry(found))
                 elif write.retire:
                     entries.append(_retirement(write, births.get(write.id, 0)))
-                elif _justifies(write):
+                else:
                     entries.append(record_entry(write.id, outcome.stamp, write.body, write.events))
             await self._journal(writer, entries)
             return outcomes
@@ -226,11 +227,6 @@ class JournalStore:
 
     def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
         return self._store.listen(signal)
-
-
-def _justifies(write: Write) -> bool:
-    """A worker's own bookkeeping is simply done again. `not_after_ms` tells an intent."""
-    return not write.needs_lease or bool(write.not_after_ms or write.terminal or write.events)
 
 
 def _retirement(write: Write, born_ms: int) -> Entry:
