@@ -16,9 +16,11 @@ use_venv() {
     "$python" -m venv "$folder"
     "$folder/bin/python" -m pip install --quiet uv
   fi
+  unset PYTHONDONTWRITEBYTECODE # Tests start hundreds of processes, which must not each compile.
   export VIRTUAL_ENV=$folder PATH=$folder/bin:$PATH
   if ! cmp -s pyproject.toml "$folder/installed.toml"; then
-    uv pip install --quiet --native-tls --editable . --requirements pyproject.toml "$@"
+    uv pip install --quiet --native-tls --compile-bytecode \
+      --editable . --requirements pyproject.toml "$@"
     cp pyproject.toml "$folder/installed.toml"
   fi
 }
