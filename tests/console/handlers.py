@@ -1,0 +1,63 @@
+"""A shop whose actions can come to need a person in every way."""
+
+from pydantic import BaseModel
+
+from onceward import Context, Rejected, effect, handler
+from tests.support.shop import Order, shop
+
+
+class Job(BaseModel):
+    job: str
+
+
+@effect(timeout=3, settle=0, provider="acquirer")
+async def charge(key: str, order: Order) -> dict:
+    return await shop().charge("lookup", key, order)
+
+
+@charge.lookup
+async def find_charges(key: str, order: Order) -> list[dict]:
+    return await shop().call("GET", "lookup", key)
+
+
+@effect(timeout=3, settle=0, provider="bank")
+async def transfer(key: str, order: Order) -> dict:
+    return await shop().charge("writeonly", key, order)
+
+
+@effect(timeout=3, settle=3600, provider="mailer")
+async def mail(key: str, order: Order) -> dict:
+    return await shop().charge("writeonly", key, order)
+
+
+@handler("shop.order.charge", key="order", scope="customer")
+async def charge_order(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)
+
+
+@handler("shop.payout", key="order", scope="customer")
+async def pay_out(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(transfer, order)
+
+
+@handler("shop.invoice.mail", key="order", scope="customer")
+async def mail_invoice(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(mail, order)
+
+
+@handler("shop.order.refund", key="order", scope="customer")
+async def refund(ctx: Context, order: Order) -> dict:
+    await ctx.approval(f"Refund {order.cents / 100:.2f} EUR to {order.customer}", expires=86400)
+    return await ctx.perform(transfer, order)
+
+
+@handler(
+    "crm.follow-up", key="order", scope="customer", depends_on=lambda it: [f"crm:{it.customer}"]
+)
+async def follow_up(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(mail, order)
+
+
+@handler("crm.resync", key="job")
+async def resync(ctx: Context, job: Job) -> dict:
+    raise Rejected("the CRM refused the import")

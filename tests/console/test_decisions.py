@@ -1,0 +1,230 @@
+"""What people do in the console, in Chromium, judged by the provider's ledger."""
+
+import json
+
+from playwright.sync_api import expect
+
+from tests.console.desk import new_key
+from tests.support.provider import Act
+from tests.support.sidecars_topics import event
+
+
+def submit(page, section, button, why):
+    form = page.locator(f"#{section}")
+    form.get_by_label("Why").fill(why)
+    with page.expect_navigation() as arrived:
+        form.get_by_role("button", name=button, exact=True).click()
+    return arrived.value
+
+
+def shows_state(desk, page, id, state):
+    desk.until(id, state)
+    page.goto(f"{desk.url}/actions/{id}")
+    expect(page.locator(".title .badge")).to_have_text(state)
+
+
+def decided(desk, id, what):
+    return [(it["who"], it["detail"]["why"]) for it in desk.history(id) if it["what"] == what]
+
+
+def test_an_operator_goes_from_an_unknown_payment_to_its_receipt(desk, visit):
+    belief = {"actionbelief": "it did not go through"}
+    action = desk.unknown("shop.order.charge", cents=12900, attributes=belief)
+    order = action["key"]
+    page = visit("on-call")
+    page.get_by_role("link", name=order).click()
+
+    look_up = page.locator("#look-up")
+    for fact in ("at acquirer", '"cents": 12900', "Send 1", "the provider answered 503"):
+        expect(look_up).to_contain_text(fact)
+    expect(page.locator("#belief")).to_contain_text("it did not go through")
+    expect(page.locator("#belief")).to_contain_text("Nothing shows yet whether acquirer applied")
+    key = look_up.locator(".key").inner_text()
+    (charge,) = [it for it in desk.provider.effects if it.key == key]
+
+    page.get_by_label("It is there").check()
+    page.get_by_label("Result").fill(json.dumps({"id": charge.effect_id}))
+    submit(page, "resolve", "Resolve", "seen at the acquirer")
+    expect(page.get_by_role("status")).to_contain_text("on-call decided applied")
+    shows_state(desk, page, action["id"], "succeeded")
+    expect(page.locator("#receipt")).to_contain_text(f'"id": {charge.effect_id}')
+    expect(page.locator("#belief")).to_contain_text("acquirer applied it")
+
+    receipt = desk.fleet.until(lambda: desk.fleet.topics.receipts.get(order))
+    assert (receipt["state"], receipt["result"]) == ("succeeded", {"id": charge.effect_id})
+    (published,) = [it for it in desk.fleet.topics.events if it["data"] == receipt]
+    expect(page.locator("#receipt")).to_contain_text(published["id"])
+    assert desk.provider.applied()[order] == 1
+    assert decided(desk, action["id"], "resolved") == [("on-call", "seen at the acquirer")]
+    page.goto(desk.url)
+    expect(page.get_by_role("link", name=order)).to_have_count(0)
+
+
+def test_an_approver_approves_one_held_action_and_denies_another(desk, visit):
+    good, bad = [desk.propose("shop.order.refund", cents=84000) for _ in range(2)]
+    keys = [desk.until(id, "awaiting_approval")["key"] for id in (good, bad)]
+    page = visit("finance", "/?need=approval")
+    page.get_by_role("link", name=keys[0]).click()
+    expect(page.locator("#approval")).to_contain_text("Refund 840.00 EUR to c-1")
+    assert desk.provider.applied()[keys[0]] == 0
+    submit(page, "answer", "Approve", "the parcel was lost")
+    shows_state(desk, page, good, "succeeded")
+    assert decided(desk, good, "approved") == [("finance", "the parcel was lost")]
+
+    page.goto(f"{desk.url}/actions/{bad}")
+    submit(page, "answer", "Deny", "it was delivered")
+    expect(page.locator("#receipt")).to_contain_text("denied by finance: it was delivered")
+    assert [desk.provider.applied()[key] for key in keys] == [1, 0]
+
+
+def test_an_approval_from_a_page_that_shows_a_replaced_payload_is_refused(desk, visit):
+    id = desk.propose("shop.order.refund", order := new_key(), cents=1000)
+    desk.until(id, "awaiting_approval")
+    page = visit("finance", f"/actions/{id}")
+    desk.propose("shop.order.refund", order, cents=990000, attributes={"actionversion": 1})
+    desk.fleet.until(lambda: desk.view(id)["version"] == 1)
+    desk.until(id, "awaiting_approval")
+
+    assert submit(page, "answer", "Approve", "only ten euros").status == 409
+    expect(page.get_by_role("alert")).to_contain_text("changed since it was read")
+    expect(page.locator("#approval")).to_contain_text("9900.00 EUR")
+    expect(page.locator("#timeline .new").first).to_contain_text("Version 1")
+    expect(page.locator("#answer textarea")).to_have_value("only ten euros")
+    assert desk.view(id)["state"] == "awaiting_approval"
+    assert desk.provider.applied()[order] == 0
+
+
+def test_a_result_that_is_wrong_can_be_corrected_without_a_second_send(desk, visit):
+    action = desk.unknown()
+    page = visit("on-call", f"/actions/{action['id']}")
+    page.get_by_label("It is there").check()
+    page.get_by_label("Result").fill("{id: 7")
+    assert submit(page, "resolve", "Resolve", "on the statement").status == 400
+    expect(page.get_by_role("alert")).to_contain_text("must be JSON")
+    page.locator("#result").fill("")
+    submit(page, "resolve", "Resolve", "on the statement")
+
+    desk.fleet.until(lambda: "does not fit" in desk.view(action["id"])["reason"])
+    page.reload()
+    page.get_by_label("Correct the last result").check()
+    page.locator("#result").fill('{"id": 7}')
+    submit(page, "resolve", "Resolve", "with its id")
+    assert desk.until(action["id"], "succeeded")["result"] == {"id": 7}
+    assert desk.provider.applied()[action["key"]] == 1
+
+
+def test_not_there_sends_again_and_is_offered_only_once_the_send_cannot_land(desk, visit):
+    desk.acts[order := new_key()] = Act(status=500)
+    id = desk.propose("shop.payout", order)
+    early = desk.unknown("shop.invoice.mail")
+    page = visit("on-call", f"/actions/{early['id']}")
+    expect(page.get_by_label("It is not there")).to_be_disabled()
+    page.get_by_label("Nobody can tell").check()
+    submit(page, "resolve", "Resolve", "the mail host keeps no log")
+    expect(page.locator("#receipt")).to_contain_text("unverifiable")
+
+    desk.until(id, "unknown")
+    choice = page.get_by_label("It is not there")
+    desk.fleet.until(lambda: page.goto(f"{desk.url}/actions/{id}") and choice.is_enabled())
+    choice.check()
+    submit(page, "resolve", "Resolve", "not on the statement")
+    assert desk.until(id, "succeeded")["effects"][0]["sends"] == 2
+    assert desk.provider.applied()[order] == 1
+
+
+def test_a_bulk_recheck_settles_what_it_can_and_a_duplicate_is_acknowledged(desk, visit):
+    scope = new_key()
+    ids = [desk.lost("shop.order.charge", customer=scope) for _ in range(3)]
+    plain, twice, changed = [desk.until(id, "unknown") for id in ids]
+    headers = {"idempotency-key": twice["effects"][0]["key"]}
+    desk.http.post(f"{desk.provider.url}/lookup", json={"order": twice["key"]}, headers=headers)
+    page = visit("on-call", f"/actions?scope={scope}")
+    page.get_by_role("link", name="Tick every unknown").click()
+    expect(page.locator("input:checked")).to_have_count(3)
+    desk.propose("shop.order.charge", changed["key"], customer=scope)
+    desk.fleet.until(lambda: desk.view(changed["id"])["revision"] > changed["revision"])
+    desk.blind.clear()
+
+    page.get_by_label("Why recheck").fill("the acquirer is back")
+    page.get_by_role("button", name="Recheck ticked").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Rechecking 2 of 3")
+    expect(page.get_by_role("row", name=changed["key"])).to_contain_text("changed since")
+    desk.until(plain["id"], "succeeded")
+    assert desk.until(twice["id"], "succeeded")["alarms"] == ["duplicate"]
+    assert desk.view(changed["id"])["state"] == "unknown"
+    assert desk.provider.applied()[plain["key"]] == 1
+
+    page.goto(f"{desk.url}/?need=alarm")
+    page.get_by_role("link", name=twice["key"]).click()
+    expect(page.locator("#belief")).to_contain_text("acquirer holds 2 objects")
+    submit(page, "acknowledge", "Acknowledge", "refunded the second")
+    assert desk.view(twice["id"])["alarms"] == []
+
+
+def test_an_incident_shows_what_it_holds_which_can_be_overridden_or_canceled(desk, visit):
+    scope = new_key()
+    repair = ["--repair", "crm.resync", "--repair-data", '{"job": "1"}', "--owner", "crm-team"]
+    desk.command("incident", "open", f"crm:{scope}", "gap", "--why", "updates were lost", *repair)
+    ids = [desk.propose("crm.follow-up", customer=scope) for _ in range(2)]
+    sent, dropped = [desk.until(id, "quarantined", owner="crm-team") for id in ids]
+
+    page = visit("on-call", "/?need=hold")
+    expect(page.get_by_role("row", name=sent["key"])).to_contain_text("waits for crm-team")
+    page.goto(f"{desk.url}/?need=alarm")
+    page.get_by_role("link", name=f"Repair of crm:{scope}").click()
+    expect(page.locator(".related li", has_text="held for this repair")).to_have_count(2)
+    page.get_by_role("link", name="Incidents").click()
+    incident = page.locator("section", has_text=f"crm:{scope}")
+    expect(incident).to_contain_text("Holds 2 actions")
+
+    incident.get_by_role("link", name=sent["key"]).click()
+    page.get_by_text("Override the hold").click()
+    page.get_by_label(f"crm:{scope}").check()
+    submit(page, "override", "Override", "checked by phone")
+    shows_state(desk, page, sent["id"], "succeeded")
+    expect(page.locator("aside")).to_contain_text("on-call overrode the hold")
+
+    page.goto(f"{desk.url}/actions/{dropped['id']}")
+    page.get_by_text("Cancel the action").click()
+    submit(page, "cancel", "Cancel it", "no longer wanted")
+    shows_state(desk, page, dropped["id"], "canceled")
+    assert [desk.provider.applied()[it["key"]] for it in (sent, dropped)] == [1, 0]
+
+
+def test_a_pause_stops_sends_and_a_stale_page_cannot_lift_a_newer_one(desk, visit):
+    page = visit("on-call", "/pauses")
+    page.get_by_label("What", exact=True).select_option("provider")
+    page.locator("#provider").fill("bank")
+    submit(page, "pause", "Pause", "maintenance")
+    expect(page.locator("section", has_text="provider:bank")).to_contain_text("By on-call")
+    id = desk.propose("shop.payout", order := new_key())
+    desk.fleet.until(lambda: "maintenance" in desk.view(id).get("reason", ""))
+
+    def resume():
+        page.get_by_label("Why resume provider:bank").fill("it is over")
+        with page.expect_navigation() as arrived:
+            page.get_by_role("button", name="Resume").click()
+        return arrived.value.status
+
+    desk.command("pause", "--provider", "bank", "--why", "fraud")
+    assert resume() == 409
+    expect(page.locator("section", has_text="provider:bank")).to_contain_text("fraud")
+    assert desk.provider.applied()[order] == 0
+    assert resume() == 200
+    desk.until(id, "succeeded")
+
+
+def test_a_dead_letter_is_shown_and_redriven_once_its_handler_is_deployed(desk, visit):
+    desk.fleet.topics.send([event("shop.late", {"order": (order := new_key())})])
+    desk.fleet.until(lambda: any(order.encode() in it.value for it in desk.fleet.topics.dead))
+    page = visit("on-call", "/dead")
+    page.get_by_role("row", name="shop.late").get_by_role("link").click()
+    expect(page.locator("main")).to_contain_text(order)
+
+    late = desk.fleet.start(handlers=["tests.console.late"], roles=["worker"], plugins=None)
+    submit(page, "redrive", "Redrive", "its handler is deployed")
+    expect(page.get_by_role("status")).to_contain_text("It was redriven")
+    assert desk.fleet.until(lambda: desk.fleet.topics.receipts.get(order))["state"] == "succeeded"
+    late.kill()
+    page.goto(f"{desk.url}/dead")
+    expect(page.get_by_role("row", name="shop.late")).to_have_count(0)
