@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from itertools import pairwise
 
+from onceward.core.history import history_of
 from tests.e2e.judge import entries, judge, operate, records
 from tests.support.provider import Act, Hold
 from tests.support.sidecars_topics import order
@@ -58,6 +59,26 @@ def test_three_sidecars_keep_to_one_set_of_limits(fleet, provider):
     for group in (rated, narrow):
         assert len({entries(histories[it], "intent")[0]["where"] for it in group}) > 1
     assert {it["attempts"] for it in receipts.values()} == {1}
+
+
+def test_a_scope_at_its_limit_does_not_keep_the_workers_from_other_scopes(fleet, provider):
+    fleet.settings |= {"limits": {"*": {"scope_concurrency": 1}}, "kafka_partitions": 1}
+    fleet.settings |= {"backoff": 600, "max_backoff": 600}
+    fleet.env["SHOP_TIMEOUT"] = 600
+    provider.script = lambda it: Act(hold_after=Hold()) if it.customer == "busy" else None
+    busy = names("busy", 300)
+    fleet.topics.send(order("lookup", it, customer="busy") for it in busy)
+    fleet.topics.send([order("lookup", "quiet")])
+    fleet.start()
+
+    fleet.until(lambda: "quiet" in fleet.topics.receipts, "the quiet scope's receipt")
+    assert sorted(it.customer for it in provider.sends) == ["busy", "c"]
+    held_ms = []
+    for record in records(fleet, "shop.lookup", busy, "busy").values():
+        at_ms = {entry.what: entry.at_ms for entry in history_of(record)}
+        if "postponed" in at_ms:
+            held_ms.append(at_ms["postponed"] - at_ms["running"])
+    assert min(held_ms) < 900, "every action kept a worker for the whole second that it may wait"
 
 
 def test_retry_after_is_honoured(fleet, provider):
