@@ -116,6 +116,17 @@ def test_bad_input_is_refused_with_its_cause(desk, query, body, expected):
     assert desk.effects({"order": "a"}) == 0
 
 
+def test_a_whole_number_may_be_written_with_a_point(desk):
+    action = desk.propose("shop.lookup", new_order(), attributes={"actionversion": 2.0}).json()
+    assert action["version"] == 2
+
+
+def test_the_console_is_mounted(guarded):
+    page = guarded.ask("GET", "/console", follow_redirects=True)
+    assert page.headers["content-type"].startswith("text/html")
+    assert page.url.path.startswith("/console/")
+
+
 def test_a_body_without_a_length_is_cut_off_at_the_limit(desk):
     connection = HTTPConnection("127.0.0.1", desk.sidecar.port, timeout=60)
     connection.putrequest("POST", "/v1/actions")

@@ -112,11 +112,12 @@ async def _read_event(call: Call) -> Event:
     request = call.request
     body, headers = await read_json_body(request), request.headers.items()
     enveloped = media_type(request).startswith("application/cloudevents")
-    if body and not enveloped and not any(name.startswith("ce-") for name, _ in headers):
+    if body and (enveloped or not any(name.startswith("ce-") for name, _ in headers)):
         given = parse(body, "not_cloudevent")
-        if isinstance(given, dict) and "specversion" not in given:
+        if isinstance(given, dict) and "specversion" not in given and not enveloped:
             convert(given, ShortEvent)  # A misspelt `actionkey` must not pass as an extension.
-            body = jsonvalue.dumps(complete(given, f"/callers/{call.caller.name}"))
+            given = complete(given, f"/callers/{call.caller.name}")
+        body = jsonvalue.dumps(given)
     return decode_http(headers, body)
 
 

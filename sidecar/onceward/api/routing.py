@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,6 +32,7 @@ T = TypeVar("T")
 Run = Callable[..., Awaitable[ASGIApp]]
 
 _LISTS = ("key", "scope")
+_VERBATIM = ("data", "result")
 
 
 class Api:
@@ -157,11 +159,16 @@ def media_type(request: Request) -> str:
 
 def parse(body: bytes, code: str) -> Any:
     try:
-        return jsonvalue.loads(body, max_depth=jsonvalue.MAX_DEPTH + 1, keep_scale=True)
+        value = jsonvalue.loads(body, max_depth=jsonvalue.MAX_DEPTH + 1, keep_scale=True)
     except BadInput as error:
         if error.code == "too_deep":
             raise
         raise BadInput(code, f"the body cannot be read: {error}") from None
+    if isinstance(value, dict):  # To JSON Schema, and so to some clients, 2.0 is an integer.
+        for name, it in value.items():
+            if name not in _VERBATIM and isinstance(it, float | Decimal) and it == int(it):
+                value[name] = int(Decimal(str(it)))  # The float 1e23 is not quite that.
+    return value
 
 
 def convert(value: Any, model: type[T], what: str = "the body") -> T:
