@@ -1,0 +1,188 @@
+"""The long runs behind docs/durability.md. Each starts its own servers, and fails by assertion."""
+
+import json
+import os
+import random
+import re
+import statistics
+import tempfile
+import time
+import uuid
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+
+import click
+
+from tests.infra import bulk
+from tests.infra.load import Load
+from tests.support.kafka_server import KafkaServer
+from tests.support.provider import Provider
+from tests.support.redis_server import RedisServer
+from tests.support.sidecars import Fleet
+
+PATIENCE_S = 600
+FREEZE_S = 8
+"""Past the session timeout, and within timeout + settle, on which a lookup's safety rests."""
+
+durability_option = click.option(
+    "--durability", type=click.Choice(["journal", "fsync"]), default="journal", show_default=True
+)
+
+
+@click.group()
+def main():
+    """Long runs on real servers. Each prints its figures as JSON."""
+
+
+def report(**figures):
+    click.echo(json.dumps({**figures, "load_average": round(os.getloadavg()[1], 1)}))
+
+
+@contextmanager
+def shop(durability, rate):
+    """Three sidecars under steady load, a tenth of whose replies are lost."""
+    with ExitStack() as stack:
+        folder = tempfile.mkdtemp(prefix="onceward-soak-")
+        click.echo(f"logs: {folder}", err=True)
+        kafka = stack.enter_context(KafkaServer())
+        redis = stack.enter_context(
+            RedisServer(appendonly="yes" if durability == "fsync" else "no")
+        )
+        provider = stack.enter_context(Provider(lose=0.1, delay_s=0.1))
+        fleet = Fleet(kafka.bootstrap, redis.url, f"soak{uuid.uuid4().hex[:4]}", folder, provider)
+        stack.enter_context(fleet)
+        fleet.settings |= {"durability": durability, "journal_checkpoint": 60, "start_timeout": 0}
+        fleet.settings |= {"kafka_instance_id": None, "lease": 5, "backoff": 0.2, "max_backoff": 5}
+        fleet.env |= {"SHOP_TIMEOUT": 5, "SHOP_SETTLE": FREEZE_S + 4}
+        fleet.start_several(3)
+        load = stack.enter_context(Load(fleet, provider, rate))
+        load.start()
+        yield Faults(kafka, redis, fleet, load)
+
+
+class Faults:
+    def __init__(self, kafka, redis, fleet, load):
+        self.kafka, self.redis, self.fleet, self.load = kafka, redis, fleet, load
+        self.random = random.Random(0)
+
+    def _sidecar(self):
+        return self.random.choice([it for it in self.fleet.sidecars if it.running])
+
+    def kill_sidecar(self):
+        self._sidecar().kill()
+        self.fleet.spawn()
+
+    def roll_sidecar(self):
+        leaving = self._sidecar()
+        self.fleet.spawn()
+        leaving.terminate()
+        leaving.wait()
+
+    def freeze_sidecar(self):
+        frozen = self._sidecar()
+        frozen.freeze()
+        time.sleep(FREEZE_S)
+        frozen.thaw()
+
+    def cut_connections(self):
+        self.redis.call("SCRIPT", "FLUSH")
+        self.redis.call("CLIENT", "KILL", "TYPE", "normal")
+
+    def restart_redis(self):
+        """Without an append-only file, it goes back to the snapshot."""
+        self.redis.call("SAVE")
+        time.sleep(2)
+        self.redis.restart()
+
+    def flush_redis(self):
+        self.redis.call("FLUSHALL")
+
+    def flush_redis_twice_and_kill(self):
+        self.flush_redis()
+        time.sleep(self.random.uniform(0.5, 2.5))
+        self.flush_redis()
+        self.kill_sidecar()
+
+    def kill_broker(self, seconds=5):
+        with self.load.paused():
+            self.kafka.kill()
+            time.sleep(seconds)
+            self.kafka.start()
+
+    def verdict(self):
+        load, provider = self.load, self.load.provider
+        load.judge(PATIENCE_S)
+        assert sum(it.running for it in self.fleet.sidecars) == 3, "a sidecar exited by itself"
+        return {
+            "actions": len(load.events),
+            "lost_replies": sum(request.lost for request in provider.sends),
+            "duplicates": len(provider.duplicates()),
+            "receipts": len(self.fleet.topics.receipts),
+        }
+
+
+@main.command()
+@click.option("--minutes", default=30.0, show_default=True)
+@click.option("--rate", default=6, show_default=True, help="Actions a second.")
+@click.option("--seed", default=0, show_default=True)
+@durability_option
+def mixed(minutes, rate, seed, durability):
+    """One fault after another, of every kind."""
+    weights = {"kill_sidecar": 3, "roll_sidecar": 3, "freeze_sidecar": 3, "cut_connections": 2}
+    weights |= {"restart_redis": 3, "kill_broker": 1}
+    if durability == "journal":
+        weights |= {"flush_redis": 3, "flush_redis_twice_and_kill": 2}
+    done = Counter()
+    with shop(durability, rate) as faults:
+        faults.random.seed(seed)
+        until = time.monotonic() + minutes * 60
+        while time.monotonic() < until:
+            (name,) = faults.random.choices(list(weights), list(weights.values()))
+            ended = f"{len(faults.fleet.topics.receipts)} of {len(faults.load.events)} ended"
+            click.echo(f"{time.strftime('%X')} {ended}; {name}", err=True)
+            getattr(faults, name)()
+            done[name] += 1
+            time.sleep(faults.random.uniform(5, 25))
+        figures = faults.verdict()
+        logs = "".join(it.log for it in faults.fleet.sidecars)
+        closed = [float(it) for it in re.findall(r"closed_s\W+([\d.]+)", logs)] or [0]
+        report(
+            minutes=minutes,
+            faults=done,
+            recoveries=logs.count("recovered the store"),
+            checkpoints=logs.count("made a checkpoint"),
+            closed_median_s=statistics.median(closed),
+            closed_max_s=max(closed),
+            **figures,
+        )
+
+
+@main.command()
+@click.option("--seconds", default=60, show_default=True)
+@durability_option
+def outage(seconds, durability):
+    """The broker is killed, and stays down."""
+    with shop(durability, rate=20) as faults:
+        faults.load.flows(100)
+        faults.kill_broker(seconds)
+        back = time.monotonic()
+        faults.load.flows()
+        resumed_s = round(time.monotonic() - back, 1)
+        report(durability=durability, down_s=seconds, resumed_s=resumed_s, **faults.verdict())
+
+
+@main.command()
+@click.option("--events", default=1_000_000, show_default=True)
+@click.option("--lose", is_flag=True, help="Then flush Redis, and time the recovery.")
+@click.option("--retire", is_flag=True, help="Then let retention pass, and weigh the tombstones.")
+@click.option("--kafka", help="A running broker to use, instead of a new one.")
+@durability_option
+def backlog(events, lose, retire, kafka, durability):
+    """One sidecar drains a topic. Gives its speed and memory, and the store's growth."""
+    if lose and durability != "journal":
+        raise click.UsageError("--lose needs --durability journal")
+    report(**bulk.drain(events, durability, kafka, lose=lose, retire=retire))
+
+
+if __name__ == "__main__":
+    main(prog_name="scripts/soak")
