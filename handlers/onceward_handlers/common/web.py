@@ -1,0 +1,205 @@
+"""One configured HTTP destination: no retries, no redirects, no other host, bounded answers."""
+
+import re
+import ssl
+from base64 import b64encode
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Annotated, Any, Self
+
+import httpx2
+import msgspec
+from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, model_validator
+
+from onceward import NotApplied, Secret, resource
+from onceward_handlers.common import outcomes
+from onceward_handlers.common.config import CaFile, Closed, is_loopback
+
+MAX_PAGES = 200
+"""A lookup with more pages than this fails, since a part of a list proves nothing."""
+
+_MAX_CONNECT_S = 5.0
+# A server that closes an idle connection just as it is reused makes a send ambiguous.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=1)
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+_SECRET: TypeAdapter[SecretStr] = TypeAdapter(Secret)
+
+to_json = msgspec.json.Encoder(decimal_format="number").encode
+from_json = msgspec.json.Decoder(float_hook=Decimal).decode
+JSON = {"content-type": "application/json"}
+FORM = {"content-type": "application/x-www-form-urlencoded"}
+
+
+def _web_address(text: str) -> str:
+    try:
+        url = httpx2.URL(text)
+    except httpx2.InvalidURL:
+        url = httpx2.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.fragment or "${" in text:
+        raise ValueError("give a fixed URL that starts with https:// or http://")
+    if url.userinfo:
+        raise ValueError("a URL cannot hold credentials; give them in their own fields")
+    return text
+
+
+def fit_for_header(value: str) -> str:
+    if not re.fullmatch(r"[!-~]([ -~]*[!-~])?", value):
+        raise ValueError("a header's value must be one line of ASCII with no space around it")
+    return value
+
+
+def _secret_for_header(secret: SecretStr) -> SecretStr:
+    fit_for_header(secret.get_secret_value())
+    return secret
+
+
+Url = Annotated[str, AfterValidator(_web_address)]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$"), AfterValidator(str.lower)]
+HeaderSecret = Annotated[Secret, AfterValidator(_secret_for_header)]
+
+
+class Auth(Closed):
+    bearer: HeaderSecret | None = None
+    username: str | None = None
+    password: Secret | None = None
+    headers: dict[HeaderName, HeaderSecret] = Field(default={})
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if (self.username is None) != (self.password is None):
+            raise ValueError("username and password go together")
+        if self.bearer and self.username:
+            raise ValueError("give either bearer, or username and password")
+        return self
+
+    def as_headers(self) -> dict[str, str]:
+        headers = {name: value.get_secret_value() for name, value in self.headers.items()}
+        if self.bearer:
+            headers["authorization"] = f"Bearer {self.bearer.get_secret_value()}"
+        if self.password:
+            pair = f"{self.username}:{self.password.get_secret_value()}"
+            # As a secret of its own, the encoded form is blanked out of errors too.
+            encoded = _SECRET.validate_python(b64encode(pair.encode()).decode())
+            headers["authorization"] = f"Basic {encoded.get_secret_value()}"
+        return headers
+
+
+class Destination(Closed):
+    url: Url
+    insecure: bool = False
+    ca_file: CaFile | None = None
+    proxy: Url | None = None
+    max_response_bytes: int = Field(default=4 * 1024 * 1024, ge=1, le=64 * 1024 * 1024)
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        url = httpx2.URL(self.url)
+        if url.scheme == "http" and not (self.insecure or is_loopback(url.host)):
+            raise ValueError("url is not encrypted; use https://, or set insecure: true")
+        return self
+
+
+@dataclass(frozen=True)
+class Answer:
+    url: httpx2.URL
+    status: int
+    headers: httpx2.Headers
+    next_link: str | None
+    _body: bytes
+    _flaw: str
+    """Why the body is not whole. The status still counts."""
+
+    @property
+    def body(self) -> bytes:
+        if self._flaw:
+            raise ValueError(self._flaw)
+        return self._body
+
+    def json(self) -> Any:
+        try:
+            return from_json(self.body)
+        except (msgspec.DecodeError, RecursionError):
+            raise ValueError(f"the answer (HTTP {self.status}) is not JSON") from None
+
+    def __str__(self) -> str:
+        start = " ".join(self._body[:4096].decode(errors="replace").split())
+        # Cut between words, so that a credential that is echoed stays whole and is blanked out.
+        start = start if len(start) <= 300 else start[:300].rpartition(" ")[0]
+        return f"HTTP {self.status}: {start}".removesuffix(": ")
+
+    def require_applied(self, declared: Mapping[int, outcomes.Meaning]) -> None:
+        outcomes.require_applied(self.status, self.headers, str(self), declared)
+
+    def expect(self, status: int) -> Self:
+        if self.status != status:
+            raise outcomes.Ambiguous(str(self))
+        return self
+
+
+class Web:
+    """List `client` in the `uses=` of whatever calls this."""
+
+    def __init__(self, destination: Destination, timeout: float, auth: Auth | None = None) -> None:
+        # Giving up well before a send's deadline keeps an unreachable host from being ambiguous.
+        connect_s = min(_MAX_CONNECT_S, timeout / 2)
+        self.url = httpx2.URL(destination.url)
+        self._limit = destination.max_response_bytes
+        self._headers = {"user-agent": "onceward", **(auth.as_headers() if auth else {})}
+
+        async def http_client() -> AsyncIterator[httpx2.AsyncClient]:
+            ca_file = destination.ca_file
+            async with httpx2.AsyncClient(
+                verify=ssl.create_default_context(cafile=ca_file) if ca_file else True,
+                proxy=destination.proxy,
+                trust_env=False,
+                limits=_LIMITS,
+                timeout=httpx2.Timeout(None, connect=connect_s),  # The sidecar bounds the rest.
+                cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+            ) as client:
+                yield client
+
+        self.client = resource(http_client)
+
+    def at(self, path: str, query: Mapping[str, str] | None = None) -> httpx2.URL:
+        """The URL of a path, already percent-encoded, below the configured one."""
+        base = self.url.raw_path.decode().partition("?")[0].rstrip("/")
+        url = self.url.copy_with(path=base + path) if path else self.url
+        return url.copy_merge_params(query) if query else url
+
+    def owns(self, url: httpx2.URL) -> bool:
+        own = self.url
+        same = (url.scheme, url.host, url.port) == (own.scheme, own.host, own.port)
+        return same and not url.userinfo
+
+    async def write(
+        self, method: str, url: httpx2.URL, headers: Mapping[str, str], body: bytes
+    ) -> Answer:
+        """As `read`, but raises `NotApplied` if no connection was made."""
+        try:
+            return await self.read(method, url, headers, body)
+        except _NEVER_SENT as error:
+            cause = str(error) or "it took too long"
+            raise NotApplied(f"no connection to {self.url.netloc.decode()}: {cause}") from None
+
+    async def read(
+        self, method: str, url: httpx2.URL, headers: Mapping[str, str] = {}, body: bytes = b""
+    ) -> Answer:
+        if not self.owns(url):
+            raise ValueError(f"{url.netloc.decode()} is not the configured host")
+        merged = httpx2.Headers(self._headers)
+        merged.update(headers)
+        merged["accept-encoding"] = "identity"
+        received, flaw = bytearray(), ""
+        async with self.client().stream(method, url, headers=merged, content=body) as response:
+            try:
+                async for chunk in response.aiter_bytes():
+                    received += chunk
+                    if len(received) > self._limit:
+                        flaw = f"the answer is larger than max_response_bytes ({self._limit})"
+                        break
+            except httpx2.RequestError as error:
+                flaw = f"the answer broke off ({type(error).__name__})"
+        link = response.links.get("next", {}).get("url")
+        return Answer(url, response.status_code, response.headers, link, bytes(received), flaw)

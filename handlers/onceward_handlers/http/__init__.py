@@ -1,0 +1,1 @@
+"""REST calls that are declared in YAML."""
