@@ -1,0 +1,1 @@
+"""Effects that live in another process, in any language."""
