@@ -1,0 +1,178 @@
+"""Payments and refunds at Stripe, through its SDK."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+
+import httpx2
+import stripe
+from pydantic import BaseModel, Field
+
+from onceward import Accepted, Context, Handler, Rejected, effect, handler
+from onceward_handlers.common import outcomes
+from onceward_handlers.common.actions import Names, dependencies
+from onceward_handlers.common.config import Closed, Reference, Seconds, Text, Timeout
+from onceward_handlers.common.web import MAX_PAGES, Destination, HeaderSecret, Url, Web
+
+_KEY_WINDOW_S = 24 * 3600
+_KEY_FIELD = "onceward_key"
+_STATUSES: dict[int, outcomes.Meaning] = {
+    400: "rejected",
+    402: "rejected",
+    403: "not_applied",
+    404: "rejected",
+}
+_MOVES_MONEY = ("succeeded", "processing", "pending", "requires_capture")
+_MOVED_NONE = ("requires_payment_method", "canceled", "failed")
+
+
+class Config(Destination):
+    url: Url = "https://api.stripe.com"
+    api_key: HeaderSecret
+    account: str | None = Field(default=None, pattern=r"^acct_\w+$")
+    max_amount: int | None = Field(default=None, ge=1)
+    timeout: Timeout = 30
+    # Stripe may complete a request long after it answered 500. Resends do not wait for this.
+    settle: Seconds = Field(default=3600, le=12 * 3600)
+    depends_on: Names = Field(default=[])
+
+
+class Payment(Closed):
+    reference: Reference
+    customer: str = Field(pattern=r"^cus_[A-Za-z0-9_]{1,250}$")
+    payment_method: str = Field(pattern=r"^(pm|card|src)_[A-Za-z0-9_]{1,250}$")
+    amount: int = Field(strict=True, ge=1, description="In the currency's smallest unit.")
+    currency: str = Field(pattern=r"^[a-z]{3}$")
+    description: Text | None = Field(default=None, max_length=1000)
+
+
+class Refund(Closed):
+    reference: Reference
+    payment_intent: str = Field(pattern=r"^pi_[A-Za-z0-9_]{1,250}$")
+    amount: int = Field(strict=True, ge=1, description="In the currency's smallest unit.")
+
+
+class Movement(BaseModel):
+    id: str
+    status: str
+    amount: int
+    currency: str
+
+
+class _Transport(stripe.HTTPClient):
+    """Gives the SDK the client that all handlers use, with its limits and no retries."""
+
+    name = "httpx2"
+
+    def __init__(self, web: Web) -> None:
+        super().__init__()
+        self._web = web
+
+    async def request_async(
+        self, method: str, url: str, headers: Mapping[str, str], post_data: str | None = None
+    ) -> tuple[bytes, int, Mapping[str, str]]:
+        call = self._web.read if method == "get" else self._web.write
+        answer = await call(method.upper(), httpx2.URL(url), headers, (post_data or "").encode())
+        return answer.body, answer.status, answer.headers
+
+
+def build(section: Any) -> Iterator[Handler]:
+    config = Config.model_validate(section)
+    web = Web(config, config.timeout)
+    stripe.enable_telemetry = False
+    api = stripe.StripeClient(
+        config.api_key.get_secret_value(),
+        stripe_account=config.account,
+        base_addresses={"api": config.url.rstrip("/")},
+        max_network_retries=0,
+        http_client=_Transport(web),
+    ).v1
+    intents, refunds = api.payment_intents, api.refunds
+    at_stripe = effect(
+        provider="stripe", timeout=config.timeout, settle=config.settle, key_window=_KEY_WINDOW_S
+    )
+
+    @at_stripe
+    async def payment(key: str, order: Payment) -> Movement:
+        limit(order.amount)
+        fields: Any = order.model_dump(exclude={"reference"}, exclude_none=True)
+        fields |= {"confirm": True, "off_session": True}
+        return await _create(intents.create_async, key, order.reference, fields)
+
+    @payment.lookup
+    async def find_payments(key: str, order: Payment) -> list[Movement]:
+        return await _find(intents.list_async, key, {"customer": order.customer})
+
+    @at_stripe
+    async def refund(key: str, order: Refund) -> Movement:
+        limit(order.amount)
+        fields = order.model_dump(exclude={"reference"})
+        return await _create(refunds.create_async, key, order.reference, fields)
+
+    @refund.lookup
+    async def find_refunds(key: str, order: Refund) -> list[Movement]:
+        return await _find(refunds.list_async, key, {"payment_intent": order.payment_intent})
+
+    def limit(amount: int) -> None:
+        if config.max_amount and amount > config.max_amount:
+            raise Rejected(f"the amount is over max_amount ({config.max_amount})")
+
+    held_by = dependencies(config.depends_on, Payment)
+
+    @handler("stripe.payment.create", key="reference", depends_on=held_by, uses=[web.client])
+    async def pay(ctx: Context, order: Payment) -> Movement:
+        """Charge a customer's saved payment method."""
+        return await ctx.perform(payment, order)
+
+    @handler("stripe.refund.create", key="reference", uses=[web.client])
+    async def pay_back(ctx: Context, order: Refund) -> Movement:
+        """Give back a payment, or a part of it."""
+        return await ctx.perform(refund, order)
+
+    yield from (pay, pay_back)
+
+
+async def _create(
+    create: Callable[[Any, Any], Awaitable[Any]], key: str, reference: str, fields: dict[str, Any]
+) -> Movement:
+    metadata = {_KEY_FIELD: key, "onceward_reference": reference}
+    try:
+        made = _movement(await create(fields | {"metadata": metadata}, {"idempotency_key": key}))
+    except (stripe.IdempotencyError, stripe.APIError):
+        raise  # Even with a 400: the key has been used, or it was not Stripe that answered.
+    except stripe.StripeError as error:
+        status = 429 if isinstance(error, stripe.RateLimitError) else error.http_status or 0
+        reason = f"HTTP {status} {error.code or type(error).__name__}: {error.user_message}"
+        outcomes.require_applied(status, error.headers or {}, reason, _STATUSES)
+        raise
+    if made.status in _MOVED_NONE:
+        raise Rejected(f"{made.id} is {made.status}")
+    if made.status not in _MOVES_MONEY:
+        raise Accepted(f"{made.id} is {made.status}")
+    return made
+
+
+async def _find(
+    read_page: Callable[[Any], Awaitable[Any]], key: str, narrow: dict[str, str]
+) -> list[Movement]:
+    """By listing, since Stripe's search can lag by an hour."""
+    query, found = {**narrow, "limit": 100}, []
+    for _ in range(MAX_PAGES):
+        page = await read_page(query)
+        found += [_movement(it) for it in page.data if _key_of(it) == key]
+        if not page.has_more:
+            break
+        query["starting_after"] = page.data[-1].id
+    else:
+        raise ValueError(f"the list has more than {MAX_PAGES} pages")
+    for it in found:
+        if it.status not in _MOVES_MONEY + _MOVED_NONE:
+            raise outcomes.Ambiguous(f"{it.id} is {it.status}; complete or cancel it at Stripe")
+    return [it for it in found if it.status in _MOVES_MONEY]
+
+
+def _key_of(thing: Any) -> str | None:
+    return getattr(thing.metadata, _KEY_FIELD, None)
+
+
+def _movement(thing: Any) -> Movement:
+    return Movement.model_validate(thing, from_attributes=True)
