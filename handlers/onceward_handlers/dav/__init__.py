@@ -1,0 +1,1 @@
+"""Calendars and address books, over CalDAV and CardDAV."""

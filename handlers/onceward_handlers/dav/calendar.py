@@ -1,0 +1,84 @@
+"""Booking an event in a CalDAV calendar, at an address made from the external key."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from onceward import Context, Handler, effect, handler
+from onceward_handlers.common.actions import dependencies
+from onceward_handlers.common.config import Closed, Line, Moment, Reference, Text
+from onceward_handlers.common.outcomes import Ambiguous
+from onceward_handlers.dav import lines
+from onceward_handlers.dav.collection import STATUSES, Collection, Settings
+
+_RESEND_FOR_S = 3600
+
+
+class Event(Closed):
+    reference: Reference
+    summary: Line = Field(min_length=1, max_length=500)
+    start: Moment
+    end: Moment
+    description: Text = Field(default="", max_length=20_000)
+    location: Line = Field(default="", max_length=500)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if (self.end - self.start).total_seconds() < 1:
+            raise ValueError("end must be after start")
+        return self
+
+
+class Booked(BaseModel):
+    uid: str
+
+
+def build(section: Any) -> Iterator[Handler]:
+    config = Settings.model_validate(section)
+    calendar = Collection(config, "text/calendar")
+    # The conditional PUT is the server's own deduplication, for as long as the event exists.
+    window = config.timeout + config.settle + _RESEND_FOR_S
+
+    @effect(provider="calendar", timeout=config.timeout, settle=config.settle, key_window=window)
+    async def booking(key: str, event: Event) -> Booked:
+        answer = await calendar.put(f"{key}.ics", _content(key, event))
+        if answer.status != 412:
+            answer.require_applied(STATUSES)
+        elif not await find(key, event):
+            raise Ambiguous("the server said that the event exists, and then did not have it")
+        return Booked(uid=key)
+
+    @booking.lookup
+    async def find(key: str, event: Event) -> list[Booked]:
+        item = await calendar.get(f"{key}.ics")
+        if item and key not in lines.values(item.lines, "UID"):
+            raise Ambiguous("something other than this event is at its address")
+        return [Booked(uid=key)] if item else []
+
+    held_by = dependencies(config.depends_on, Event)
+
+    @handler("calendar.event.book", key="reference", depends_on=held_by, uses=[calendar.web.client])
+    async def book(ctx: Context, event: Event) -> Booked:
+        """Put one event in the calendar."""
+        return await ctx.perform(booking, event)
+
+    yield book
+
+
+def _content(key: str, event: Event) -> list[str]:
+    texts = {"SUMMARY": event.summary, "DESCRIPTION": event.description, "LOCATION": event.location}
+    return [
+        "BEGIN:VCALENDAR",
+        "VERSION:2.0",
+        "PRODID:-//Onceward//calendar//EN",
+        "BEGIN:VEVENT",
+        f"UID:{key}",
+        f"DTSTAMP:{lines.moment(datetime.now(UTC))}",
+        f"DTSTART:{lines.moment(event.start)}",
+        f"DTEND:{lines.moment(event.end)}",
+        *(f"{name}:{lines.escape(text)}" for name, text in texts.items() if text),
+        "END:VEVENT",
+        "END:VCALENDAR",
+    ]
