@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from time import gmtime, strftime
 from typing import Any
@@ -15,6 +16,7 @@ from onceward.core.times import iso
 
 # Control characters, and those that reorder the text around them, so that 100 reads as 001.
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MAX_INDENTED_BYTES = 4_000_000
 
 ALARMS = {
     "duplicate": "The provider holds several objects under one key.",
@@ -100,10 +102,10 @@ def clock(at_ms: int) -> str:
 
 def pretty(raw: bytes | None) -> str:
     """Indented if it is JSON. Numbers keep every digit, since nothing is parsed into values."""
-    try:
-        raw = msgspec.json.format(raw or b"", indent=2)
-    except (msgspec.DecodeError, RecursionError):
-        return text(raw)
+    # Indenting can multiply the length by the depth, which the count of brackets bounds.
+    if raw and len(raw) * (raw.count(b"[") + raw.count(b"{")) <= _MAX_INDENTED_BYTES:
+        with suppress(msgspec.DecodeError, RecursionError):
+            raw = msgspec.json.format(raw, indent=2)
     return text(raw)
 
 
