@@ -1,0 +1,1 @@
+"""Web forms, submitted once by a real browser."""

@@ -1,0 +1,159 @@
+"""Filling in a form, submitting it once, and finding it in the site's own history."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+import httpx2
+from playwright.async_api import Page, Route
+from pydantic import BaseModel
+
+from onceward import Context, Handler, NotApplied, Rejected, Resource, effect, resource
+from onceward_handlers.browser.config import Form, History, Place, Site, Submission
+from onceward_handlers.browser.session import Session, Tab
+from onceward_handlers.common import template
+from onceward_handlers.common.actions import Payload
+from onceward_handlers.common.config import by_provider
+from onceward_handlers.common.outcomes import Meaning
+from onceward_handlers.common.web import MAX_PAGES, Web
+
+_MAX_TEXT_CHARS = 300
+# Here `applied` only lets the page see the answer, and the page decides. A 307 or 308 is not
+# among them, since the browser would follow it with a second write.
+_SHOWN: dict[int, Meaning] = dict.fromkeys((202, 301, 302, 303, 400, 422), "applied")
+_OF_THE_CONNECTION = ("connection", "content-encoding", "content-length", "transfer-encoding")
+
+
+class Submitted(BaseModel):
+    text: str
+    """What the site showed: its confirmation, or the row in its history."""
+
+
+def build(section: Any) -> Iterator[Handler]:
+    for name, site in by_provider(Site, section).items():
+        web = Web(site, site.shortest_timeout / 4)
+        session = _session(site, web)
+        for type, action in site.actions.items():
+            yield _declare(type, action, name, web, session)
+
+
+def _session(site: Site, web: Web) -> Resource[Session]:
+    async def chromium() -> AsyncIterator[Session]:
+        session = Session(site, web)
+        try:
+            yield session
+        finally:
+            await session.close()
+
+    return resource(chromium)
+
+
+def _declare(
+    type: str, action: Submission, provider: str, web: Web, session: Resource[Session]
+) -> Handler:
+    form, history = action.form, action.history
+
+    def address(place: Place, values: template.Values) -> httpx2.URL:
+        path = template.fill_path(place.path, values)
+        return web.at(path, template.fill_pairs(place.query, values))
+
+    @effect(provider=provider, timeout=action.timeout, settle=action.settle)
+    async def submit(key: str, payload: Payload) -> Submitted:
+        values = template.values_of(payload, key)
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(action.timeout * 2 / 3):
+                    opening = session().tab(payload["account"], address(form, values))
+                    tab = await stack.enter_async_context(opening)
+                    target = web.at(template.fill_path(form.posts_to or form.path, values))
+                    route = await _fill_in(tab, form, values, target)
+            except Exception as error:  # The tab has let no write out.
+                raise NotApplied(f"before the form was sent: {_cause(error)}") from None
+            await _send(route, form, web)
+            return await _outcome(tab.page, form)
+
+    if history:
+
+        @submit.lookup(proves_absence=history.proves_absence)
+        async def find(key: str, payload: Payload) -> list[Submitted]:
+            url = address(history, template.values_of(payload, key))
+            async with session().tab(payload["account"], url) as tab:
+                return await _read_history(session(), tab.page, history, key)
+
+    async def run(ctx: Context, payload: Payload) -> Submitted:
+        for path in (form.path, form.posts_to, history and history.path):
+            template.fill_path(path or "", template.values_of(payload, "key"))
+        return await ctx.perform(submit, payload)
+
+    return action.declare(type, run, uses=[web.client, session], lane="account")
+
+
+async def _fill_in(tab: Tab, form: Form, values: template.Values, target: httpx2.URL) -> Route:
+    """Returns the request that the click made, which has not left the browser."""
+    page = tab.page
+    for selector, text in template.fill_pairs(form.fill, values).items():
+        await page.locator(selector).fill(text)
+    for selector, option in template.fill_pairs(form.select, values).items():
+        await page.locator(selector).select_option(option)
+    for selector in form.tick:
+        await page.locator(selector).check()
+    if await page.locator(form.applied).count():
+        raise ValueError("form.applied matches before the click, so it would prove nothing")
+    held = tab.hold_write(target.path)
+    await page.locator(form.click).click(no_wait_after=True)
+    return await held
+
+
+async def _send(route: Route, form: Form, web: Web) -> None:
+    """Chromium itself repeats a POST whose connection is reset, so it does not send this one."""
+    request = route.request
+    headers = {
+        n: v for n, v in (await request.all_headers()).items() if n not in _OF_THE_CONNECTION
+    }
+    body = request.post_data_buffer or b""
+    answer = await web.write(request.method, httpx2.URL(request.url), headers, body)
+    answer.require_applied(_SHOWN | form.statuses)
+    shown = {
+        name: ("\n" if name == "set-cookie" else ", ").join(answer.headers.get_list(name))
+        for name in answer.headers
+        if name not in _OF_THE_CONNECTION
+    }
+    await route.fulfill(status=answer.status, headers=shown, body=answer.body)
+
+
+async def _outcome(page: Page, form: Form) -> Submitted:
+    applied = page.locator(form.applied)
+    either = applied.or_(page.locator(form.rejected)) if form.rejected else applied
+    await either.first.wait_for(timeout=0)
+    if await applied.count():
+        return Submitted(text=_short(await applied.first.inner_text()))
+    raise Rejected(_short(await either.first.inner_text()))
+
+
+async def _read_history(
+    session: Session, page: Page, history: History, key: str
+) -> list[Submitted]:
+    found = []
+    for _ in range(MAX_PAGES):
+        await page.locator(history.ready).first.wait_for(state="attached")
+        rows = page.locator(history.rows).filter(has_text=key)
+        found += [Submitted(text=_short(text)) for text in await rows.all_inner_texts()]
+        link = page.locator(history.next).first if history.next else None
+        if link is None or not await link.count():
+            return found
+        href = await link.get_attribute("href")
+        if not (href and await session.visit(page, httpx2.URL(page.url).join(href))):
+            raise ValueError("history.next is no link to a page that the account can read")
+    raise ValueError(f"the history has more than {MAX_PAGES} pages; narrow its query")
+
+
+def _short(text: str) -> str:
+    return " ".join(text.split())[:_MAX_TEXT_CHARS]
+
+
+def _cause(error: Exception) -> str:
+    """Without the rest of Playwright's log, which quotes what was typed."""
+    first, *log = str(error).splitlines() or ["no request to posts_to was made in time"]
+    awaited = [line.strip(" -") for line in log if "waiting for locator" in line]
+    return " ".join([first, *awaited[:1]])
