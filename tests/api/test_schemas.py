@@ -35,6 +35,7 @@ def test_each_event_has_a_valid_schema_and_a_topic():
     ("fields", "cause"),
     [
         ({"type": "a", "actionversion": -1}, "-1"),
+        ({"type": "a", "payload": {}}, "is not of type 'string'"),
         ({"type": "onceward.cancel", "data": {"type": "a"}}, "'key' is a required"),
         ({"type": "onceward.approve", "data": {"type": "a", "key": 1, "digest": "d"}}, "time"),
         ({"type": "onceward.receipt", "data": {}}, "required"),

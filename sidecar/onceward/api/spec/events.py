@@ -1,7 +1,7 @@
 """The JSON Schema of each event, in structured mode."""
 
 from onceward.api.models import ActionEvent
-from onceward.api.spec.structs import Schema, inline, schemas_of
+from onceward.api.spec.structs import EXTENSIONS, Schema, inline, schemas_of
 from onceward.core.control import CONTROL_EVENTS
 from onceward.core.outbox import Envelope, History, Notice, Receipt
 
@@ -54,4 +54,4 @@ def _control(name: str) -> tuple[Schema, dict[str, Schema]]:
         "properties": properties,
         "required": list(properties),
     }
-    return schema, definitions
+    return schema | EXTENSIONS, definitions

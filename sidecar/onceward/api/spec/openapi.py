@@ -96,7 +96,7 @@ def _operation(route: Route, definitions: _Definitions) -> Schema:
         description = f"{description}\n\nRoles: {', '.join(roles)}.".strip()
     name = route.run.__name__
     first = next(it for it in ROUTES if it.run is route.run)
-    operation = {
+    operation: Schema = {
         "operationId": name if route is first else f"{name}_by_{route.method.lower()}",
         "summary": summary,
         "description": description,

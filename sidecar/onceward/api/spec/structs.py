@@ -10,7 +10,12 @@ from typing import Any, get_origin
 import msgspec
 from msgspec import Struct
 
+from onceward.api.models import ActionEvent
+
 Schema = dict[str, Any]
+
+EXTENSIONS: Schema = {"additionalProperties": {"type": ["string", "integer", "boolean", "null"]}}
+"""What a CloudEvent may hold beside the attributes that Onceward reads."""
 
 
 def schemas_of(models: Sequence[Any], prefix: str) -> tuple[list[Schema], dict[str, Schema]]:
@@ -21,6 +26,8 @@ def schemas_of(models: Sequence[Any], prefix: str) -> tuple[list[Schema], dict[s
         if struct := classes.get(definition["title"].partition("[")[0]):
             for name, text in _field_docs(struct).items():
                 definition["properties"][name]["description"] = text
+            if struct is ActionEvent:
+                definition |= EXTENSIONS
             if not struct.__doc__:
                 definition.pop("description", None)
     return list(schemas), dict(sorted(definitions.items()))
