@@ -1,0 +1,166 @@
+"""Whether a sidecar with these settings would start and work. Nothing is changed."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from typing import cast
+
+from onceward.app.backend import load_catalog, require_kafka
+from onceward.app.sidecar import topics_in_use
+from onceward.app.stores import STORE_FILE, make_redis, make_store
+from onceward.errors import OncewardError, SetupError, StoreLost
+from onceward.plugins.catalog import Catalog
+from onceward.runtime.keyrules import KeyRules
+from onceward.settings.model import Settings
+from onceward.store.journal.markers import Markers, read_markers, require_own_store, switch_error
+from onceward.store.journal.protocols import Condition
+from onceward.store.journal.witness import loss_of
+from onceward.store.protocol import Fact, Reading, Store
+from onceward.store.redis.restorable import RestorableRedis
+from onceward.store.redis.safety import AFTER_A_LOSS
+from onceward.transport.kafka.check import WILL_BE_CREATED, Finding, check_kafka
+from onceward.transport.kafka.journal import KafkaLog
+from onceward.transport.signing import Keyring, SigningKey
+
+
+class Checker:
+    """Each check that can run does, so that one pass shows every problem."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._catalog: Catalog | None = None
+        self._findings: list[Finding] = []
+
+    async def run(self) -> list[Finding]:
+        settings = self._settings
+        mode = "embedded" if settings.embedded else f"durability {settings.durability}"
+        self._ok("settings", f"namespace {settings.namespace}, {mode}")
+        with self._trying("plugins"):
+            self._check_plugins()
+        with self._trying("keys"):
+            self._check_keys()
+        if settings.embedded:
+            with self._trying("store"):
+                await self._check_embedded()
+            return self._findings
+        with self._trying("Kafka"):
+            require_kafka(settings)
+            checkpoints = settings.durability == "journal" and "relay" in settings.roles
+            topics = topics_in_use(settings)
+            self._findings += await check_kafka(settings, topics, checkpoints=checkpoints)
+        with self._trying("Redis"):
+            await self._check_redis()
+        return self._findings
+
+    def _ok(self, what: str, detail: str) -> None:
+        self._findings.append(Finding(what, True, detail))
+
+    @contextmanager
+    def _trying(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OncewardError as error:
+            self._findings.append(Finding(what, False, str(error)))
+
+    def _check_plugins(self) -> None:
+        self._catalog = catalog = load_catalog(self._settings)
+        if "worker" in self._settings.roles and not catalog.handlers:
+            raise SetupError(
+                "There is no handler. Pass --handlers MODULE, configure a plugin, or leave worker "
+                "out of --roles."
+            )
+        self._ok("plugins", ", ".join(catalog.handlers) or "no handler, and no worker role")
+
+    def _check_keys(self) -> None:
+        if path := self._settings.keyring:
+            Keyring.load(path)
+            self._ok("keys", f"the keyring {path} can be read")
+        if path := self._settings.receipt_key:
+            SigningKey.load(path)
+            self._ok("keys", f"the receipt key {path} can be read")
+
+    async def _check_embedded(self) -> None:
+        path = self._settings.data_dir / STORE_FILE
+        if not path.exists():
+            self._ok("store", f"{path} will be created")
+            return
+        store = make_store(self._settings)
+        try:
+            await store.open()
+            self._ok("store", str(path))
+            await self._check_key_rules(store)
+        finally:
+            await store.close()
+
+    async def _check_redis(self) -> None:
+        redis = make_redis(self._settings)
+        try:
+            found = await redis.inspect()
+            self._ok("Redis", f"{redis.shards} shard(s); its settings and permissions will do")
+            with self._trying("clock"):
+                self._check_clock(redis.reading)
+            with self._trying("store"):
+                await self._check_store(found)
+            await self._check_key_rules(cast(Store, _Peeker(redis)))
+        finally:
+            await redis.close()
+
+    def _check_clock(self, reading: Reading) -> None:
+        skew_s = abs(time.time() - reading.store_ms / 1000)
+        if (
+            skew_s - (asyncio.get_running_loop().time() - reading.asked_at)
+            > self._settings.max_skew
+        ):
+            raise SetupError(
+                f"This clock and Redis's differ by {skew_s:.1f} s, which is more than max_skew, so "
+                "nothing would be sent. Synchronize them."
+            )
+        self._ok("clock", "agrees with Redis's within max_skew")
+
+    async def _check_store(self, found: Condition) -> None:
+        settings = self._settings
+        topic = next(
+            (it for it in self._findings if it.what.endswith(settings.topics.journal)), None
+        )
+        if topic is None or not topic.ok:
+            raise SetupError("It cannot be compared with the journal's topic. Mend Kafka first.")
+        markers = Markers([], 0)
+        if topic.detail != WILL_BE_CREATED:
+            async with AsyncExitStack() as stack:
+                log = KafkaLog(settings)
+                stack.push_async_callback(log.close)
+                markers = await read_markers(log)
+
+        detail = "open" if found.identity else "will be created"
+        if settings.durability == "journal":
+            require_own_store(markers, found)
+            if markers.epoch and (found.problem or found.epoch != markers.epoch):
+                why = found.recovery or found.problem or "it is behind the journal"
+                raise StoreLost(
+                    f"It is closed ({why}). If --redis is right, a sidecar recovers it."
+                )
+        elif markers.durability == "journal":
+            raise switch_error("journal")
+        elif loss := loss_of(markers if settings.durability == "fsync" else Markers([], 0), found):
+            raise StoreLost(f"It lost acknowledged writes: {loss}. {AFTER_A_LOSS}")
+        self._ok("store", detail)
+
+    async def _check_key_rules(self, store: Store) -> None:
+        if self._catalog is None:
+            return
+        rules = [handler._rule for handler in self._catalog.handlers.values()]
+        conflicts = await KeyRules(store).conflicts(rules)
+        self._findings += [Finding("key rules", False, reason) for reason in conflicts]
+        if not conflicts:
+            self._ok("key rules", "none has changed")
+
+
+class _Peeker:
+    """All that `KeyRules.conflicts` needs of a store, without opening, and so creating, it."""
+
+    def __init__(self, redis: RestorableRedis) -> None:
+        self._redis = redis
+
+    async def list_facts(self, prefix: str) -> dict[str, Fact]:
+        return await self._redis.peek_facts(prefix)
