@@ -1,0 +1,74 @@
+{{- /* What the schema cannot say. Every problem is named at once. */ -}}
+{{- $values := .Values -}}
+{{- $kafka := $values.kafka -}}
+{{- $sasl := $kafka.sasl -}}
+{{- $url := $values.redis.url -}}
+{{- $roles := include "onceward.roles" . | splitList "," -}}
+{{- $needed := include "onceward.neededGraceSeconds" . | int -}}
+{{- $grace := int $values.pod.terminationGracePeriodSeconds -}}
+{{- $byPassword := and $sasl.mechanism (ne $sasl.mechanism "OAUTHBEARER") -}}
+{{- $checks := list
+  (list (not $values.namespace) "namespace is required")
+  (list (not $values.image.repository) "image.repository is required: build the project's Dockerfile, with your plugins")
+  (list (and $values.agent.enabled (not $values.agent.image)) "agent.image is required while agent.enabled is true")
+  (list (not $values.agent.token) "agent.token is required: {name: SECRET, key: KEY}")
+  (list (not $kafka.brokers) "kafka.brokers is required")
+  (list (not $url) "redis.url is required")
+  (list (not $values.durability) "durability is required: journal for any Redis, or fsync for one Redis with an append-only file")
+  (list (regexMatch "://[^/]*:[^/]*@" $url) "redis.url holds a password; put it in a Secret and set redis.password")
+  (list (and (eq $values.durability "fsync") (regexMatch "^rediss?\\+" $url)) "durability is fsync, but redis.url is Sentinel or Cluster, where a failover loses writes; set durability to journal")
+  (list (and (eq $values.durability "none") (not $values.acceptDuplicates)) "durability is none, so a lost write can repeat an effect; choose journal or fsync, or set acceptDuplicates")
+  (list (and (or $values.redis.tls.ca $values.redis.tls.cert) (not (hasPrefix "rediss" $url))) "redis.tls is set, but redis.url does not start with rediss")
+  (list (and (or $kafka.tls.ca $kafka.tls.cert) (not $kafka.tls.enabled)) "kafka.tls.ca or kafka.tls.cert is set, but kafka.tls.enabled is false")
+  (list (ne (empty $kafka.tls.cert) (empty $kafka.tls.key)) "kafka.tls.cert and kafka.tls.key go together")
+  (list (and (has $sasl.mechanism (list "PLAIN" "OAUTHBEARER")) (not $kafka.tls.enabled)) "kafka.sasl.mechanism would send its credential in the clear; set kafka.tls.enabled")
+  (list (and $byPassword (not (and $sasl.username $sasl.password))) "kafka.sasl.mechanism needs kafka.sasl.username and kafka.sasl.password")
+  (list (and (not $byPassword) (or $sasl.username $sasl.password)) "kafka.sasl.username and kafka.sasl.password need kafka.sasl.mechanism to be PLAIN or SCRAM")
+  (list (ne (eq $sasl.mechanism "OAUTHBEARER") (not (empty $sasl.tokenHook))) "kafka.sasl.tokenHook and a kafka.sasl.mechanism of OAUTHBEARER go together")
+  (list (not (has "worker" $roles)) "sidecar.roles lacks worker, so nothing would run an action")
+  (list (and (not $values.hub.enabled) (not (and (has "consumer" $roles) (has "relay" $roles)))) "sidecar.roles lacks consumer or relay, and hub.enabled is false, so nothing would do that")
+  (list (and $values.sidecar.native (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version)) "sidecar.native needs Kubernetes 1.29; set it to false")
+  (list (and $grace (lt $grace $needed)) (printf "pod.terminationGracePeriodSeconds would cut a send short; with longestSendSeconds and agent.shutdownSeconds it must be at least %d" $needed))
+  (list (or (hasKey $values.credentials "agent") (hasKey $values.credentials "drain")) "credentials cannot be named agent or drain; the agent's is agent.token")
+-}}
+{{- $problems := list -}}
+{{- range $checks }}{{ if first . }}{{ $problems = append $problems (last .) }}{{ end }}{{ end -}}
+
+{{- range $values.agent.ports -}}
+  {{- if eq (int .containerPort) (int $values.sidecar.port) -}}
+    {{- $problems = append $problems "agent.ports has sidecar.port; change one" -}}
+  {{- end -}}
+{{- end -}}
+
+{{- /* The agent is given its own token, and none of the secrets that Onceward holds (R14). */ -}}
+{{- $files := include "onceward.secretFiles" (list . "check") | fromJson -}}
+{{- range $path, $secret := omit $files "tokens/agent" "previous-tokens/agent" "settings/kafka_tls_ca" "settings/redis_ca_file" -}}
+  {{- $given := dict "agent.token" $values.agent.token -}}
+  {{- range $values.agent.env -}}
+    {{- $_ := set $given (print "agent.env " .name) (dig "valueFrom" "secretKeyRef" dict .) -}}
+  {{- end -}}
+  {{- range $volume := $values.agent.volumes -}}
+    {{- $names := list (dig "secret" "secretName" "" $volume) -}}
+    {{- range dig "projected" "sources" list $volume }}{{ $names = append $names (dig "secret" "name" "" .) }}{{ end -}}
+    {{- if has $secret.name $names }}{{ $_ := set $given (print "agent.volumes " $volume.name) $secret }}{{ end -}}
+  {{- end -}}
+  {{- range $where, $it := $given -}}
+    {{- /* Kafka's identity may be shared, which is why control events are signed. */ -}}
+    {{- if and (eq (get $it "name") $secret.name) (eq (get $it "key") $secret.key) (not (hasPrefix "settings/kafka_" $path)) -}}
+      {{- $problems = append $problems (printf "%s would give the agent the key %s of the Secret %s, which is Onceward's %s" $where $secret.key $secret.name $path) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- range $values.agent.volumeMounts -}}
+  {{- if hasPrefix "onceward-" .name -}}
+    {{- $problems = append $problems (printf "agent.volumeMounts cannot mount %s" .name) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $values.plugins) -1 -}}
+  {{- if not (hasKey $values.secrets (base .)) -}}
+    {{- $problems = append $problems (printf "plugins refers to %s, but secrets has no %s" . (base .)) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if $problems }}{{ fail (printf "\n- %s" (join "\n- " $problems)) }}{{ end -}}

@@ -1,0 +1,147 @@
+# A value that names a Secret is {name: SECRET, key: KEY}. The chart holds no credential of yours.
+
+# Required. It is part of every action's identity and of the topics' names, so never change it.
+namespace: ""
+
+# Onceward's image, built from the project's Dockerfile with your plugins in it.
+image:
+  repository: "" # Required.
+  tag: "" # Default: the chart's appVersion.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+agent:
+  # Set to false to add the sidecar to a chart of your own, with the named templates.
+  enabled: true
+  image: "" # Required if enabled.
+  replicas: 1
+  command: []
+  args: []
+  env: []
+  ports: []
+  resources: {}
+  volumes: []
+  volumeMounts: []
+  runAsUser: 1000
+  readOnlyRootFilesystem: true
+  # Required. The agent's token: the one secret that its container is given, as ONCEWARD_TOKEN.
+  token: {}
+  # Another key of that Secret, accepted too while the token is rotated.
+  previousTokenKey: ""
+  # The only types that the agent may propose. A final * stands for any ending. Default: all.
+  types: []
+  # How long the agent needs to exit after SIGTERM.
+  shutdownSeconds: 20
+
+kafka:
+  brokers: [] # Required: HOST:PORT.
+  createTopics: true
+  tls:
+    enabled: false
+    ca: {}
+    cert: {} # With key, for mutual TLS.
+    key: {}
+  sasl:
+    mechanism: "" # PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER.
+    username: ""
+    password: {}
+    tokenHook: "" # MODULE:FUNCTION, for OAUTHBEARER.
+
+redis:
+  # Required, and without a password: redis://, redis+sentinel:// or redis+cluster://; rediss for TLS.
+  url: ""
+  password: {}
+  sentinelPassword: {}
+  tls:
+    ca: {}
+    cert: {}
+    key: {}
+
+# Required. fsync: one Redis with an append-only file. journal: any Redis, backed by a Kafka topic.
+# none: for development, and only with acceptDuplicates.
+durability: ""
+acceptDuplicates: false
+
+# Modules with handlers, beside those that installed packages register.
+handlers: []
+# The configuration of plugins and resources, by name.
+plugins: {}
+# Providers' credentials. `psp: {name: psp, key: token}` is the file /etc/onceward/secrets/psp, in
+# Onceward's containers only. Refer to it in `plugins` as {file: /etc/onceward/secrets/psp}.
+secrets: {}
+# Values of handlers' lane fields that these pods serve.
+lanes: []
+# Fleet-wide limits by provider, such as `psp: {rate: 50, concurrency: 20}`.
+limits: {}
+# The longest `timeout` of any effect. The grace period is worked out from it.
+longestSendSeconds: 30
+
+# Who else may call the API or sign in to the console, by name:
+#   on-call: {role: operator, token: {name: operators, key: on-call}}
+# With a hub, only the hub knows these.
+credentials: {}
+# Public keys that may sign control events, as `onceward keygen` prints them.
+keyring: []
+# A key from `onceward keygen --role receipts`, to sign what is published.
+receiptKey: {}
+
+# Any other setting, by its name in a configuration file: concurrency, lease, retention and so on.
+settings: {}
+
+sidecar:
+  # Starts before the agent and stops after it. It needs Kubernetes 1.29; false makes it a plain container.
+  native: true
+  # Default: all of consumer, worker and relay; with a hub, only worker.
+  roles: []
+  port: 8473
+  # Its readiness counts toward the pod's. Set to false if the agent should get traffic while
+  # Kafka or Redis is down.
+  readiness: true
+  # Lets the agent's preStop hook drain the sidecar, and nothing else. It shows in the pod's spec.
+  # Default: a random one, kept over upgrades. Set it if you render with `helm template`.
+  drainToken: ""
+  # See docs/deployment.md for the measurements behind these.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 256Mi}
+
+# A small Deployment that consumes, relays and serves the console, so that agent pods only work.
+hub:
+  enabled: false
+  replicas: 2
+  resources:
+    requests: {cpu: 250m, memory: 128Mi}
+    limits: {memory: 384Mi}
+
+# Run `onceward check` with the new image and settings before an upgrade, and stop it on failure.
+check:
+  enabled: true
+
+pod:
+  # Default: enough for the longest send and the agent's exit. A shorter one is refused.
+  terminationGracePeriodSeconds: 0
+  serviceAccountName: ""
+  automountServiceAccountToken: false
+  labels: {}
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+disruptionBudget:
+  enabled: false
+  maxUnavailable: 1
+
+networkPolicy:
+  # Only these peers reach Onceward's port. `agent.ports` stay open, and other ingress is denied.
+  enabled: false
+  from: []
+
+monitoring:
+  podMonitor: false
+  prometheusRule: false
+  dashboard: false # A ConfigMap with the label grafana_dashboard.
+  labels: {}
+
+fullnameOverride: ""

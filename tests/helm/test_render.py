@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from helm import schema
+from tests.helm.values import EVERYTHING, secret
+from tests.support.kubernetes import CHART
+from tests.support.sidecars import ROOT
+
+AGENT, HUB = ("Deployment", "shop-onceward"), ("Deployment", "shop-onceward-hub")
+
+
+def pod(objects, name=AGENT):
+    return objects[name]["spec"]["template"]["spec"]
+
+
+def variables(container):
+    return {it["name"]: it.get("value") for it in container["env"]}
+
+
+def test_the_values_schema_is_current():
+    assert json.loads(schema.PATH.read_text()) == schema.build(), "run python helm/schema.py"
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"durabilty": "fsync"}, "durabilty"),
+        ({"settings": {"concurency": 1}}, "concurency"),
+        ({"settings": {"embedded": True}}, "embedded"),
+        ({"settings": {"lease": 0}}, "/settings/lease"),
+        ({"sidecar": {"port": 99999}}, "/sidecar/port"),
+        ({"secrets": {"psp": {"name": "psp"}}}, "/secrets/psp"),
+        ({"durability": ""}, "durability is required"),
+        ({"durability": "none"}, "set acceptDuplicates"),
+        ({"durability": "fsync", "redis": {"url": "redis+cluster://a:1"}}, "Sentinel or Cluster"),
+        ({"redis": {"url": "redis://:hunter2@redis"}}, "redis.url holds a password"),
+        ({"kafka": {"sasl": {"mechanism": "PLAIN"}}}, "in the clear"),
+        ({"sidecar": {"roles": ["worker"]}}, "hub.enabled is false"),
+        ({"longestSendSeconds": 100, "pod": {"terminationGracePeriodSeconds": 120}}, "least 172"),
+        ({"agent": {"token": secret("shop-tokens", "on-call")}}, "agent.token would give"),
+        (
+            {"agent": {"volumes": [{"name": "all", "secret": {"secretName": "shop-tokens"}}]}},
+            "agent.volumes all would give the agent the key on-call",
+        ),
+        (
+            {
+                "secrets": {"psp": secret("psp")},
+                "agent": {"env": [{"name": "K", "valueFrom": {"secretKeyRef": secret("psp")}}]},
+            },
+            "agent.env K would give",
+        ),
+        ({"agent": {"volumeMounts": [{"name": "onceward-files"}]}}, "cannot mount onceward-files"),
+        ({"plugins": {"psp": {"file": "/etc/onceward/secrets/psp"}}}, "secrets has no psp"),
+    ],
+)
+def test_a_wrong_or_unsafe_value_fails_the_render_by_name(helm, values, said):
+    done = helm("template", "shop", CHART, "--kube-version", "1.33.0", values=values)
+    assert done.returncode != 0
+    assert said in done.stderr
+
+
+def test_an_older_cluster_needs_and_gets_a_plain_container(helm):
+    old = helm("template", "shop", CHART, "--kube-version", "1.27.0", values={})
+    assert "sidecar.native needs Kubernetes 1.29" in old.stderr
+    spec = pod(helm.render({"sidecar": {"native": False}}))
+    assert [it["name"] for it in spec["containers"]] == ["onceward", "agent"]
+    assert "initContainers" not in spec
+    assert "restartPolicy" not in spec["containers"][0]
+
+
+def test_the_agent_has_only_its_own_token_and_with_a_hub_its_pod_has_no_operators(helm):
+    objects = helm.render(EVERYTHING)
+    (agent,), (sidecar,) = pod(objects)["containers"], pod(objects)["initContainers"]
+    (hub,) = pod(objects, HUB)["containers"]
+    given = [it["valueFrom"]["secretKeyRef"] for it in agent["env"] if "valueFrom" in it]
+
+    assert given == [secret("shop-tokens", "agent"), secret("model")]
+    assert [mount["name"] for mount in agent["volumeMounts"]] == ["agent-tmp"]
+    assert "on-call" not in json.dumps(pod(objects))
+    assert list(json.loads(variables(hub)["ONCEWARD_CREDENTIALS"])) == ["on-call"]
+    assert [variables(it)["ONCEWARD_ROLES"] for it in (sidecar, hub)] == [
+        "worker",
+        "consumer,relay",
+    ]
+    assert variables(sidecar)["ONCEWARD_MAX_BACKLOG"] == "2000000"
+
+
+def test_the_monitors_carry_the_projects_rules_and_dashboard(helm):
+    on = dict.fromkeys(("podMonitor", "prometheusRule", "dashboard"), True)
+    objects = helm.render({"monitoring": on})
+    rules = yaml.safe_load((ROOT / "monitoring/alerts.yaml").read_text())
+    dashboard = objects["ConfigMap", "shop-onceward-dashboard"]["data"]["onceward.json"]
+    selector = objects["PodMonitor", "shop-onceward"]["spec"]["selector"]["matchLabels"]
+
+    assert objects["PrometheusRule", "shop-onceward"]["spec"] == rules
+    assert dashboard == (ROOT / "monitoring/dashboard.json").read_text()
+    assert selector.items() <= objects[AGENT]["spec"]["template"]["metadata"]["labels"].items()
+
+
+def test_a_network_policy_with_no_peers_admits_nobody(helm):
+    policy = helm.render({"networkPolicy": {"enabled": True}})["NetworkPolicy", "shop-onceward"]
+    assert not policy["spec"]["ingress"]
+
+
+def test_an_existing_chart_gets_the_sidecar_from_the_named_templates(helm, tmp_path):
+    chart = shutil.copytree(ROOT / "examples/helm-existing-chart", tmp_path / "examples/chart")
+    shutil.copytree(CHART, tmp_path / "helm/onceward")
+    assert helm("dependency", "update", "--skip-refresh", chart).returncode == 0
+    objects = helm.render(chart=chart)
+    spec = pod(objects, ("Deployment", "shop"))
+    (sidecar,), (agent,) = spec["initContainers"], spec["containers"]
+    token = json.loads(variables(sidecar)["ONCEWARD_CREDENTIALS"])["drain"]["token"]
+
+    assert sorted(kind for kind, _ in objects) == ["Deployment", "Job", "Secret"]
+    assert (sidecar["restartPolicy"], spec["terminationGracePeriodSeconds"]) == ("Always", 74)
+    assert agent["lifecycle"]["preStop"]["httpGet"]["httpHeaders"][0]["value"] == f"Bearer {token}"
