@@ -9,6 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -26,8 +27,18 @@ def run(settings: Settings, events: Path | None = None) -> int:
     catalog = load_catalog(settings)
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
+    loop.set_exception_handler(_log_stray)
     # Not `asyncio.run`, which would wait without end for a handler that ignores cancellation.
     return loop.run_until_complete(_main(settings, catalog, events))
+
+
+def _log_stray(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    error = context.get("exception")
+    if type(error).__module__.startswith("aiokafka"):
+        # It shields its requests, so one that was given up on can still fail later.
+        log.debug("an abandoned Kafka request failed", error=repr(error))
+    else:
+        log.error(context["message"], exc_info=error)
 
 
 async def _main(settings: Settings, catalog: Catalog, events: Path | None) -> int:
