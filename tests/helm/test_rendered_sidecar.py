@@ -105,7 +105,7 @@ def test_the_rendered_sidecar_passes_its_probes_gives_receipts_and_drains(
         topics = Topics(kafka, namespace)
         stack.callback(topics.close)
         topics.send([order("lookup", "by-kafka")])
-        event = {"type": "shop.lookup", "data": {"order": "by-http"}}
+        event = {"type": "shop.lookup", "data": {"order": "by-http", "customer": "c"}}
         assert http.post("/v1/actions", json=event).status_code == 401
         answer = http.post("/v1/actions", json=event, headers={"Authorization": f"Bearer {token}"})
         assert answer.status_code == 202, answer.text
