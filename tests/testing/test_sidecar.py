@@ -10,12 +10,16 @@ from onceward import (
     Accepted,
     Context,
     NotApplied,
+    Repair,
     Report,
+    Subject,
     effect,
     handler,
     plugin,
     receiver,
     resource,
+    verifier,
+    verify,
 )
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.receivers import Incoming
@@ -164,6 +168,33 @@ async def test_an_incident_holds_an_action():
     assert held.explanation["blockers"][0]["dependency"] == "prices"
 
 
+async def test_an_incident_with_a_repair_is_repaired_and_verified_before_the_send():
+    bank, synced = Bank(), []
+    charge = effect_of(bank, "lookup")
+
+    @handler("shop.charge", key="order", depends_on=["prices"])
+    async def pay(ctx: Context, order: Order) -> dict:
+        return await ctx.perform(charge, order)
+
+    @handler("prices.sync")
+    async def sync(ctx: Context, plans: list[str]) -> None:
+        synced.extend(plans)
+
+    @verifier("prices")
+    def complete(subject: Subject) -> list:
+        others = ("identity", "mapping", "authority", "order", "surface")
+        skipped = [verify.not_applicable(aspect, "it is a set") for aspect in others]
+        return [verify.coverage(expected=["basic"], found=synced), *skipped]
+
+    async with Sidecar(pay, sync, complete) as sidecar:
+        await sidecar.incident("prices")
+        action = await sidecar.run(await sidecar.submit(pay, ORDER))
+        assert (action.state, bank.ledger) == ("quarantined", [])
+        await sidecar.incident("prices", "reopened", repair=Repair("prices.sync", ["basic"]))
+        assert (await sidecar.run(action)).state == "succeeded"
+    assert (synced, len(bank.ledger)) == (["basic"], 1)
+
+
 async def test_plugins_are_configured_and_resources_are_closed():
     class Config(BaseModel):
         greeting: str
@@ -190,3 +221,10 @@ async def test_plugins_are_configured_and_resources_are_closed():
         Sidecar(greeter)
     with pytest.raises(SetupError, match="did you mean max_attempts"):
         Sidecar(handler_of(), max_atempts=3)
+
+
+def test_the_fixture_needs_no_await(onceward_sidecar):
+    bank = Bank()
+    sidecar = onceward_sidecar(losing_first_reply(bank, "lookup"))
+    assert sidecar.run(sidecar.submit("shop.charge", ORDER)).state == "succeeded"
+    assert sidecar.events[-1]["type"] == "onceward.receipt"
