@@ -132,6 +132,7 @@ async def use_everything(store, action_id=A):
     )
     assert [position.id for position in await store.scan("all", limit=5)] == [action_id]
     assert await store.count(["all"]) == [1]
+    assert await store.histogram(["all"], [0, 2]) == [1]
     depth = await store.depth(["lane"])
     assert (depth.due, depth.outbox) == ({"lane": 1}, 1)
     assert await store.lead("relay", "me", LONG_MS)

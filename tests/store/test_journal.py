@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import AsyncExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,6 +26,7 @@ from onceward.store.redis.restorable import RestorableRedis
 from onceward.transport.kafka import ensure_topics
 from onceward.transport.kafka.journal import KafkaLog, MarkingPublisher
 from tests.store.helpers import LONG_MS, PATIENCE_S, A, B, C, D, claim_ids, eventually, get, opened
+from tests.store.test_redis_setups import SECRET, documented_acl
 from tests.support.memory_journal import MemoryClient, MemoryLog, MemoryPublisher, MemoryServer
 from tests.support.redis_server import RedisServer
 
@@ -214,6 +216,16 @@ async def test_a_queue_comes_back_in_its_order(world):
         await cancel(engine, head)
 
 
+async def test_an_action_whose_ending_was_lost_sends_nothing_after_its_successor(world):
+    for action_id in (A, B, C):
+        await admit(world.engine, action_id, ordered=True)
+    await cancel(world.unjournaled, A)
+    await world.engine.submit(B, lambda it: it.put(Step("pay", "pay", "psp", Terms(1, 1), b"{}")))
+    await lose_and_recover(world)
+    stops = [record.stop for record in await world.engine.records([A, B, C])]
+    assert [stop and stop.state for stop in stops] == [State.SUPERSEDED, None, None]
+
+
 @pytest.mark.parametrize("checkpoints", [0, 3])
 async def test_only_the_unpublished_receipt_is_published_again_with_its_bytes(world, checkpoints):
     for action_id in (A, B):
@@ -358,3 +370,42 @@ async def test_a_store_that_is_lost_again_while_it_is_recovered_is_recovered_aga
     await lose_and_recover(world)
     assert struck
     assert await claim_ids(world.store) == [A]
+
+
+@pytest.mark.parametrize("flavor", ["redis-7.2", "valkey"])
+async def test_other_servers_are_recovered_and_keep_their_other_keys(start_redis, flavor):
+    server, log = start_redis(RedisServer(flavor, appendonly="no")), MemoryLog()
+    server.call("MSET", "ow:nsx:{u0}:meta", "theirs", "other", "theirs")
+    server.call(*documented_acl(), "+scan", "+unlink")
+    url = server.url.replace("//", f"//onceward:{SECRET}@")
+    redis = RestorableRedis(Settings(redis=url), "ns", durability="journal")
+
+    def restart():
+        server.restart()
+        server.call(*documented_acl(), "+scan", "+unlink")
+
+    async with opened(JournalStore(redis, log, Duties(POLICY, "me"), horizon_s=HORIZON_S)) as store:
+        await admit(Engine(store, POLICY), A, ordered=True)
+        await admit(Engine(redis, POLICY), B)
+        server.call("SAVE")
+        await lose_and_recover(SimpleNamespace(store=store, lose=restart))
+        assert await claim_ids(store) == [A]
+        assert await get(store, B) is None
+    assert server.call("MGET", "ow:nsx:{u0}:meta", "other") == [b"theirs"] * 2
+
+
+async def test_a_store_that_belongs_to_another_journal_is_left_untouched():
+    server, other_server = await MemoryServer().open(), await MemoryServer().open()
+    own_log, other_log = MemoryLog(), MemoryLog()
+
+    def store(server, log):
+        return opened(JournalStore(MemoryClient(server), log, Duties(POLICY, "me")))
+
+    async with store(server, own_log) as first, store(other_server, other_log):
+        await admit(Engine(first, POLICY), A)
+    for wrong_log in (MemoryLog(), other_log):
+        with pytest.raises(SetupError, match="another journal"):
+            async with store(server, wrong_log):
+                pass
+    async with store(server, own_log) as again:
+        assert await claim_ids(again) == [A]

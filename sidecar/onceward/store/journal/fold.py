@@ -89,12 +89,13 @@ class Fold:
         query = "SELECT count(*) FROM records WHERE form != ?"
         return int(self._db.execute(query, (Form.DELETED.value,)).fetchone()[0])
 
-    def records(self) -> Iterator[Entry]:
+    def records(self, least_turn: int = 0) -> Iterator[Entry]:
         """Records and tombstones, by turn."""
         for id, form, *stamp, born_ms, body, published in self._db.execute(
             "SELECT id, form, epoch, version, fence, leased, turn, born, body, published "
-            "FROM records LEFT JOIN receipts USING (id, born) WHERE form != ? ORDER BY turn",
-            (Form.DELETED.value,),
+            "FROM records LEFT JOIN receipts USING (id, born) "
+            "WHERE form != ? AND turn >= ? ORDER BY turn",
+            (Form.DELETED.value, least_turn),
         ):
             epoch, version, fence, leased, turn = stamp
             entry = Entry(id, Form(form), body, epoch, version, fence, bool(leased), turn)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from onceward.core.change import Change
+from onceward.core.indexes import queue_of
 from onceward.core.policy import Policy
 from onceward.core.rules import endings
 from onceward.core.stamp import Stamp
@@ -21,6 +22,7 @@ from onceward.store.shared import BURIED
 from onceward.store.writes import write_of
 
 _CLOCK_MARGIN = 1.05
+_OVERTAKEN = "the store lost its ending, and a later action of its scope has been sent since"
 
 WritesOf = Callable[[Sequence[Change]], list[Write]]
 
@@ -96,10 +98,15 @@ async def _fill(
     writes_of = duties.writes_under(facts)
     total, done = fold.size(), 0
     queues: set[str] = set()
+    overtaken = await _overtaken(fold)
     for batch in batches_of(fold.records()):
         now_ms = store.reading.store_ms
         live = [entry for entry in batch if entry.form is Form.RECORD]
         changes = [_void(it, fold.has_receipt(it), epoch, now_ms, duties.policy) for it in live]
+        for change in changes:
+            if change.id in overtaken and not change.record.stop:
+                endings.mark_stopped(change, State.SUPERSEDED, _OVERTAKEN)
+                change.record.due_ms = now_ms
         placed = zip(live, changes, writes_of(changes), strict=True)
         records = [_place(entry, change, write, queues) for entry, change, write in placed]
         records += [_bury(entry) for entry in batch if entry.form is Form.TOMBSTONE]
@@ -107,6 +114,24 @@ async def _fill(
         done += len(batch)
         report(f"restoring records: {done} of {total}")
     return total
+
+
+async def _overtaken(fold: Fold) -> set[str]:
+    """Unfinished ordered actions whose successor has sent, which proves that they had ended.
+
+    Their ending was lost before anyone journaled it. A new send would now come out of order.
+    """
+    overtaken: set[str] = set()
+    unfinished: dict[str, list[str]] = {}
+    for batch in batches_of(fold.records(least_turn=1)):
+        for entry in batch:
+            record = unpack(Stored(entry.id, Stamp(), entry.body))
+            if record.steps:
+                overtaken.update(unfinished.pop(queue_of(record), ()))
+            if not record.terminal:
+                unfinished.setdefault(queue_of(record), []).append(entry.id)
+        await asyncio.sleep(0)
+    return overtaken
 
 
 def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Policy) -> Change:
