@@ -47,9 +47,10 @@ def drain(count, durability, kafka, *, lose, retire):
 
         if lose:
             redis.call("FLUSHALL")
-            began = time.monotonic()
+            began, cpu_s = time.monotonic(), _cpu_s(sidecar)
             wait_for(lambda: sidecar.get("/readyz")[0] == 200, "the recovery", PATIENCE_S)
             figures["closed_s"] = round(time.monotonic() - began, 1)
+            figures["recovery_cpu_s"] = round(_cpu_s(sidecar) - cpu_s, 1)
             figures["peak_mb_with_recovery"] = _status_mb(sidecar, "VmHWM")
             assert _finished(redis, namespace) == count
         if retire:
@@ -109,6 +110,7 @@ def _status_mb(sidecar, field):
 
 
 def _used(redis):
+    redis.call("SLOWLOG", "RESET")  # It keeps the arguments of slow scripts.
     memory = redis.call("INFO", "memory")
     return memory["used_memory"] - memory["mem_clients_normal"] - memory["mem_aof_buffer"]
 

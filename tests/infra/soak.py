@@ -1,6 +1,7 @@
 """The long runs behind docs/durability.md. Each starts its own servers, and fails by assertion."""
 
 import json
+import logging
 import os
 import random
 import re
@@ -32,6 +33,7 @@ durability_option = click.option(
 @click.group()
 def main():
     """Long runs on real servers. Each prints its figures as JSON."""
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # The judge's clients see each outage.
 
 
 def report(**figures):
@@ -66,7 +68,12 @@ class Faults:
         self.random = random.Random(0)
 
     def _sidecar(self):
-        return self.random.choice([it for it in self.fleet.sidecars if it.running])
+        return self.random.choice(self._running())
+
+    def _running(self):
+        running = [it for it in self.fleet.sidecars if it.running]
+        assert len(running) == 3, f"a sidecar exited by itself\n{self.fleet.logs()[-5000:]}"
+        return running
 
     def kill_sidecar(self):
         self._sidecar().kill()
@@ -112,7 +119,7 @@ class Faults:
     def verdict(self):
         load, provider = self.load, self.load.provider
         load.judge(PATIENCE_S)
-        assert sum(it.running for it in self.fleet.sidecars) == 3, "a sidecar exited by itself"
+        self._running()
         return {
             "actions": len(load.events),
             "lost_replies": sum(request.lost for request in provider.sends),

@@ -1,0 +1,122 @@
+"""Redis dies, drops replies, fills up or is replaced, with or without a journal."""
+
+import asyncio
+import threading
+from contextlib import contextmanager
+
+from onceward.store.redis import restorable, scripts
+from onceward.store.redis.shard import Script
+from tests.support.provider import Act, Hold
+from tests.support.tcp_proxy import TcpProxy
+
+
+def test_redis_killed_and_restarted_under_fsync(deploy, own_redis):
+    fleet, load = deploy(own_redis.url)
+    sidecar = fleet.start()
+    load.start()
+    own_redis.kill()
+    fleet.until(lambda: sidecar.get("/readyz")[0] == 503, "the sidecar to be unready")
+    assert sidecar.get("/healthz")[0] == 200
+    own_redis.start()
+    load.flows()
+    load.judge()
+
+
+@contextmanager
+def proxy_in_a_thread(port):
+    loop = asyncio.new_event_loop()
+    proxy = loop.run_until_complete(TcpProxy(port).__aenter__())
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield proxy
+    finally:
+        asyncio.run_coroutine_threadsafe(proxy.__aexit__(), loop).result(60)
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join(60)
+        loop.close()
+
+
+def test_each_scripts_reply_dropped_once(deploy, forgetful_redis, provider):
+    found = vars(scripts) | vars(restorable)
+    # Only the console, commands and `fsync` run these. The store's own tests drop their replies.
+    unused = {"_HISTOGRAM", "_ACCEPT_LOSS", "_OPEN"}
+    every = {n: it for n, it in found.items() if isinstance(it, Script) and n not in unused}
+    with proxy_in_a_thread(forgetful_redis.port) as proxy:
+        for script in every.values():
+            forgetful_redis.call("SCRIPT", "LOAD", script.source)
+            proxy.drop_reply_to(script.sha.encode())
+        limits = {"*": {"concurrency": 1000}}
+        fleet, load = deploy(
+            f"redis://127.0.0.1:{proxy.port}", durability="journal", limits=limits, retention=1
+        )
+        provider.delay_s = 0.2
+        fleet.start()
+        load.start()
+        fleet.until(lambda: not proxy.to_drop, "every script to have run")
+        load.judge()
+        assert proxy.dropped == len({script.sha for script in every.values()})
+
+
+def test_with_memory_full_intake_pauses_while_outcomes_are_recorded(deploy, own_redis, provider):
+    fleet, load = deploy(own_redis.url)
+    fleet.start()
+    hold = Hold()
+    provider.script = lambda it: Act(hold_after=hold, lose=len(provider.sends) <= 3)
+    in_flight = load.send("lookup", 10)
+    fleet.until(lambda: len(hold.arrived) >= 10 and not fleet.topics.lag(), "the sends")
+    own_redis.call("CONFIG", "SET", "maxmemory", 1)
+    refused = load.send("lookup", 10)
+    fleet.until(lambda: own_redis.call("INFO", "errorstats"), "Redis to refuse")
+    provider.script = None
+    hold.release()
+    load.ended(in_flight)
+    assert fleet.topics.lag() == len(refused)
+    assert set(provider.applied()) == set(in_flight)
+    own_redis.call("CONFIG", "SET", "maxmemory", 0)
+    load.judge()
+
+
+def test_under_fsync_a_new_sidecar_finds_the_loss_and_an_operator_accepts_it(
+    deploy, own_redis, provider
+):
+    fleet, load = deploy(own_redis.url)
+    first = fleet.start(name="pod")
+    load.ended(load.send("lookup", 3))
+    fleet.until(lambda: not fleet.topics.lag(), "the offsets")
+    assert "none to accept" in fleet.command("reopen", "--accept-loss").stderr
+    first.kill()
+    own_redis.call("FLUSHALL")
+    waiting = load.send("lookup")
+
+    for loss in ("it is empty", "it was replaced"):
+        newcomer = fleet.spawn(name="pod")
+        assert newcomer.wait() == 4
+        assert loss in newcomer.log
+        assert "onceward reopen --accept-loss" in newcomer.log
+        fleet.command("list")  # It knows no better than to create a store.
+    assert waiting[0] not in provider.applied()
+
+    assert fleet.command("reopen").returncode == 1
+    assert fleet.command("reopen", "--accept-loss").returncode == 0
+    fleet.start(name="pod")
+    load.ended(waiting)
+
+
+def test_the_default_is_refused_with_its_remedy_and_a_namespace_keeps_its_durability(
+    deploy, forgetful_redis, own_redis
+):
+    def refusal(**settings):
+        sidecar = fleet.spawn(**settings)
+        assert sidecar.wait() == 2, sidecar.log
+        return sidecar.log
+
+    fleet, _ = deploy(forgetful_redis.url, roles="worker")
+    assert "or use --durability journal" in refusal()
+    fleet.start(durability="journal").kill()
+    assert "runs under --durability journal" in refusal(durability="none")
+    assert "runs under --durability journal" in refusal(redis=own_redis.url)
+
+    other = {"namespace": fleet.settings["namespace"] + "b", "redis": own_redis.url}
+    fleet.start(**other).kill()
+    assert "runs under --durability fsync" in refusal(durability="journal", **other)
