@@ -58,6 +58,9 @@ async def test_erasing_leaves_no_content_and_the_chain_verifies(office):
     last = next(it for it in lines if it.get("erased"))["history"][-1]
     assert (last["what"], last["who"], last["detail"]) == ("erased", "ana", {"grounds": "T-7"})
     assert office.verify(office.outbox, lines) == []
+    for id in ids:
+        shown = await asyncio.to_thread(office.command, "show", id)
+        assert (shown.exit_code, "erased" in shown.stdout.lower()) == (0, True), shown.output
 
 
 async def test_an_erased_action_still_deduplicates_and_takes_no_new_content(office):

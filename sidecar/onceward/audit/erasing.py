@@ -47,6 +47,8 @@ async def erase_scope(
                     outcome.erased += 1
                     repairs.update(id for relation, id in record.links if relation == "repair")
                     done(1)
+                    # Its compensation may be newer than this page.
+                    again |= any(relation == "compensation" for relation, _ in record.links)
                 elif record and record.scope == scope:
                     outcome.waiting[record.id] = reason = erasure.waits_for(record)
                     again |= not reason  # This pass canceled it.

@@ -112,10 +112,12 @@ class Metrics(Observer):
         except (Unavailable, TimeoutError):
             up = False
         skew_s, overloaded = engine.clock.skew_ms() / 1000, bool(node.backlog.overload)
+        skewed = engine.clock.skew_ms() > engine.policy.max_skew_ms
         return [
             *shared,
             Gauge("onceward_store_up", "1 if the store answered for this scrape.", up),
             Gauge("onceward_clock_skew_seconds", "Between this pod and the store.", skew_s),
+            Gauge("onceward_clock_skew_exceeded", "1 while that is more than max_skew.", skewed),
             Gauge("onceward_consumer_lag", "Events behind, on this pod's partitions.", self._lag()),
             Gauge("onceward_intake_paused", "1 while the backlog or outbox is full.", overloaded),
         ]

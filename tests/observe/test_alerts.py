@@ -1,0 +1,122 @@
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.prometheus import tool
+
+ROOT = Path(__file__).parents[2]
+RULES = ROOT / "monitoring" / "alerts.yaml"
+ALERTS = {
+    rule["alert"]: rule
+    for group in yaml.safe_load(RULES.read_text())["groups"]
+    for rule in group["rules"]
+    if "alert" in rule
+}
+
+# One sample a minute. The trouble begins in minute 20.
+RISES, BORN = "0x19 1x40", "_x20 1x40"
+AGE = 'oldest_action_age_seconds{consequence="%s",state="%s"}'
+
+# The alert, a series, its values in trouble, and the minute in which the alert must first fire.
+CASES = [
+    ("TwoActiveReleases", 'refused_writes_total{constraint="second_release"}', RISES, 20),
+    ("TwoActiveReleases", 'refused_writes_total{constraint="second_release"}', BORN, 20),
+    ("TwoActiveReleases", "releases_consumed_twice_total", RISES, 20),
+    ("DuplicateEffect", "duplicates_total", RISES, 20),
+    ("DuplicateEffect", "duplicates_total", BORN, 20),
+    ("TerminalActionRunnable", 'refused_writes_total{constraint="terminal"}', RISES, 20),
+    ("TerminalActionRunnable", 'refused_writes_total{constraint="second_receipt"}', BORN, 20),
+    ("DataLost", 'alarms_total{code="store_lost"}', BORN, 20),
+    ("DataLost", 'alarms_total{code="offsets_lost"}', RISES, 20),
+    ("StoreDown", "store_up", "1x19 0x40", 22),
+    ("KafkaUnreadable", 'alarms_total{code="partition_unreadable"}', BORN, 20),
+    ("OutboxStuck", "outbox_age_seconds", "0x19 0+60x40", 25),
+    ("ClockSkew", "clock_skew_exceeded", RISES, 22),
+    ("FallingBehind", "consumer_lag", "500x19 20000x40", 30),
+    ("FallingBehind", "intake_paused", RISES, 30),
+    ("EventLoopBlocked", "event_loop_blocks_total", BORN, 20),
+    ("UnknownOutcome", AGE % ("high", "unknown"), "0x19 0+60x40", 26),
+    ("ActionWaiting", AGE % ("low", "unknown"), "0x19 3000+60x40", 31),
+    ("ActionWaiting", AGE % ("high", "quarantined"), "0x19 3000+60x40", 31),
+    ("UnacknowledgedAlarm", "unacknowledged_alarms", RISES, 20),
+    ("BreakerOpen", "breaker_open", BORN, 30),
+    ("DeadLetters", 'dead_letters_total{code="conflict"}', BORN, 20),
+]
+FIRING = 'count by (alertname) (ALERTS{alertstate="firing"})'
+
+
+def expect(expression, minute, samples):
+    found = [{"labels": labels, "value": value} for labels, value in samples]
+    return {"expr": expression, "eval_time": f"{minute}m", "exp_samples": found}
+
+
+def scenario(series, *checks):
+    given = [{"series": f"onceward_{name}", "values": values} for name, values in series.items()]
+    return {"interval": "1m", "input_series": given, "promql_expr_test": list(checks)}
+
+
+def promtool(folder, scenarios):
+    path = folder / "tests.yaml"
+    path.write_text(json.dumps({"rule_files": [str(RULES)], "tests": scenarios}))
+    done = subprocess.run([tool("promtool"), "test", "rules", path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.servers
+def test_each_alert_fires_alone_and_no_sooner_than_it_should(tmp_path):
+    assert {f"Onceward{case[0]}" for case in CASES} == set(ALERTS)
+    scenarios = [
+        scenario(
+            {series: values},
+            expect(FIRING, minute - 1, []),
+            expect(FIRING, minute, [(f'{{alertname="Onceward{alert}"}}', 1)]),
+        )
+        for alert, series, values, minute in CASES
+    ]
+    promtool(tmp_path, scenarios)
+
+
+@pytest.mark.servers
+def test_alerts_end_and_a_restart_raises_none(tmp_path):
+    over = scenario(
+        {"duplicates_total": RISES, "store_up": "1x19 0x5 1x40"}, expect(FIRING, 40, [])
+    )
+    restarted = scenario({"duplicates_total": "3x30 0x30"}, expect(FIRING, 32, []))
+    new_pod = scenario({"duplicates_total": "_x20 0x40"}, expect(FIRING, 21, []))
+    promtool(tmp_path, [over, restarted, new_pod])
+
+
+@pytest.mark.servers
+def test_the_ratios_are_right(tmp_path):
+    series = {
+        'deliveries_total{answer="accepted"}': "0+4096x60",
+        'deliveries_total{answer="duplicate"}': "0+99x60",
+        "duplicates_total": "0+1x60",
+        "unknowns_total": "0+1024x60",
+        'reconciliations_total{outcome="applied"}': "0+3x60",
+        'reconciliations_total{outcome="unknown"}': "0+1x60",
+    }
+    checks = [
+        expect("round(onceward:duplicates_per_million_actions:rate1d)", 60, [("{}", 244)]),
+        expect("round(100 * onceward:unknowns_per_action:rate1h)", 60, [("{}", 25)]),
+        expect("round(100 * onceward:reconciliation_success:rate1h)", 60, [("{}", 75)]),
+    ]
+    promtool(tmp_path, [scenario(series, *checks)])
+
+
+def test_three_alerts_page_and_do_so_at_once():
+    paging = {name: it for name, it in ALERTS.items() if it["labels"]["severity"] == "page"}
+    names = ("TwoActiveReleases", "DuplicateEffect", "TerminalActionRunnable")
+    assert set(paging) == {f"Onceward{name}" for name in names}
+    assert not any("for" in it for it in paging.values())
+
+
+def test_each_alert_has_a_runbook():
+    runbooks = (ROOT / "docs" / "runbooks.md").read_text()
+    assert re.findall(r"^## (\w+)$", runbooks, re.MULTILINE) == list(ALERTS)
+    for name, rule in ALERTS.items():
+        assert rule["annotations"]["runbook"] == f"docs/runbooks.md#{name.lower()}"
