@@ -97,7 +97,7 @@ def build(section: Any) -> Iterator[Handler]:
         return Sent(message_id=f"<{key}@{domain}>")
 
     @effect(provider="email", timeout=config.timeout, settle=config.settle)
-    async def message(key: str, request: Message) -> Sent:
+    async def message(key: str, request: Message) -> Sent | None:
         if allowed and request.to.rpartition("@")[2].lower() not in allowed:
             raise Rejected("the recipient is in none of allowed_domains")
         await _submit(config, smtp_tls, request.to, _compose(config, request, sent(key)))
@@ -112,7 +112,7 @@ def build(section: Any) -> Iterator[Handler]:
     held_by = dependencies(config.depends_on, Message)
 
     @handler("email.message.send", key="reference", depends_on=held_by)
-    async def send_message(ctx: Context, request: Message) -> Sent:
+    async def send_message(ctx: Context, request: Message) -> Sent | None:
         """Send one email to one recipient."""
         return await ctx.perform(message, request)
 

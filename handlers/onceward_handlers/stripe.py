@@ -92,7 +92,7 @@ def build(section: Any) -> Iterator[Handler]:
     )
 
     @at_stripe
-    async def payment(key: str, order: Payment) -> Movement:
+    async def payment(key: str, order: Payment) -> Movement | None:
         limit(order.amount)
         fields: Any = order.model_dump(exclude={"reference"}, exclude_none=True)
         fields |= {"confirm": True, "off_session": True}
@@ -103,7 +103,7 @@ def build(section: Any) -> Iterator[Handler]:
         return await _find(intents.list_async, key, {"customer": order.customer})
 
     @at_stripe
-    async def refund(key: str, order: Refund) -> Movement:
+    async def refund(key: str, order: Refund) -> Movement | None:
         limit(order.amount)
         fields = order.model_dump(exclude={"reference"})
         return await _create(refunds.create_async, key, order.reference, fields)
@@ -119,12 +119,12 @@ def build(section: Any) -> Iterator[Handler]:
     held_by = dependencies(config.depends_on, Payment)
 
     @handler("stripe.payment.create", key="reference", depends_on=held_by, uses=[web.client])
-    async def pay(ctx: Context, order: Payment) -> Movement:
+    async def pay(ctx: Context, order: Payment) -> Movement | None:
         """Charge a customer's saved payment method."""
         return await ctx.perform(payment, order)
 
     @handler("stripe.refund.create", key="reference", uses=[web.client])
-    async def pay_back(ctx: Context, order: Refund) -> Movement:
+    async def pay_back(ctx: Context, order: Refund) -> Movement | None:
         """Give back a payment, or a part of it."""
         return await ctx.perform(refund, order)
 

@@ -55,7 +55,7 @@ def build(section: Any) -> Iterator[Handler]:
 
 def _declare(type: str, action: Action, provider: str, endpoint: Endpoint, web: Web) -> Handler:
     @effect(provider=provider, **endpoint.terms())
-    async def deliver(key: str, message: Payload) -> Payload:
+    async def deliver(key: str, message: Payload) -> Payload | None:
         body, id, sent_at = to_json(message), f"msg_{key}", str(int(time.time()))
         signed = f"{id}.{sent_at}.".encode() + body
         digests = (hmac.digest(_key_bytes(it), signed, "sha256") for it in endpoint.secret)
@@ -68,7 +68,7 @@ def _declare(type: str, action: Action, provider: str, endpoint: Endpoint, web: 
         answer.require_applied(_STATUSES | endpoint.statuses)
         return {"id": id}
 
-    async def run(ctx: Context, payload: Payload) -> Payload:
+    async def run(ctx: Context, payload: Payload) -> Payload | None:
         timestamp = await ctx.remember("timestamp", _now)
         return await ctx.perform(deliver, {"type": type, "timestamp": timestamp, "data": payload})
 

@@ -59,7 +59,7 @@ def _declare(
         return web.at(path, template.fill_pairs(place.query, values))
 
     @effect(provider=provider, timeout=action.timeout, settle=action.settle)
-    async def submit(key: str, payload: Payload) -> Submitted:
+    async def submit(key: str, payload: Payload) -> Submitted | None:
         values = template.values_of(payload, key)
         async with AsyncExitStack() as stack:
             try:
@@ -81,7 +81,7 @@ def _declare(
             async with session().tab(payload["account"], url) as tab:
                 return await _read_history(session(), tab.page, history, key)
 
-    async def run(ctx: Context, payload: Payload) -> Submitted:
+    async def run(ctx: Context, payload: Payload) -> Submitted | None:
         for path in (form.path, form.posts_to, history and history.path):
             template.fill_path(path or "", template.values_of(payload, "key"))
         return await ctx.perform(submit, payload)

@@ -42,7 +42,7 @@ def build(section: Any) -> Iterator[Handler]:
     window = config.timeout + config.settle + _RESEND_FOR_S
 
     @effect(provider="calendar", timeout=config.timeout, settle=config.settle, key_window=window)
-    async def booking(key: str, event: Event) -> Booked:
+    async def booking(key: str, event: Event) -> Booked | None:
         answer = await calendar.put(f"{key}.ics", _content(key, event))
         if answer.status != 412:
             answer.require_applied(STATUSES)
@@ -60,7 +60,7 @@ def build(section: Any) -> Iterator[Handler]:
     held_by = dependencies(config.depends_on, Event)
 
     @handler("calendar.event.book", key="reference", depends_on=held_by, uses=[calendar.web.client])
-    async def book(ctx: Context, event: Event) -> Booked:
+    async def book(ctx: Context, event: Event) -> Booked | None:
         """Put one event in the calendar."""
         return await ctx.perform(booking, event)
 

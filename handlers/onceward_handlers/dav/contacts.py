@@ -63,7 +63,7 @@ def build(section: Any) -> Iterator[Handler | Verifier]:
     surface = Collection(config.surface, "text/vcard") if config.surface else book
 
     @effect(provider="contacts", timeout=config.timeout, settle=config.settle)
-    async def card(key: str, contact: Contact) -> Saved:
+    async def card(key: str, contact: Contact) -> Saved | None:
         uid = uid_of(contact.contact)
         try:
             item = await book.get(f"{uid}.vcf")
@@ -98,7 +98,7 @@ def build(section: Any) -> Iterator[Handler | Verifier]:
         depends_on=dependencies(config.depends_on, Contact),
         uses=[book.web.client],
     )
-    async def save(ctx: Context, contact: Contact) -> Saved:
+    async def save(ctx: Context, contact: Contact) -> Saved | None:
         """Create a contact, or correct the given fields of one."""
         return await ctx.perform(card, contact)
 

@@ -32,7 +32,7 @@ def _declare(type: str, call: Call, provider: str, web: Web) -> Handler:
     lookup = call.lookup
 
     @effect(name="request", provider=provider, **call.terms())
-    async def send(key: str, payload: Payload) -> Payload:
+    async def send(key: str, payload: Payload) -> Payload | None:
         values = template.values_of(payload, key)
         answer = await web.write(call.request.method, *_fill(call.request, values, web))
         answer.require_applied(call.statuses)
@@ -50,7 +50,7 @@ def _declare(type: str, call: Call, provider: str, web: Web) -> Handler:
             values = template.values_of(payload, key)
             return [_pick(it, lookup.result) for it in await _find(lookup, values, web)]
 
-    async def run(ctx: Context, payload: Payload) -> Payload:
+    async def run(ctx: Context, payload: Payload) -> Payload | None:
         # What cannot be looked up must not be sent, so both paths are tried before the intent.
         for request in filter(None, (call.request, lookup)):
             template.fill_path(request.path, template.values_of(payload, "key"))
