@@ -1,0 +1,108 @@
+"""The `browser` handler, in Chromium: against Roundup, and against pages that misbehave."""
+
+import pytest
+
+from tests.handlers import cases
+from tests.support.chromium import chromium_path
+
+pytestmark = pytest.mark.servers
+
+HTML = {"content-type": "text/html"}
+
+
+async def submit(sidecar, case, payload):
+    return await sidecar.run(await sidecar.submit(case.type, payload))
+
+
+async def test_it_logs_in_and_types_text_as_it_is_but_only_in_the_accounts_own_lane(roundup):
+    case = cases.browser(roundup)
+    account = {"username": "sales", "password": "sales-password"}
+    case.section["tracker"]["accounts"] = {"sales": account}
+    payload = case.fresh(note="Line one\nLine two")
+    payload["title"] += ' "><script>alert(1)</script> &status=8 ${key} é'
+    elsewhere = case.fresh(account="support")
+    async with case.sidecar() as sidecar:
+        waiting = await sidecar.submit(case.type, elsewhere)
+        action = await submit(sidecar, case, payload)
+        assert ((await sidecar.get(waiting)).state, case.count(elsewhere)) == ("pending", 0)
+    [issue] = cases.issues(roundup, payload["ticket"])
+    assert issue["title"] == f"{payload['title']} [{action.effects[0]['key']}]"
+    assert issue["creator"]["username"] == "sales"
+    assert f"issue {issue['id']} created" in action.result["text"]
+
+
+async def test_the_history_is_read_through_its_pages(roundup):
+    case, api = cases.browser(roundup), cases.http(roundup)
+    payload = case.fresh()
+    for _ in range(2):
+        await api.run(api.fresh(title=payload["ticket"]))
+    history = case.section["tracker"]["actions"][case.type]["history"]
+    history["query"] |= {"title": "${data.ticket}", "@pagesize": 1, "@sort": "id"}
+    case.proxy.lose_reply()
+    action = await case.run(payload)
+    assert action.effects[0]["key"] in action.result["text"]
+    assert (action.effects[0]["sends"], case.count(payload)) == (1, 3)
+
+
+async def test_the_sites_own_refusal_fails_the_action(roundup):
+    case = cases.browser(roundup)
+    case.section["tracker"]["actions"][case.type]["form"]["select"] = {}
+    payload = case.fresh()
+    action = await case.run(payload)
+    assert (action.state, action.effects[0]["sends"], case.count(payload)) == ("failed", 1, 0)
+    assert "priority not supplied" in action.reason
+
+
+def site(server, form_page, answer, **more):
+    """A site that is always logged in, with an empty list at /history."""
+    pages = {"/form": f"<p id=me></p>{form_page}", "/history": "<table></table>"}
+
+    def serve(request):
+        page = pages.get(request.path, "<p id=me></p><p id=done>Saved</p>")
+        return answer if request.method == "POST" else (200, page.encode(), HTML)
+
+    server.answer = serve
+    form = {"path": "/form", "fill": {"input": "${key}"}, "click": "button", "applied": "#done"}
+    section = {
+        "url": server.url,
+        "chromium": str(chromium_path()),
+        "sandbox": False,
+        "logged_in": "#me",
+        "login": {"path": "/login", "username": "#u", "password": "#p", "click": "#go"},
+        "accounts": {"sales": {"username": "sales", "password": "sales-password"}},
+        "actions": {"save": {"fields": {"id": "string"}, "key": "id", "settle": 1, "form": form}},
+    }
+    section["actions"]["save"] |= more
+    return cases.Case("browser", {"site": section}, "save", dict, len, server.proxy)
+
+
+async def test_a_page_gets_one_write_out_and_none_to_another_host(scripted, bystander):
+    page = f"""<img src="{bystander.url}/pixel"><input><button>Save</button><script>
+      const post = (url) => fetch(url, {{method: "POST", body: "x"}});
+      new WebSocket("ws://127.0.0.1:{bystander.port}");
+      document.querySelector("input").oninput = () => post("/autosave");
+      document.querySelector("button").onclick = async () => {{
+        await Promise.allSettled([post("{bystander.url}/form"), post("/form"), post("/form")]);
+        document.body.innerHTML = "<p id=done>Saved</p>";
+      }};</script>"""
+    action = await site(scripted, page, (200, {})).run({"account": "sales", "id": "1"})
+    assert (action.state, [it.path for it in scripted.writes]) == ("succeeded", ["/form"])
+
+
+async def test_a_307_is_not_posted_again_and_a_logged_out_history_proves_nothing(scripted):
+    page = "<form method=post><input name=a><button>Save</button></form>"
+    history = {"path": "/history", "ready": "table", "rows": "tr"}
+    case = site(scripted, page, (307, b"", {"location": "/again"}), history=history)
+    case.section["site"]["login"]["password"] = (
+        "table"  # So the page is known at once for what it is.
+    )
+    action = await case.run({"account": "sales", "id": "1"}, backoff=300)
+    assert (action.state, len(scripted.writes)) == ("unknown", 1)
+    assert "cannot open /history" in action.reason
+
+
+async def test_a_failure_before_the_click_is_not_applied(scripted):
+    case = site(scripted, "<input><button></button><p id=done>An old message</p>", (200, {}))
+    action = await case.run({"account": "sales", "id": "1"}, max_attempts=1)
+    assert (action.effects[0]["state"], scripted.writes) == ("not_applied", [])
+    assert "matches before the click" in action.reason

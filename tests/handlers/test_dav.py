@@ -1,0 +1,148 @@
+"""The `calendar` and `contacts` handlers, against Radicale."""
+
+from datetime import UTC, datetime
+
+import httpx2
+import pytest
+
+from onceward import Repair
+from onceward.errors import BadInput
+from onceward.testing import Sidecar
+from onceward_handlers import entries
+from onceward_handlers.dav.cards import uid_of
+from tests.handlers import cases
+
+pytestmark = pytest.mark.servers
+
+AWKWARD = "a;b,c:d\\ne\\ " + "é😀" * 30 + '"'
+MONDAY, TUESDAY = "2025-03-03T00:00:00Z", "2025-03-04T00:00:00Z"
+
+
+def path_of(case, name=""):
+    return httpx2.URL(case.section["url"]).path + name
+
+
+def edit(radicale, case, contact, old, new, save_as=None):
+    """Change a card as a person's own client would."""
+    text = cases.dav(radicale, "GET", path_of(case, f"{uid_of(contact)}.vcf")).text
+    assert old in text
+    path = path_of(case, f"{save_as or uid_of(contact)}.vcf")
+    cases.dav(radicale, "PUT", path, text.replace(old, new)).raise_for_status()
+
+
+async def test_text_stays_within_its_calendar_field(radicale):
+    case = cases.calendar(radicale)
+    lines = ["x", "ATTENDEE:mailto:b@example.org", "END:VEVENT", "BEGIN:VEVENT", "UID:2"]
+    payload = case.fresh(summary=AWKWARD, location=AWKWARD, description="\r\n".join(lines))
+    action = await case.run(payload)
+    [event] = cases.held(radicale, case)
+    assert set(event.contents) == {
+        *("uid", "dtstamp", "dtstart", "dtend", "summary", "location", "description")
+    }
+    assert (event.summary.value, event.location.value) == (AWKWARD, AWKWARD)
+    assert (event.description.value, event.uid.value) == ("\n".join(lines), action.result["uid"])
+    assert event.dtstart.value == datetime(2027, 3, 1, 9, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"start": "2027-03-01T10:00:00"},
+        {"end": "2027-03-01T09:00:00Z"},
+        {"start": "0001-01-01T00:00:00+05:00"},
+        {"summary": "a\nATTENDEE:mailto:b@example.org"},
+    ],
+)
+async def test_an_event_that_cannot_be_booked_as_meant_is_refused(radicale, wrong):
+    case = cases.calendar(radicale)
+    with pytest.raises(BadInput, match=next(iter(wrong))):
+        await case.run(case.fresh(**wrong))
+
+
+async def test_an_event_that_is_already_there_is_not_overwritten(radicale):
+    case = cases.calendar(radicale)
+    payload = case.fresh()
+    await case.run(payload, namespace="same")
+    # A sidecar with an empty store sends under the same key again.
+    action = await case.run(payload | {"summary": "overwritten"}, namespace="same")
+    assert action.state == "succeeded"
+    assert [it.summary.value for it in cases.held(radicale, case)] == [payload["summary"]]
+
+
+@pytest.mark.parametrize("make", [cases.calendar, cases.contacts])
+async def test_a_collection_that_is_gone_does_not_read_as_no_match(radicale, make):
+    case = make(radicale)
+    case.proxy.lose_reply(then=lambda: cases.dav(radicale, "DELETE", path_of(case)))
+    action = await case.run(case.fresh())
+    assert action.state == "unknown"
+    assert "no collection" in action.reason
+
+
+async def test_text_stays_within_its_card_field_and_the_id_within_the_book(radicale):
+    case = cases.contacts(radicale)
+    await case.run(case.fresh(contact="../../other/x?y", name=AWKWARD, organization="A;B"))
+    [card] = cases.held(radicale, case)
+    assert (card.fn.value, card.n.value.family, card.org.value) == (AWKWARD, AWKWARD, ["A;B"])
+    with pytest.raises(BadInput, match="name"):
+        await case.run(case.fresh(name="a\r\nEMAIL:b@example.org"))
+
+
+async def test_a_repair_keeps_other_fields_and_an_edit_made_meanwhile(radicale):
+    case = cases.contacts(radicale)
+    await case.run(case.fresh(contact="c", phone="+1 555 0100"))
+    note = "NOTE:Met in Oslo\r\nEND:VCARD"
+    case.proxy.before_write(lambda: edit(radicale, case, "c", "END:VCARD", note))
+    action = await case.run(case.fresh(contact="c", email="new@example.org"))
+    [card] = cases.held(radicale, case)
+    assert (action.state, action.effects[0]["sends"]) == ("succeeded", 2)
+    assert (card.email.value, card.tel.value) == ("new@example.org", "+1 555 0100")
+    assert card.note.value == "Met in Oslo"
+
+
+async def test_a_lost_reply_does_not_undo_a_later_edit(radicale):
+    case = cases.contacts(radicale)
+    case.proxy.lose_reply(then=lambda: edit(radicale, case, "c", "FN:Old", "FN:Edited"))
+    assert (await case.run(case.fresh(contact="c", name="Old"))).state == "succeeded"
+    assert [it.fn.value for it in cases.held(radicale, case)] == ["Edited"]
+
+
+async def test_older_facts_and_future_ones_do_not_replace_what_is_there(radicale):
+    case = cases.contacts(radicale)
+    await case.run(case.fresh(contact="c", name="New", as_of=TUESDAY))
+    for as_of in (MONDAY, "2999-01-01T00:00:00Z"):
+        assert (await case.run(case.fresh(contact="c", as_of=as_of))).state == "failed"
+    assert [it.fn.value for it in cases.held(radicale, case)] == ["New"]
+
+
+@pytest.mark.parametrize(
+    "spoilt", [None, "identity", "mapping", "authority", "order", "coverage", "surface"]
+)
+async def test_a_held_action_is_released_only_if_the_repaired_contact_verifies(radicale, spoilt):
+    contacts, calendar = cases.contacts(radicale), cases.calendar(radicale)
+    calendar.section["depends_on"] = "contacts:${data.location}"
+    facts = contacts.fresh(contact="c", name="Ada", as_of=TUESDAY)
+    # Only the whole address counts as another card for the same person.
+    await contacts.run(contacts.fresh(email=f"x{facts['email']}"))
+    changes = {
+        "identity": (f"UID:{uid_of('c')}", "UID:twin", "twin"),
+        "mapping": ("MAPPING:1", "MAPPING:0"),
+        "authority": ("FN:Ada", "FN:Eve"),
+        "order": ("AS-OF:2025-03-04", "AS-OF:2025-03-03"),
+    }
+    if spoilt in changes:
+        contacts.proxy.lose_reply(then=lambda: edit(radicale, contacts, "c", *changes[spoilt]))
+    if spoilt == "coverage":
+        contacts.section["required"] = ["name", "phone"]
+    if spoilt == "surface":
+        contacts.section["surface"] = cases.contacts(radicale).section
+
+    booking = calendar.fresh(location="c")
+    plugins = {"contacts": contacts.section, "calendar": calendar.section}
+    async with Sidecar(entries.contacts, entries.calendar, plugins=plugins) as sidecar:
+        await sidecar.incident("contacts:c", repair=Repair(contacts.type, facts))
+        action = await sidecar.run(await sidecar.submit(calendar.type, booking))
+    if spoilt:
+        assert (action.state, calendar.count(booking)) == ("quarantined", 0)
+        assert f"verification of {spoilt} (" in str(action.explanation)
+    else:
+        assert (action.state, calendar.count(booking)) == ("succeeded", 1)

@@ -1,0 +1,99 @@
+"""The `stripe` handler, against localstripe and against Stripe's documented errors."""
+
+import json
+
+import pytest
+
+from onceward.errors import BadInput
+from tests.handlers import cases
+
+pytestmark = pytest.mark.servers
+
+
+def intents(stripe, payload):
+    customer = payload["customer"]
+    return cases.stripe_api(stripe, "GET", "payment_intents", customer=customer, limit=999)["data"]
+
+
+@pytest.mark.parametrize("reply_lost", [False, True])
+async def test_a_declined_card_fails_the_action_and_is_tried_once(stripe, reply_lost):
+    case = cases.payment(stripe)
+    payload = case.fresh(payment_method="pm_card_chargeCustomerFail")
+    if reply_lost:
+        case.proxy.lose_reply()
+    action = await case.run(payload)
+    assert (action.state, action.receipt["partial"]) == ("failed", False)
+    assert "402" in action.reason
+    assert [it["status"] for it in intents(stripe, payload)] == ["requires_payment_method"]
+
+
+async def test_a_payment_is_found_beyond_the_first_page(stripe):
+    case = cases.payment(stripe)
+    case.section["api_key"] = "sk_test_plain"
+    payload = case.fresh()
+    for _ in range(101):
+        fields = {"customer": payload["customer"], "amount": 1, "currency": "eur"}
+        cases.stripe_api(stripe, "POST", "payment_intents", **fields)
+    case.proxy.lose_reply()
+    action = await case.run(payload)
+    assert (action.result["id"], case.count(payload)) == (intents(stripe, payload)[101]["id"], 1)
+
+
+async def test_a_payment_that_awaits_its_customer_is_neither_a_success_nor_sent_again(stripe):
+    case = cases.payment(stripe)
+    card = {"number": "4000002760003184", "exp_month": 1, "exp_year": 2099, "cvc": "123"}
+    fields = {f"card[{name}]": value for name, value in card.items()}
+    method = cases.stripe_api(stripe, "POST", "payment_methods", type="card", **fields)
+    payload = case.fresh(payment_method=method["id"])
+    action = await case.run(payload)
+    assert (action.state, action.effects[0]["sends"]) == ("unknown", 1)
+    assert "requires_action" in action.reason
+
+
+async def test_text_adds_no_parameter_and_the_amount_is_limited(stripe):
+    case = cases.payment(stripe)
+    case.section["max_amount"] = 500
+    payload = case.fresh(reference="a&amount=9&metadata[onceward_key]=x")
+    action = await case.run(payload)
+    [made] = intents(stripe, payload)
+    assert made["amount"] == 500
+    assert made["metadata"] == {
+        "onceward_key": action.effects[0]["key"],
+        "onceward_reference": payload["reference"],
+    }
+    assert "max_amount" in (await case.run(payload | {"amount": 501})).reason
+    for wrong in ({"customer": "cus_1/../x"}, {"amount": 1.5}, {"transfer_data": {}}):
+        with pytest.raises(BadInput):
+            await case.run(payload | wrong)
+    assert len(intents(stripe, payload)) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "outcome"),
+    [
+        (400, {"type": "invalid_request_error"}, "rejected"),
+        (400, {"type": "idempotency_error"}, "ambiguous"),
+        (400, {"type": "invalid_request_error", "code": "rate_limit"}, "refused"),
+        (400, None, "ambiguous"),
+        (401, {"type": "invalid_request_error"}, "refused"),
+        (409, {"code": "idempotency_key_in_use"}, "ambiguous"),
+        (429, {"code": "lock_timeout"}, "refused"),
+        (500, {"type": "api_error"}, "ambiguous"),
+    ],
+)
+async def test_errors_are_read_by_what_they_prove_and_the_sdk_never_retries(
+    scripted, status, error, outcome
+):
+    body = json.dumps({"error": error}).encode() if error else b"<html>A proxy's page</html>"
+    failure, nothing = (
+        (status, body, {"stripe-should-retry": "true"}),
+        {"object": "list", "data": []},
+    )
+    scripted.answer = lambda it: failure if it.body else (200, nothing | {"has_more": False})
+    section = {"url": scripted.url, "api_key": "sk_test_scripted"}
+    case = cases.Case("stripe", section, "stripe.refund.create", dict, len, scripted.proxy)
+    action = await case.run({"reference": "1", "payment_intent": "pi_1", "amount": 1})
+    assert {it["outcome"] for it in action.history if it["what"] == "reply"} == {outcome}
+    keys = [it.headers["idempotency-key"] for it in scripted.writes]
+    assert keys == [action.effects[0]["key"]] * action.effects[0]["sends"]
+    assert not any("x-stripe-client-telemetry" in it.headers for it in scripted.requests)
