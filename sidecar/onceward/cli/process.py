@@ -24,6 +24,8 @@ _INTERRUPTED = 130
 
 def run(settings: Settings, events: Path | None = None) -> int:
     """Serve until SIGTERM, or until a file of events is done. Returns the exit status."""
+    # As a container's first process, it would otherwise ignore a SIGTERM that comes while it loads.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(_INTERRUPTED if events else 0))
     catalog = load_catalog(settings)
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
