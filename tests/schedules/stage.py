@@ -1,4 +1,4 @@
-"""Scripted schedules: the simulation's world, with every fault placed by hand."""
+"""Scripted schedules: the simulation's world, with every fault placed by the test."""
 
 import asyncio
 import inspect

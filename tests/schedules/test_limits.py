@@ -14,6 +14,7 @@ from tests.sim.provider import Fate
 async def test_nothing_is_sent_while_the_store_gives_no_answer(stage, arrives):
     stage.faults.thinks_s = 0.05
     await stage.submit("lookup")
+    await stage.until("running")
     stage.faults.trips["commit"] = Trip(arrives=arrives, gives_up_s=0.05)
     await asyncio.sleep(2)
     assert not stage.provider.sends

@@ -3,11 +3,9 @@
 import argparse
 import sys
 
-from tests.sim.branches import BRANCHES, unreached
+from tests.sim.branches import BRANCHES, ENOUGH_SEEDS, unreached
 from tests.sim.runner import Tally, run_in_chunks
 from tests.sim.scenario import Scenario
-
-ENOUGH_FOR_EVERY_BRANCH = 1500
 
 
 def _positive(text):
@@ -45,7 +43,7 @@ def main():
         f"{total.actions:,} actions, {total.sends:,} sends, {total.virtual_s / 3600:.1f} virtual "
         f"hours, {1000 * total.cpu_s / total.seeds:.0f} ms of CPU a seed."
     )
-    missed = unreached(total.reached) if total.seeds >= ENOUGH_FOR_EVERY_BRANCH else []
+    missed = unreached(total.reached) if total.seeds >= ENOUGH_SEEDS else []
     if missed:
         print(f"Never reached: {'; '.join(missed)}")
     return 1 if total.failures or missed else 0

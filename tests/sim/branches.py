@@ -2,6 +2,9 @@
 
 from onceward.core.states import TRANSITIONS
 
+ENOUGH_SEEDS = 2000
+"""A shorter run is not expected to reach them all."""
+
 
 def _each(prefix, *names):
     return [f"{prefix}{name}" for name in names]
@@ -38,6 +41,8 @@ BRANCHES = [
     *_each("claim ran ", "unanswered", "after its caller gave up"),
     "publish ran unanswered",
     *("lease_lost", "replaced", "remembered", "approved", "denied", "release_voided", "sent again"),
+    *("store lost", "the store was lost while closed", "checkpoint"),
+    *_each("an ", "intent was lost with the store", "ending was lost with the store"),
     "a reply came after its lease",
     "a lookup missed what was applied",
     "a hasty operator was refused",

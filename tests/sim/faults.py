@@ -6,6 +6,7 @@ from tests.sim.links import PROMPT, Trip
 from tests.sim.provider import CALLBACK_S, SETTLE_S, TIMEOUT_S, Fate, Injected
 
 _DRAINS_S = (0.05, 0.3, 2)
+_MAX_LOSSES = 3
 _WAYS_OUT_S = (0, 0, 0, 0, 0.001, 0.004)
 
 
@@ -91,6 +92,8 @@ class Chaos:
     def moment(self, pod, moment):
         if not self.on or pod.node is None or pod.fuse:
             return
+        if (journal := self._world.journal) and journal.losses < _MAX_LOSSES:
+            self._shake(journal, pod)
         random, lease_s = self._random, self._world.policy.lease_ms / 1000
         if self._hits("crash"):
             blow = pod.crash
@@ -103,6 +106,17 @@ class Chaos:
         else:
             return
         pod.blow, pod.fuse = blow, random.randint(1, 6)
+
+    def _shake(self, journal, pod):
+        roll = self._random.random()
+        if roll < 0.1 and not journal.server.problem:
+            self._world.later(0, journal.replicate)
+        elif roll > 0.92:
+            self._world.later(self._up_to(0.01), journal.lose)
+            if self._random.random() < 0.5:  # With it goes a commit that is not journaled yet.
+                self._world.later(0, pod.crash)
+            if roll > 0.98:  # Again, while it is recovered.
+                self._world.later(self._random.uniform(1, 1.5), journal.lose)
 
     def trip(self, pod, call):
         random = self._random

@@ -76,39 +76,45 @@ class StoreLink(Link):
     shards = 1
     reading = Reading(0, 0.0, 0.0)
 
+    def __init__(self, world, pod, target):
+        super().__init__(world, pod)
+        self.target = target
+
     def __getattr__(self, name):
         async def call(*args, **options):
-            method = getattr(self._world.store, name)
+            method = getattr(self.target, name)
             return await self._travel(name, lambda: at_once(method(*args, **options)))
 
         return call
 
-    async def _timed(self, name, run):
-        world = self._world
+    async def _timed(self, name, *args):
+        world, method = self._world, getattr(self.target, name)
+
+        def run():
+            value = at_once(method(*args))
+            if name == "commit":
+                world.watch.committed(self._pod, args[1], value)
+            return value, world.store.reading.store_ms
+
         asked_at = world.loop.now
-        value, store_ms = await self._travel(name, lambda: (run(), world.store.reading.store_ms))
+        value, store_ms = await self._travel(name, run)
         self.reading = Reading(store_ms, asked_at, world.loop.now)
         return value
 
-    async def open(self):
-        await self.ping()
+    def open(self):
+        return self._timed("ping")
 
-    async def ping(self):
-        await self._timed("ping", lambda: at_once(self._world.store.ping()))
+    def ping(self):
+        return self._timed("ping")
 
-    async def claim(self, *args):
-        return await self._timed("claim", lambda: at_once(self._world.store.claim(*args)))
+    def claim(self, *args):
+        return self._timed("claim", *args)
 
-    async def renew(self, *args):
-        return await self._timed("renew", lambda: at_once(self._world.store.renew(*args)))
+    def renew(self, *args):
+        return self._timed("renew", *args)
 
-    async def commit(self, shard, writes):
-        def run():
-            outcomes = at_once(self._world.store.commit(shard, writes))
-            self._world.watch.committed(self._pod, writes, outcomes)
-            return outcomes
-
-        return await self._timed("commit", run)
+    def commit(self, shard, writes):
+        return self._timed("commit", shard, writes)
 
     async def listen(self, signal):
         async for names in self._world.store.listen(signal):
@@ -133,6 +139,8 @@ class PublisherLink(Link):
             if self._world.publisher is not self:
                 raise Unavailable("fenced by a newer relay")
             self._world.cursor = cursor
+            if self._world.journal:
+                self._world.journal.published(events)
             for event in events:
                 self._world.published(event)
 

@@ -27,8 +27,9 @@ class Pod(Process):
         self.release = release
         """How its deploy differs from the first: not at all, `renamed`, `changed` or `cautious`."""
         self.options = options
+        journal = world.journal
         self.engine = engine = Engine(
-            StoreLink(world, self),
+            journal.store_for(self, serves) if journal else StoreLink(world, self, world.store),
             world.policy_of(name),
             wall=lambda: world.wall() + self.ahead_s,
             monotonic=world.loop.time,
@@ -67,7 +68,8 @@ class Pod(Process):
                 await self.node.start()
             self.ready = True
         except Unavailable:
-            self.crash()
+            if self.node:
+                self.crash()
 
     def crash(self):
         if not self.dead:

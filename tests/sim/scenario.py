@@ -6,13 +6,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from onceward.core.rules.operator import Decision
-from onceward.errors import BadInput
+from onceward.errors import BadInput, Unavailable
 from onceward.runtime.brakes import ProviderLimits
 from onceward.transport.cloudevents import parse_time
 from tests.sim.faults import Chaos
 from tests.sim.handlers import catalog_of
+from tests.sim.journal import Journal
 from tests.sim.provider import KINDS
-from tests.sim.world import World
+from tests.sim.world import PATIENCE_S, World
 
 FEATURES = {
     "duplicates": 0.5,
@@ -30,6 +31,7 @@ FEATURES = {
     "deploys": 0.12,
     "retention": 0.08,
     "forgeries": 0.1,
+    "store_loss": 0.08,
 }
 """Each with the share of the seeds that have it."""
 
@@ -44,7 +46,7 @@ class Scenario(World):
         self.features = [name for name, share in FEATURES.items() if random.random() < share]
         self.faults = Chaos(self)
         self.keeps_cursor = random.random() < 0.7
-        self.stormy_s = random.choice((1, 2, 4))
+        self.stormy_s = random.choice((1, 1, 2, 4))
         self.policy = replace(
             self.policy,
             lease_ms=random.choice((600, 900, 1500)),
@@ -53,7 +55,7 @@ class Scenario(World):
             release_ttl_ms=500 if self.has("limits") else random.choice((60, 500)),
             retention_ms=1000 if self.has("retention") else self.policy.retention_ms,
         )
-        self.type = random.choice(("plain", "plain", "plain", "ordered"))
+        self.type = random.choice((*["plain"] * 5, "ordered"))
         if self.has("incidents"):
             self.type = "gated"
         elif self.has("retention") and self.chance(0.4):
@@ -81,16 +83,19 @@ class Scenario(World):
         random = self.random
         faults = {name: rate for name, rate in self.faults.rates.items() if rate}
         self.say("seed", f"{self.type} actions with", self.features, "and the faults", faults)
+        if self.has("store_loss"):
+            Journal(self, checkpoint_s=random.choice((0, 0.5)))
         options = {"concurrency": random.choice((2, 8)), "handler_timeout_s": 1}
         if self.has("limits"):
             limits = ProviderLimits(concurrency=1, breaker_failures=2, breaker_cooldown_ms=200)
             options["limits"] = {"*": random.choice((limits, ProviderLimits(rate=10)))}
-        for number in range(random.choice((1, 2, 2, 3))):
+        for number in range(random.choice((1, 1, 2, 2, 2, 3))):
             await self.add_pod(self._release(), relay=number < 2, **options).started
         self.faults.on = True
 
         kinds = random.sample(list(KINDS), random.choice((1, 2)))
-        for key in "abc"[: random.choice((1, 1, 2, 3))]:
+        related = self.type == "ordered" or self.has("supersedes")
+        for key in random.choice(("ab", "ab", "abc") if related else ("a", "a", "a", "ab")):
             self._plan_action(key, kinds)
         if self.has("checks"):
             self.crm = random.choice(("sound", "stale", "stale", "down"))
@@ -102,7 +107,7 @@ class Scenario(World):
             self.spawn(self._pause_sends())
 
         await asyncio.sleep(0.05)
-        while self.loop.now < self.stormy_s and (self._busy or self.watch.unrested()):
+        while self.loop.now < self.stormy_s and not self.at_rest():
             await asyncio.sleep(0.25)
         await self._calm()
 
@@ -128,7 +133,7 @@ class Scenario(World):
     def _plan_action(self, key, kinds):
         random, start_s = self.random, self.soon() / 3
         suffixes = ("", "_checked", "_checked") if self.has("checks") else ("",)
-        count = random.choice((1, 1, 2, 3))
+        count = random.choice((1, 1, 1, 2, 2, 3))
         job = {
             "key": key,
             "scope": "acme",
@@ -226,6 +231,8 @@ class Scenario(World):
             except BadInput as refusal:
                 self.reach("an operator was refused")
                 self.say("operator", f"is refused: {refusal}")
+            except Unavailable as error:
+                self.say("operator", f"gives up: {error}")
 
         self._decisions += 1
         self.spawn(decide())
@@ -280,6 +287,12 @@ class Scenario(World):
     async def _pause_sends(self):
         operations = await self._operator()
         await asyncio.sleep(self.soon() / 3)
-        await operations.pause("all", _OPERATOR)
+        with suppress(Unavailable):
+            await operations.pause("all", _OPERATOR)
         await asyncio.sleep(self.soon())
-        await operations.resume("all", _OPERATOR)
+        for _ in range(10 * PATIENCE_S):
+            with suppress(Unavailable):
+                if (await operations.halts()).pauses:
+                    await operations.resume("all", _OPERATOR)
+                return
+            await asyncio.sleep(0.1)

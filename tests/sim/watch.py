@@ -7,6 +7,7 @@ the time, and counts the rare branches.
 import json
 import re
 
+from onceward.core.change import due_at
 from onceward.core.history import history_of
 from onceward.core.incidents import fact_name, read_dependency
 from onceward.core.stamp import Stamp
@@ -18,6 +19,7 @@ from tests.support import checker
 
 _BUG = re.compile(r"\b(?!Timeout|Cancelled)\w+Error\b|ForbiddenMove")
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
+_UNACCOUNTED = object()
 _TELLING = {
     "delivered": "answer",
     "reply": "outcome",
@@ -41,6 +43,7 @@ class Watch:
         """The (action id, version) that an approver saw and approved."""
         self._submitted = []
         self._stopped = set()
+        self._retired = set()
 
     def stamp_of(self, key):
         (stored,) = at_once(self._world.store.load([key[8:]]))
@@ -84,6 +87,7 @@ class Watch:
         world, id = self._world, write.id
         before = self.records.get(id)
         if write.retire:
+            self._retired.add(id)
             world.reach(f"retired: {write.retire.name.lower()}")
             world.say(pod.name, f"[{before.key}] is retired")
             return
@@ -112,6 +116,24 @@ class Watch:
             if _BUG.search(detail.get("reason") or detail.get("error") or ""):
                 world.violate("unexpected_error", id, str(detail))
             world.faults.moment(pod, what)
+
+    def recovered(self):
+        """What the journal did not have never happened, so begin again from what was restored."""
+        world, ids = self._world, list(self.records)
+        world.say("store", "is open")
+        for id, stored in zip(ids, at_once(world.store.load(ids)), strict=True):
+            if stored and not stored.tombstone:
+                record, lost = unpack(stored), self.records[id]
+                if lost.terminal and not record.terminal:
+                    world.reach("an ending was lost with the store")
+                if sum(len(it.sends) for it in record.steps) < sum(
+                    len(it.sends) for it in lost.steps
+                ):
+                    world.reach("an intent was lost with the store")
+                record.due_ms = due_at(record)
+                self.records[id], self.histories[id] = record, history_of(record)
+            elif id not in self._retired:
+                del self.records[id], self.histories[id]
 
     def _intended(self, record, detail):
         world = self._world
@@ -149,10 +171,12 @@ class Watch:
         if len(intents) < sum(it[8:] == key[8:] for it in started):
             self._world.violate("send_without_intent", key, f"send {number} is not in the store")
 
-    def acknowledged(self, event, taken):
+    def acknowledged(self, event, taken=_UNACCOUNTED):
         """The event's offset is committed, so it will not come again."""
         world, data = self._world, event.data
-        if isinstance(taken, DeadLetter):
+        if taken is _UNACCOUNTED:
+            world.violate("lost_event", event.id, "its offset is committed, and it is nowhere")
+        elif isinstance(taken, DeadLetter):
             if not any(letter.message == taken.message for letter in world.dead):
                 world.violate("lost_event", event.id, "it was refused, and is no dead letter")
         elif event.type == "onceward.cancel":
@@ -190,6 +214,8 @@ class Watch:
             excused = failed or record.since_ms > spent_ms
             if step.terms.lookup and step.terms.proves_absence and not excused:
                 yield "needless_unknown", f"a lookup could settle it: {record.reason}"
+        if record.diverged and not any(pod.release for pod in self._world.pods):
+            yield "needless_unknown", f"no deploy changed its handler: {record.reason}"
         if record.kind != "action":
             return
         sent = [(job, answer) for _, key, job, answer in self._submitted if key == record.key]

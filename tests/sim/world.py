@@ -19,6 +19,7 @@ from onceward.errors import Unavailable
 from onceward.runtime import calls
 from onceward.runtime.operations import Operations
 from onceward.runtime.telemetry import log
+from onceward.store.journal import keeper
 from onceward.store.sqlite import SqliteStore
 from onceward.transport.cloudevents import encode
 from onceward.transport.message import Event, Message
@@ -68,6 +69,7 @@ class World:
         self.catalog = handlers.catalog_of(("plain", "ordered", "gated", "low", "repair"), True)
         self.keyring = _keys()[1]
         self.store = SqliteStore(None, wall=self.wall)
+        self.journal = None
         self.provider = Provider(self)
         self.watch = Watch(self)
         self.faults = Script()
@@ -115,13 +117,14 @@ class World:
 
         real, calls.start_thread = calls.start_thread, handlers.start_thread
         levels = {"info": note, "warning": note, "error": error, "exception": error}
-        vars(log).update(levels)
+        for logger in (log, keeper.logger):
+            vars(logger).update(levels)
         try:
             yield
         finally:
             calls.start_thread = real
             for level in levels:
-                del vars(log)[level]
+                del vars(log)[level], vars(keeper.logger)[level]
 
     # Time
 
@@ -156,9 +159,14 @@ class World:
     async def rest(self):
         until = self.loop.now + PATIENCE_S
         while self.loop.now < until:
-            if not (self._busy or self.watch.unrested() or at_once(self.store.depth([])).outbox):
+            if self.at_rest():
                 return
             await asyncio.sleep(0.1)
+
+    def at_rest(self):
+        closed = self.journal and self.journal.server.problem
+        waiting = self._busy or closed or self.watch.unrested()
+        return not (waiting or at_once(self.store.depth([])).outbox)
 
     # Sidecars
 
@@ -172,9 +180,13 @@ class World:
 
     async def operations(self):
         """What an operator's command line has. No fault touches it."""
-        pod = Pod(self, "operator", serves=False)
-        await pod.started
-        return Operations(pod.engine)
+        for _ in range(10 * PATIENCE_S):
+            pod = Pod(self, "operator", serves=False)
+            await pod.started
+            if pod.ready:
+                return Operations(pod.engine)
+            await asyncio.sleep(0.1)
+        raise Stuck("the store never opened")
 
     # What a scenario can replace
 
@@ -230,8 +242,8 @@ class World:
                     pod = self.random.choice(pods)
                     task = pod.spawn(take(pod))
                     await asyncio.wait([task], timeout=_SESSION_S)
-                    if task.done() and task.result():
-                        self.watch.acknowledged(event, task.result()[0])
+                    if task.done() and task.result() is not None:
+                        self.watch.acknowledged(event, *task.result())
                         return message, event
                 await asyncio.sleep(0.05)
 

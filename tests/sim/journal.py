@@ -1,0 +1,115 @@
+"""`--durability journal` in the simulation, and a store that forgets what it acknowledged."""
+
+from onceward.store.journal import Duties, JournalStore, published_mark
+from onceward.store.journal.protocols import Part
+from tests.sim.links import Link, StoreLink, at_once
+from tests.support.memory_journal import MemoryClient, MemoryLog, MemoryServer
+
+
+class Journal:
+    def __init__(self, world, checkpoint_s=0):
+        """Made in a running world, before its first pod."""
+        self._world = world
+        self._checkpoint_s = checkpoint_s
+        self.server = at_once(MemoryServer(world.wall).open())
+        self.log = MemoryLog()
+        self.losses = 0
+        self._replica = None
+        at_once(world.store.close())
+        world.store, world.journal = self.server.data, self
+
+    def store_for(self, pod, serves):
+        world = self._world
+        duties = Duties(world.policy_of(pod.name), pod.name, self._checkpoint_s) if serves else None
+        client = _RestorableLink(world, pod, MemoryClient(self.server))
+        return JournalStore(client, _LogLink(world, pod), duties)
+
+    def published(self, events):
+        self.log.parts[Part.FRAMES].append(published_mark(events))
+
+    def replicate(self):
+        """The next loss goes back to this moment, and not to nothing."""
+        self._replica = self.server.snapshot()
+
+    def lose(self):
+        world = self._world
+        world.say("store", "FORGETS", "its last writes" if self._replica else "everything")
+        world.reach("the store was lost while closed" if self.server.problem else "store lost")
+        self.server.lose(self._replica)
+        self.losses, self._replica = self.losses + 1, None
+        for pod in world.pods:
+            pod.troubled = True
+
+
+class _RestorableLink(StoreLink):
+    """A call that is on its way keeps the epoch and the recovery in which it began."""
+
+    def adopt(self, identity, epoch):
+        self.target = _copy_of(self.target)
+        self.target.adopt(identity, epoch)
+
+    async def inspect(self):
+        return await self._timed("inspect")
+
+    async def clear(self, identity, epoch):
+        self.target = client = _copy_of(self.target)
+        await self._travel("clear", lambda: at_once(client.clear(identity, epoch)))
+
+    async def reopen(self):
+        client = self.target
+
+        def run():
+            at_once(client.reopen())
+            self._world.watch.recovered()
+
+        await self._travel("reopen", run)
+
+
+def _copy_of(client):
+    other = MemoryClient(client.server)
+    vars(other).update(vars(client))
+    return other
+
+
+class _LogLink(Link):
+    def _call(self, name, *args):
+        method = getattr(self._world.journal.log, name)
+        return self._travel(name, lambda: at_once(method(*args)))
+
+    async def append(self, part, values):
+        return await self._call("append", part, values)
+
+    async def end(self, part):
+        return await self._call("end", part)
+
+    async def drop_frames_before(self, offset):
+        self._world.reach("checkpoint")
+        await self._call("drop_frames_before", offset)
+
+    def read(self, part, end):
+        async def collect():
+            return [it async for page in self._world.journal.log.read(part, end) for it in page]
+
+        return _OnePage(self._travel("read", lambda: at_once(collect())))
+
+    async def fence_relays(self, shards):
+        await self._travel("fence", lambda: setattr(self._world, "publisher", None))
+
+
+class _OnePage:
+    """Not a generator, since one that a killed process leaves waiting cannot be closed."""
+
+    def __init__(self, answer):
+        self._answer = answer
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        answer, self._answer = self._answer, None
+        if answer is None or not await answer:
+            raise StopAsyncIteration
+        return answer.result()
+
+    async def aclose(self):
+        pass

@@ -1,0 +1,215 @@
+"""Ways to break each rule on purpose. They are applied only to a temporary copy of the package."""
+
+from typing import NamedTuple
+
+
+class Mutation(NamedTuple):
+    rule: str
+    what: str
+    file: str
+    old: str
+    """It must occur in the file exactly once."""
+    new: str
+
+
+def _in(file):
+    return lambda rule, what, old, new: Mutation(rule, what, file, old, new)
+
+
+admission = _in("core/rules/admission.py")
+approvals = _in("core/rules/approvals.py")
+endings = _in("core/rules/endings.py")
+evidence = _in("core/rules/evidence.py")
+gate = _in("core/rules/gate.py")
+operator = _in("core/rules/operator.py")
+reconciliation = _in("core/rules/reconciliation.py")
+change = _in("core/change.py")
+attempt = _in("runtime/attempt.py")
+brakes = _in("runtime/brakes.py")
+control = _in("runtime/control.py")
+intake = _in("runtime/intake.py")
+relay = _in("runtime/relay.py")
+sending = _in("runtime/sending.py")
+journal = _in("store/journal/store.py")
+
+MUTATIONS = [
+    attempt(
+        "R1",
+        "the deadline starts after the intent's commit",
+        "            return send, deadline\n",
+        "            return send, sending.Deadline(self._engine.clock, intent.terms.timeout_ms)\n",
+    ),
+    attempt(
+        "R1",
+        "no answer from the store counts as yes",
+        "            except FactsChanged:\n",
+        "            except Unavailable:\n"
+        "                deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)\n"
+        "                send = Send(1, self._fence, 0, 0)\n"
+        "            except FactsChanged:\n",
+    ),
+    evidence(
+        "R1",
+        "a thread's deadline does not stretch",
+        "max(send.deadline_ms, reply.overran_ms)",
+        "send.deadline_ms",
+    ),
+    sending(
+        "R2",
+        "an error counts as not applied",
+        "Reply(SendStatus.AMBIGUOUS,",
+        "Reply(SendStatus.REFUSED,",
+    ),
+    evidence(
+        "R2",
+        "a refusal refutes every send",
+        "refute(change, step, [send], reply.status,",
+        "refute(change, step, list(step.sends), reply.status,",
+    ),
+    reconciliation(
+        "R3", "no match counts before settle", "last_ms + terms.settle_ms + 2", "last_ms + 2"
+    ),
+    evidence(
+        "R3",
+        "no match counts by when the lookup ended",
+        "all_quiet(change, step, lookup.began_ms)",
+        "all_quiet(change, step, change.now_ms)",
+    ),
+    evidence("R3", "a failed lookup counts as no match", "if lookup.error:", "if False:"),
+    reconciliation(
+        "R4",
+        "a resend need only start inside the window",
+        "delay_ms + terms.timeout_ms + terms.settle_ms",
+        "delay_ms",
+    ),
+    reconciliation(
+        "R4", "the window counts from the last send", "step.sends[0].at_ms", "step.sends[-1].at_ms"
+    ),
+    evidence(
+        "R5",
+        "a negative callback with no number counts",
+        "(1 if len(step.sends) == 1 else None)",
+        "len(step.sends)",
+    ),
+    operator(
+        "R5",
+        "an operator's negative counts at once",
+        "if not evidence.all_quiet(change, step, change.now_ms):",
+        "if False:",
+    ),
+    attempt(
+        "R6",
+        "a rejected step is sent again on replay",
+        "if known.rejection is not None and not known.open:",
+        "if False:",
+    ),
+    attempt(
+        "R6",
+        "a renamed step is no divergence",
+        "if step.name not in self._performed and not step.void:",
+        "if False:",
+    ),
+    attempt(
+        "R6",
+        "a remembered value is computed again",
+        "raw = self._lease.record.remembered.get(name)",
+        "raw = None",
+    ),
+    change("R7", "a worker's fence is not compared", " or record.fence != fence", ""),
+    evidence(
+        "R7",
+        "a late reply is thrown away",
+        "if step is None or send is None:",
+        "if step is None or send is None or record.fence != fence:",
+    ),
+    evidence(
+        "R8",
+        "late evidence changes an ending",
+        "    if contradicts:\n",
+        "    if record.terminal:\n        record.state = State.SUCCEEDED\n    if contradicts:\n",
+    ),
+    endings(
+        "R8", "a late cancel ends it again", "if record.terminal or record.stop:", "if record.stop:"
+    ),
+    endings(
+        "R9",
+        "a cancel does not wait for an open effect",
+        "    if record.diverged and not record.open_step:\n",
+        "    record.steps = tuple(step for step in record.steps if not step.open)\n"
+        "    if record.diverged or not record.applied:\n",
+    ),
+    endings("R9", "an intent commits after a stop", "if record.stop is None:", "if True:"),
+    endings("R9", "a partial ending undoes nothing", "if step.terms.undo:", "if False:"),
+    admission(
+        "R10",
+        "another payload counts as a duplicate",
+        "Answer.DUPLICATE if same else Answer.CONFLICT",
+        "Answer.DUPLICATE",
+    ),
+    admission(
+        "R10",
+        "a version replaces one whose effect is open",
+        " or record.open_step or record.applied",
+        " or record.applied",
+    ),
+    admission(
+        "R10",
+        "a new version leaves the fence alone",
+        '    endings.route(change, f"replaced by version {proposal.version}")\n',
+        "    if record.state is not State.RUNNING:\n        endings.route(change)\n",
+    ),
+    intake("R11", "an offset is committed without the store", "if outage:", "if False:"),
+    relay(
+        "R11",
+        "the outbox is advanced before it is published",
+        "            if batch.events:\n",
+        "            if batch.events:\n"
+        "                await store.advance_outbox(shard, batch.cursor)\n",
+    ),
+    gate("R12", "a failed verification releases", " and r.verification.passed]", "]"),
+    gate("R12", "a release does not expire", "        and now_ms < active.expires_ms\n", ""),
+    change("R12", "an intent is not guarded by the generation", "self.facts = facts", "pass"),
+    approvals(
+        "R12",
+        "an approval is not bound to what was shown",
+        "if version not in (None, record.version) or digest != approval.digest:",
+        "if False:",
+    ),
+    brakes("R13", "sends go on under clock skew", "> self._engine.policy.max_skew_ms:", "< 0:"),
+    journal(
+        "R13",
+        "an intent is not journaled",
+        "else:\n                    entries.append(record_entry(",
+        "elif not write.not_after_ms:\n                    entries.append(record_entry(",
+    ),
+    journal(
+        "R13",
+        "the relay publishes what is not journaled",
+        "if not writer.has_event(event):",
+        "if False:",
+    ),
+    journal(
+        "R13", "an ending is journaled without its compensation", "if _related(entry):", "if False:"
+    ),
+    control(
+        "R14",
+        "any role can sign anything",
+        "roles=_ROLES[event.type]",
+        'roles=("approver", "provider", "monitor")',
+    ),
+    endings(
+        "R15", "retention leaves no tombstone", '"tombstone" if permanent else "delete"', '"delete"'
+    ),
+    endings(
+        "R15",
+        "attempts are not bounded",
+        "change.record.failures >= change.policy.max_attempts",
+        "False",
+    ),
+    admission(
+        "R15",
+        "an old event is admitted",
+        "    until_ms = sent_ms + ",
+        "    until_ms = 2 * sent_ms + ",
+    ),
+]
