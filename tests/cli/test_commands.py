@@ -99,6 +99,15 @@ def test_a_pause_keeps_what_was_sent_in_for_a_later_run(shop):
     assert shop.run().receipts["A"]["attempts"] == 1
 
 
+def test_a_pause_of_a_misspelt_name_says_so(shop):
+    shop.run()
+    for flag, right, wrong in (("--provider", "psp", "pps"), ("--type", "shop.charge", "shop.x")):
+        assert "Warning" not in shop("pause", flag, right, *WHY).stderr
+        assert f"{flag[2:]}:{right}" in shop("pause", flag, wrong, *WHY).stderr
+    left = json.loads(shop("resume", "--provider", "pps", "--json", *WHY).stdout)["paused"]
+    assert set(left) == {"provider:psp", "type:shop.charge", "type:shop.x"}
+
+
 def test_a_signed_event_counts_once_its_key_is_in_the_keyring(shop):
     shop.run()
     key, keyring = shop.folder / "watch.key", shop.folder / "keyring.yaml"

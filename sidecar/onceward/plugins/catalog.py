@@ -78,6 +78,9 @@ class Catalog:
         found = self._effects[type].get(name) or [it for it in DEFINED if it.name == name]
         return found[0] if len(found) == 1 else None
 
+    def providers(self, type: str) -> list[str]:
+        return sorted({it.provider for named in self._effects[type].values() for it in named})
+
     def verifier(self, dependency: str) -> Verifier | None:
         return self.verifiers.get(dependency) or self.verifiers.get(dependency.partition(":")[0])
 

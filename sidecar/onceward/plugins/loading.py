@@ -26,11 +26,12 @@ def load(names: Sequence[str], configuration: Configuration) -> Catalog:
     for entry in sorted(entry_points(group="onceward.handlers"), key=lambda entry: entry.name):
         declared += _declared_by(f"the entry point {entry.name} ({entry.value})", entry.load)
     for name in names:
-        declared += _declared_by(f"--handlers {name}", partial(_import, name))
+        declared += _declared_by(f"--handlers {name}", partial(import_named, name))
     return Catalog(declared, configuration)
 
 
-def _import(name: str) -> object:
+def import_named(name: str) -> object:
+    """`MODULE` or `FILE.py`, or with `:NAME` one thing in it."""
     name, _, attribute = name.partition(":")
     folder = Path.cwd()
     if name.endswith(".py"):
@@ -46,13 +47,16 @@ def _import(name: str) -> object:
     return getattr(module, attribute) if attribute else module
 
 
+def declared_in(source: object) -> list[Declared]:
+    things = vars(source).values() if isinstance(source, ModuleType) else [source]
+    return [thing for thing in things if isinstance(thing, _DECLARED)]
+
+
 def _declared_by(origin: str, load: Callable[[], object]) -> Iterator[Declared]:
     try:
         loaded = load()
     except (Exception, SystemExit) as error:
         raise SetupError(f"cannot load {origin}: {describe(error)}") from error
-    things = vars(loaded).values() if isinstance(loaded, ModuleType) else [loaded]
-    declared = [thing for thing in things if isinstance(thing, _DECLARED)]
-    if not declared:
+    if not (declared := declared_in(loaded)):
         raise SetupError(f"{origin} declares no @handler, @verifier or @plugin")
     yield from declared

@@ -19,6 +19,8 @@ class ActionType(Struct, frozen=True):
     description: str = ""
     schema: dict[str, Any] = {}
     """The JSON Schema of the payload."""
+    providers: list[str] = []
+    """Of the effects that its handler is seen to use."""
 
 
 class KeyRules:

@@ -81,7 +81,9 @@ class Node:
         """The store must be open. After a failure, `stop` still closes what was opened."""
         engine, options = self.engine, self.options
         for handler in self.catalog.handlers.values():
-            await engine.key_rules.pin(ActionType(handler._rule, handler._doc, handler._schema))
+            providers = self.catalog.providers(handler.type)
+            described = ActionType(handler._rule, handler._doc, handler._schema, providers)
+            await engine.key_rules.pin(described)
         await self.brakes.refresh()
         self.clients = await self.catalog.open(self._stack)
         self._supervise("brakes", self.brakes.follow)

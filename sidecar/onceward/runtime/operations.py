@@ -172,6 +172,15 @@ class Operations:
         (fact,) = await self._engine.store.facts(0, [pauses.FACT])
         return pauses.read_halts(fact.value)
 
+    async def pause_targets(self) -> set[str]:
+        """Those that are known to stop something. Any other may be a typing error."""
+        types = await self._engine.key_rules.types()
+        return {
+            pauses.EVERYTHING,
+            *(pauses.target(type=it.rule.type) for it in types),
+            *(pauses.target(provider=name) for it in types for name in it.providers),
+        }
+
     async def pause(self, target: str, decision: Decision) -> None:
         """Stop new sends across the fleet. `target` comes from `pauses.target`."""
         operator.require_author(decision)

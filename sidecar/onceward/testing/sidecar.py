@@ -15,7 +15,7 @@ from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog, Declared
 from onceward.plugins.configured import Configuration
 from onceward.plugins.handlers import Handler
-from onceward.plugins.loading import _DECLARED, load
+from onceward.plugins.loading import declared_in, load
 from onceward.plugins.receivers import Incoming, Report
 from onceward.plugins.signals import Duration, Repair, to_ms
 from onceward.runtime import calls
@@ -196,8 +196,7 @@ def catalog_of(sources: Iterable[Source], plugins: Mapping[str, Any] | None) -> 
     for source in sources:
         if isinstance(source, Catalog):
             return source
-        things = vars(source).values() if isinstance(source, ModuleType) else [source]
-        if not (found := [thing for thing in things if isinstance(thing, _DECLARED)]):
+        if not (found := declared_in(source)):
             raise SetupError(f"{source!r} is no @handler or @plugin, and no module that has one")
         declared += found
     configuration = Configuration(plugins or {}, "the test")

@@ -16,7 +16,7 @@ from onceward.cli.options import with_settings
 from onceward.cli.output import json_option, print_json, progress
 from onceward.errors import BadInput, SetupError
 from onceward.observe.logs import configure_logs
-from onceward.plugins.loading import _import
+from onceward.plugins.loading import import_named
 from onceward.secrets import describe, scrub
 from onceward.settings.model import Settings
 from onceward.transport.cloudevents import decode
@@ -152,7 +152,7 @@ def _function(flag: str, name: str | None) -> Callable[..., Any] | None:
     if name is None:
         return None
     try:
-        found = _import(name)
+        found = import_named(name)
     except (Exception, SystemExit) as error:
         raise SetupError(f"cannot load {flag} {name}: {describe(error)}") from None
     if not callable(found):

@@ -2,7 +2,7 @@ import click
 
 from onceward.app.backend import Backend
 from onceward.cli.actions import on_backend, with_decision
-from onceward.cli.output import say
+from onceward.cli.output import json_option, print_json, say
 from onceward.cli.targets import with_target
 from onceward.core.rules.operator import Decision
 
@@ -10,9 +10,13 @@ from onceward.core.rules.operator import Decision
 @click.command("resume")
 @with_target
 @with_decision
+@json_option
 @on_backend
-async def command(backend: Backend, target: str, decision: Decision) -> None:
+async def command(backend: Backend, target: str, decision: Decision, as_json: bool) -> None:
     """Lift a pause."""
     await backend.operations.resume(target, decision)
-    still = ", ".join((await backend.operations.halts()).pauses)
-    say(f"Resumed {target}." + (f" Still paused: {still}" if still else ""))
+    paused = (await backend.operations.halts()).pauses
+    if as_json:
+        print_json({"paused": paused})
+    else:
+        say(f"Resumed {target}." + (f" Still paused: {', '.join(paused)}" if paused else ""))
