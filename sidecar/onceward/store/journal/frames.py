@@ -9,6 +9,7 @@ from msgspec import DecodeError, Struct, msgpack
 from onceward.core.stamp import Stamp
 from onceward.errors import SetupError
 from onceward.store.protocol import Fact, OutboxEvent, Stored
+from onceward.store.shared import FORMAT
 
 FRAME_BYTES = 200_000
 """A frame is closed once it is this large."""
@@ -66,6 +67,8 @@ class Marker(Struct, frozen=True, kw_only=True):
     by: str
     why: str
     accepts_loss: bool = False
+    format: int = FORMAT
+    """Of everything that follows it."""
 
 
 encode = msgpack.Encoder().encode

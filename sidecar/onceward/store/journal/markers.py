@@ -7,6 +7,7 @@ from msgspec import DecodeError, Struct, json
 from onceward.errors import SetupError
 from onceward.store.journal.frames import Marker
 from onceward.store.journal.protocols import Condition, Log, Part
+from onceward.store.shared import FORMAT
 
 _NEW_NAMESPACE = (
     "A namespace keeps its durability, since a switch would leave earlier actions unprotected. "
@@ -52,12 +53,18 @@ async def append_marker(log: Log, marker: Marker) -> int:
 
 def _decode(value: bytes) -> Marker:
     try:
-        return json.decode(value, type=Marker)
+        marker = json.decode(value, type=Marker)
     except DecodeError:
         raise SetupError(
             "The journal's topic holds records that are not Onceward's. Set topic_journal to a "
             "topic of its own."
         ) from None
+    if marker.format != FORMAT:
+        raise SetupError(
+            f"The journal has format {marker.format}, and this Onceward reads format {FORMAT}. "
+            "Run the version of Onceward that wrote it, or a later one."
+        )
+    return marker
 
 
 def switch_error(durability: str) -> SetupError:
