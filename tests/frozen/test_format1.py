@@ -1,0 +1,93 @@
+"""Stores that were written in format 1 open, whole, and their work is finished."""
+
+import asyncio
+import gzip
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from onceward.core.history import history_of
+from onceward.core.identity import external_key
+from onceward.core.rules import approvals
+from onceward.core.rules.evidence import Callback
+from onceward.core.states import State
+from onceward.errors import SetupError
+from onceward.store.journal.protocols import Part
+from onceward.transport.kafka import read_partition
+from tests.frozen import stored
+from tests.frozen.stored import DECISION, STATES, Shop, event, running, until
+
+
+def fixture(kind):
+    return json.loads(
+        gzip.decompress((Path(__file__).parent / f"format1/{kind}.json.gz").read_bytes())
+    )
+
+
+async def finish_the_work(kind, folder, *servers):
+    saved, settings = fixture(kind), stored.settings_of(kind, folder, *servers)
+    await stored.restore(kind, settings, saved["store"])
+    shop = Shop(saved["ledger"])
+
+    async with running(settings.model_copy(update={"roles": ("consumer",)}), shop) as sidecar:
+        records = {key: await until(sidecar, key, state) for key, state in STATES.items()}
+    assert {record.state for record in records.values()} == set(State)
+    assert (records["retired"].tombstone, records["behind"].stamp.waiting) == (True, True)
+    assert json.loads(records["succeeded"].result) == {"charged": "succeeded"}
+    assert json.loads(records["pending"].payload)["cents"] == 2**70
+    story = [entry.what for entry in history_of(records["failed"])]
+    assert story == ["admitted", "running", "remembered", "intent", "reply", "failed"]
+
+    async with running(settings, shop) as sidecar:
+        node, operations = sidecar.node, sidecar.node.operations
+        for key in STATES:
+            assert (await node.admitter.admit(event(key), "again")).answer == "duplicate"
+        asking = records["awaiting_approval"]
+        digest = approvals.awaited(asking).digest
+        await operations.answer_approval(asking.id, DECISION, approve=True, digest=digest)
+        await operations.report_incident(stored.incident("closed"), "monitor")
+        await operations.resolve(records["unknown"].id, DECISION, "applied", result={})
+        key = external_key(records["reconciling"].id, "text")
+        await operations.report(Callback(key, "applied", result=b"{}"), "psp")
+        finished = [key for key in STATES if not records[key].terminal]
+        for key in finished:
+            await until(sidecar, key, "succeeded")
+        async with asyncio.timeout(90):
+            while (await sidecar.engine.store.depth([])).outbox:
+                await asyncio.sleep(0.05)
+
+    sent = [*finished, "succeeded", "retired", "unpublished", "unverifiable"]
+    assert Counter(order for _, order in shop.ledger) == Counter(sent)
+    receipts = [it for it in await published(settings) if it["type"] == "onceward.receipt"]
+    assert sorted(it["data"]["action"]["key"] for it in receipts) == sorted(
+        [*finished, "unpublished"]
+    )
+
+
+async def published(settings):
+    if settings.embedded:
+        return map(json.loads, (settings.data_dir / "outbox.jsonl").read_text().splitlines())
+    pages = read_partition(settings, settings.topics.outbox, 0)
+    return [json.loads(message.value) async for page in pages for message in page]
+
+
+async def test_sqlite(tmp_path):
+    await finish_the_work("sqlite", tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["redis", "journal"])
+async def test_on_servers(kind, tmp_path, kafka, own_redis):
+    await finish_the_work(kind, tmp_path, kafka, own_redis.url)
+
+
+async def test_a_journal_of_a_newer_format_is_refused(tmp_path, kafka, own_redis):
+    settings = stored.settings_of("journal", tmp_path, kafka, own_redis.url)
+    saved = fixture("journal")["store"]
+    marker = json.loads(stored.base64.b64decode(saved[Part.MARKERS.name][0])) | {"format": 2}
+    saved[Part.MARKERS.name] = [stored.base64.b64encode(json.dumps(marker).encode())]
+    await stored.restore("journal", settings, saved)
+    with pytest.raises(SetupError, match="has format 2, and this Onceward reads format 1"):
+        async with running(settings, Shop()):
+            pass

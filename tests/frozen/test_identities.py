@@ -1,0 +1,63 @@
+"""If one of these changes, a repeat of a stored action is sent to its provider again."""
+
+from decimal import Decimal
+
+import pytest
+
+from onceward.core import identity, jsonvalue
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "key"),
+    [
+        (
+            ("shop", "shop.order.charge", "", "A-1"),
+            "0637daa5ef950ba32fc75a03",
+            "c0ae52590637daa5ef950ba32fc75a03",
+        ),
+        (
+            ("shop", "shop.order.charge", "acme", "A-1"),
+            "f018f839d2bf09e3d7fa5354",
+            "72f27ad9f018f839d2bf09e3d7fa5354",
+        ),
+        (
+            ("店", "t", "客户", '["é","7"]'),
+            "cb8696a3ea9513cba6b1a481",
+            "c7679cdbcb8696a3ea9513cba6b1a481",
+        ),
+        (
+            ("shop", "crm.backfill", "", '["crm","sync-1",1]', "repair"),
+            "b55beffb93d1082945a2d540",
+            "86296da3b55beffb93d1082945a2d540",
+        ),
+    ],
+)
+def test_action_ids_and_external_keys(name, action, key):
+    assert identity.action_id(*name) == action
+    assert identity.external_key(action, "charge") == key
+
+
+def test_a_compensations_id():
+    assert identity.compensation_id("f" * 24, "charge") == "f603e2e5dc0c6daa9fbbd261"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("A-1", "A-1"),
+        (7.0, "7"),
+        (Decimal("1E+2"), "100"),
+        (Decimal("10.50"), "10.5"),
+        (-0.0, "0"),
+        (2**70, "1180591620717411303424"),
+        (["A-1"], "A-1"),
+        (['é"', 7], '["é\\"","7"]'),
+    ],
+)
+def test_keys_as_text(value, text):
+    assert identity.key_text(value, "the key") == text
+
+
+def test_a_payloads_fingerprint():
+    payload = jsonvalue.loads('{"b": [1.50, 1e30, null, "注"], "a": 18446744073709551617}')
+    assert jsonvalue.fingerprint(payload).hex() == "4e30147aed603bd7f19fb203c1b8a814"
