@@ -93,7 +93,7 @@ class Chaos:
         if not self.on or pod.node is None or pod.fuse:
             return
         if (journal := self._world.journal) and journal.losses < _MAX_LOSSES:
-            self._shake(journal, pod)
+            self._shake(journal, pod, moment)
         random, lease_s = self._random, self._world.policy.lease_ms / 1000
         if self._hits("crash"):
             blow = pod.crash
@@ -107,11 +107,11 @@ class Chaos:
             return
         pod.blow, pod.fuse = blow, random.randint(1, 6)
 
-    def _shake(self, journal, pod):
+    def _shake(self, journal, pod, moment):
         roll = self._random.random()
         if roll < 0.1 and not journal.server.problem:
             self._world.later(0, journal.replicate)
-        elif roll > 0.92:
+        elif roll > (0.5 if moment in ("succeeded", "failed") else 0.92):
             self._world.later(self._up_to(0.01), journal.lose)
             if self._random.random() < 0.5:  # With it goes a commit that is not journaled yet.
                 self._world.later(0, pod.crash)
