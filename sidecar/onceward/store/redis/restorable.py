@@ -57,7 +57,7 @@ class RestorableRedis(RedisStore):
         denied, *found = await shard.run(_INSPECT, {})
         if denied:
             raise shard.denied(b", ".join(denied).decode())
-        return found
+        return list(found)
 
     async def peek_facts(self, prefix: str) -> dict[str, Fact]:
         """As `list_facts`, after `inspect` alone, and without a write."""
