@@ -1,0 +1,1 @@
+"""Onceward beside its peers, on real servers. `scripts/bench` runs it."""

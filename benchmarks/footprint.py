@@ -1,0 +1,104 @@
+"""What one sidecar costs: to start, to keep idle, for a duplicate, and in memory."""
+
+import asyncio
+import statistics
+import time
+from http.client import HTTPConnection
+
+import orjson
+
+from benchmarks.trial import Rig, Trial, event
+
+STARTS = 3
+IDLE_S = 15
+"""One default lease, in which every periodic duty comes round."""
+IN_FLIGHT = 1000
+ACTIONS = 10_000
+
+
+async def idle(rig: Rig) -> dict:
+    async with rig.trial("onceward", delay_s=20) as trial:
+        ready_s = []
+        for _ in range(STARTS):
+            trial.kill()
+            began = time.perf_counter()
+            trial.start()
+            await trial.until(lambda: _is_ready(trial.port), "being ready", 0.02)
+            ready_s.append(time.perf_counter() - began)
+        await asyncio.sleep(2)
+
+        cpu_s, commands = trial.cpu_s()[0], _commands(trial)
+        await asyncio.sleep(IDLE_S)
+        figures = {
+            "ready_s": statistics.median(ready_s),
+            "core_share": (trial.cpu_s()[0] - cpu_s) / IDLE_S,
+            "commands_per_s": (_commands(trial) - commands) / IDLE_S,
+            "idle_mb": trial.memory_mb(),
+        }
+        await trial.send([event(it) for it in trial.orders(IN_FLIGHT)])
+        await trial.until(lambda: trial.charges().total() == IN_FLIGHT, "its sends")
+        return figures | {"in_flight_mb": trial.memory_mb()}
+
+
+async def duplicates(rig: Rig) -> dict:
+    """Runs of new actions, each followed by the same orders under new event ids."""
+    runs, size = {"new": [], "duplicate": []}, rig.scaled(ACTIONS)
+    async with rig.trial("onceward") as trial:
+        await trial.warm_up()
+        for _ in range(rig.rounds):
+            runs["new"].append(await trial.run(size))
+            runs["duplicate"].append(await trial.run(2, again=trial.expected[-size:]))
+        trial.check()
+    return runs
+
+
+async def stored(rig: Rig) -> dict:
+    """All of Redis's growth: records, indexes and its own tables."""
+    async with rig.trial("onceward", lease=3) as trial:
+        trial.start()
+        await trial.run(2)
+        empty, size = await _stop_and_weigh(trial), rig.scaled(2 * ACTIONS)
+        trial.start()
+        await trial.run(size)
+        trial.check()
+        finished = await _stop_and_weigh(trial)
+        trial.start(retention=1)
+        await trial.until(lambda: not count_in(trial, "succeeded"), "retiring its actions")
+        result = orjson.loads(trial.receipts[-1][1])["data"]["result"]
+        return {
+            "action_bytes": (finished - empty) / size,
+            "result_bytes": len(orjson.dumps(result)),
+            "tombstone_bytes": (await _stop_and_weigh(trial) - empty) / size,
+        }
+
+
+def count_in(trial: Trial, state: str, type: str = "shop.order.charge") -> int:
+    return trial.redis.call("ZCARD", f"ow:{trial.namespace}:{{u0}}:index:state:{state}:{type}")
+
+
+async def _stop_and_weigh(trial: Trial) -> int:
+    outbox = f"ow:{trial.namespace}:{{u0}}:outbox"
+    await trial.until(lambda: not trial.redis.call("XLEN", outbox), "an empty outbox")
+    trial.kill()
+    # Lua's garbage and Redis's own statistics count as used, and do not grow with the actions.
+    trial.redis.call("SCRIPT", "FLUSH", "SYNC")
+    trial.redis.call("CONFIG", "RESETSTAT")
+    memory = trial.redis.call("INFO", "memory")
+    return memory["used_memory"] - memory["mem_clients_normal"] - memory["mem_aof_buffer"]
+
+
+def _commands(trial: Trial) -> int:
+    """Those that scripts run count too. The benchmark's own do not."""
+    stats = trial.redis.call("INFO", "commandstats")
+    return sum(stat["calls"] for name, stat in stats.items() if name != "cmdstat_info")
+
+
+def _is_ready(port: int) -> bool:
+    connection = HTTPConnection("127.0.0.1", port, timeout=30)
+    try:
+        connection.request("GET", "/readyz")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()

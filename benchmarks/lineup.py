@@ -1,0 +1,37 @@
+"""The systems under test."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from benchmarks import servers
+
+
+@dataclass(frozen=True)
+class System:
+    label: str
+    module: str
+    """What follows `python -m`."""
+    actions: int
+    """In one run: a few seconds' worth."""
+    concurrency: int
+    durability: str = "fsync"
+    server: Callable[[], AbstractContextManager[str]] | None = None
+    """Its store, if that is not Redis."""
+
+
+_PEERS = "benchmarks.systems"
+SYSTEMS = {
+    "bare": System("Bare aiokafka loop, no store", f"{_PEERS}.bare", 30_000, 1000),
+    "onceward": System("Onceward, fsync", "onceward run", 15_000, 1000),
+    "journal": System("Onceward, journal", "onceward run", 15_000, 1000, durability="journal"),
+    "batched": System("FastStream, batched by hand", f"{_PEERS}.guarded batched", 20_000, 1000),
+    "faststream": System("FastStream, per message", f"{_PEERS}.guarded", 6000, 200),
+    "powertools": System("AWS Powertools", f"{_PEERS}.powertools", 6000, 200),
+    "dbos": System("DBOS on PostgreSQL", f"{_PEERS}.durable", 800, 32, server=servers.postgres),
+    "temporal": System(
+        "Temporal, development server", f"{_PEERS}.temporal", 400, 100, server=servers.temporal
+    ),
+}
+WORKLOADS = {"instant": 0.0, "50 ms": 0.05}
+"""How long the provider takes to reply, in seconds."""

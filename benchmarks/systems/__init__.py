@@ -1,0 +1,1 @@
+"""One module for each system under test. Each runs as a process of its own."""
