@@ -1,6 +1,7 @@
 """How actions and effects are named. Stored data and providers depend on every byte of this."""
 
 import re
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from hashlib import sha256
@@ -112,6 +113,17 @@ class KeyRule(Struct, frozen=True, kw_only=True):
             return _from_payload(payload, self.scope, "scope", attribute)
         return key_text(attribute, "the actionscope attribute") if attribute else ""
 
+    def named_key(self, value: Any, what: str = "the key") -> str:
+        """The key that a cancel or a `supersedes` means."""
+        return _named(value, self.key, f"{what} of {self.type}")
+
+    def named_scope(self, value: Any) -> str:
+        if value not in (None, ""):
+            return _named(value, self.scope, f"the scope of {self.type}")
+        if self.scope:
+            raise BadInput("missing_key", f"actions of {self.type} have a scope, so name it")
+        return ""
+
     def lane_of(self, payload: Any) -> str:
         if not self.lane:
             return self.type
@@ -120,6 +132,17 @@ class KeyRule(Struct, frozen=True, kw_only=True):
 
 def lane_name(type: str, value: str) -> str:
     return f"{type}/{value}"
+
+
+def _named(value: Any, fields: tuple[str, ...], what: str) -> str:
+    """A name that no action can have would be taken for an early stop, and so stop nothing."""
+    if len(fields) > 1 and isinstance(value, str):
+        with suppress(BadInput):
+            value = jsonvalue.loads(value)
+    if fields and len(fields) != (len(value) if isinstance(value, list | tuple) else 1):
+        shape = "a list" if len(fields) > 1 else "one value"
+        raise BadInput("missing_key", f"{what} is {shape}: {', '.join(fields)}")
+    return key_text(value, what)
 
 
 def _from_payload(payload: Any, fields: tuple[str, ...], what: str, attribute: str | None) -> str:

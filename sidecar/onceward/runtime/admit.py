@@ -112,7 +112,8 @@ class Admitter:
             marks = record.field_marks
             raise Conflict(record, jsonvalue.differing_fields(marks, event.data) if marks else [])
         if proposal.links and answer is not Answer.STALE:
-            await self._supersede(proposal, event.attributes["supersedes"], record.id)
+            old_key = proposal.rule.named_key(event.attributes["supersedes"])
+            await self._supersede(proposal, old_key, record.id)
         return Admitted(answer, record)
 
     async def _supersede(self, proposal: Proposal, old_key: str, new_id: str) -> None:
@@ -176,7 +177,8 @@ class Admitter:
                 except BadInput as error:
                     raise BadInput(error.code, f"{name}: {error}") from None
         if (old_key := attributes.get("supersedes")) is not None:
-            if key_text(old_key, "supersedes") == key:
+            old_key = rule.named_key(old_key, "supersedes, as a key")
+            if old_key == key:
                 raise BadInput("conflict", "an action cannot supersede itself; use actionversion")
             old_id = action_id(self._engine.policy.namespace, rule.type, scope, old_key)
             options["links"] = (("supersedes", old_id),)

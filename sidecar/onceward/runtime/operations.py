@@ -36,14 +36,10 @@ class Operations:
     async def cancel_by_name(self, type: str, key: Any, scope: Any, by: str, why: str) -> Record:
         """An agent's cancel. It is remembered if the action has not arrived."""
         rule = await self._engine.key_rules.get(type)
-        if rule.scope and scope in (None, ""):
-            raise BadInput("missing_key", f"actions of {type} have a scope, so name it")
-        scope_text, text = _scope_and_key(scope, key)
-        if len(rule.key) > 1 and not text.startswith("["):
-            raise BadInput("missing_key", f"the key of {type} is a list: {', '.join(rule.key)}")
+        scope_text, text = rule.named_scope(scope), rule.named_key(key)
         reason = why or f"canceled by {by}"
         return await self._apply(
-            self.id_of(type, key, scope),
+            self.id_of(type, text, scope_text),
             lambda change: admission.stop_by_name(
                 change, rule, scope_text, text, State.CANCELED, reason, by
             ),
