@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar, get_type_hints
 
@@ -51,7 +51,7 @@ class Attempt:
         self._performed: set[str] = set()
         self._recalled: set[str] = set()
         self._unsaved: dict[str, bytes] = {}
-        self._approvals = 0
+        self._asked = self._approvals = self._unstarted = 0
         self._probed = False
         self._own_time_from = engine.clock.monotonic()
 
@@ -65,7 +65,10 @@ class Attempt:
     async def _call_handler(self) -> Rule[None]:
         fence = self._fence
         try:
-            result = self._program.result(await self._program.run(self))
+            value = await self._program.run(self)
+            if self._unstarted:
+                raise RuntimeError("the handler returned without awaiting ctx.perform")
+            result = self._program.result(value)
         except Rejected as error:
             reason = scrub(str(error)) or "rejected"
             return self._unless_diverged(lambda change: attempts.reject(change, fence, reason))
@@ -108,13 +111,23 @@ class Attempt:
             )
         return True
 
-    async def perform(
+    def perform(
         self, effect: Effect[Any, Any], request: Any, *, step: str | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        """No `async def`, so that a call that is never awaited is noticed. So too `approval`."""
+        self._unstarted += 1
+        return self._perform_in_turn(effect, request, step, self._asked)
+
+    async def _perform_in_turn(
+        self, effect: Effect[Any, Any], request: Any, step: str | None, asked: int
     ) -> Any:
+        self._unstarted -= 1
         async with self._turn:
             if self._over:
                 raise AttemptOver
             try:
+                if asked > self._approvals:
+                    raise RuntimeError("await ctx.approval before the step that it is for")
                 return await self._perform(effect, request, step)
             except (Rejected, AttemptOver, GeneratorExit):
                 raise
@@ -251,10 +264,14 @@ class Attempt:
                 raise
         return shape.load(raw)
 
-    async def approval(self, summary: str, *, expires: Duration) -> str:
+    def approval(self, summary: str, *, expires: Duration) -> Coroutine[Any, Any, str]:
         expires_in_ms = to_ms(expires, "expires")
         if clip(summary) != summary or not summary.strip():
             raise ValueError("an approval's summary must have 1 to 1,000 characters")
+        self._asked += 1
+        return self._approval(summary, expires_in_ms)
+
+    async def _approval(self, summary: str, expires_in_ms: int) -> str:
         async with self._turn:
             if self._over:
                 raise AttemptOver
