@@ -11,7 +11,7 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from onceward.core.record import Terms
-from onceward.plugins.signals import Clear, Duration, Obsolete, Stale, to_ms
+from onceward.plugins.signals import Clear, Duration, Obsolete, Stale, require_type, to_ms
 from onceward.shapes import Shape
 
 Request = TypeVar("Request")
@@ -108,6 +108,8 @@ class Effect(Generic[Request, Result]):
         It must return every match, over all pages, and raise if it cannot tell. Pass
         `proves_absence=False` where a match proves a send but an empty list proves nothing.
         """
+
+        require_type(bool, proves_absence=proves_absence)
 
         def declare(find: Function) -> Function:
             annotations_of(find, ["key", "request", "result"][: 3 if self._undoes else 2])
@@ -220,6 +222,7 @@ def effect(
         key_window: How long the provider itself deduplicates by `key`.
         callback_within: How long to wait for a callback before an open effect is `unknown`.
     """
+    require_type(str, name=name or "", provider=provider or "")
     terms = _terms(timeout, settle, key_window, callback_within)
 
     def declare(send: Any, /) -> Any:

@@ -12,6 +12,7 @@ from onceward.core.identity import KeyRule
 from onceward.core.record import UNDO_SUFFIX
 from onceward.plugins.context import Context
 from onceward.plugins.effects import annotations_of, is_async
+from onceward.plugins.signals import require_type
 from onceward.shapes import Shape
 
 MAX_DEPENDENCIES = 16
@@ -56,6 +57,8 @@ class Handler:
     def _dependencies(self, payload: Any) -> tuple[str, ...]:
         declared = self._depends_on
         names = _names(declared(payload) if callable(declared) else declared)
+        for name in names:
+            require_type(str, dependency=name)
         if len(names) > MAX_DEPENDENCIES or not all(0 < len(name) <= 200 for name in names):
             raise ValueError(
                 f"an action can depend on {MAX_DEPENDENCIES} names of 1 to 200 characters"
@@ -97,6 +100,8 @@ def handler(
             f"{type!r} cannot be a type: use letters, digits and '_.:-', and neither start with "
             f"'onceward.' nor end with {UNDO_SUFFIX!r}"
         )
+    require_type(str, policy=policy, lane=lane)
+    require_type(bool, ordered=ordered)
     if consequence not in ("high", "low"):
         raise ValueError(f'consequence must be "high" or "low", not {consequence!r}')
     if not set(_names(conceal)) <= {"key", "result"}:

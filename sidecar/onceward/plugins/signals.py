@@ -18,6 +18,13 @@ def to_ms(duration: Duration, name: str) -> int:
     return round(seconds * 1000)
 
 
+def require_type(kind: type, **values: object) -> None:
+    """These are stored as they are, and a record with a field of another type cannot be read."""
+    for name, value in values.items():
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, not {value!r:.80}")
+
+
 class NotApplied(Exception):
     """This send certainly changed nothing at the provider, and may be tried again later.
 
@@ -62,6 +69,9 @@ class Repair:
     type: str
     data: Any = None
 
+    def __post_init__(self) -> None:
+        require_type(str, type=self.type)
+
 
 @dataclass(frozen=True)
 class Stale:
@@ -73,6 +83,11 @@ class Stale:
     dependency: str
     repair: Repair | None = None
     reason: str = ""
+
+    def __post_init__(self) -> None:
+        require_type(str, dependency=self.dependency, reason=self.reason)
+        if self.repair is not None:
+            require_type(Repair, repair=self.repair)
 
 
 @dataclass(frozen=True)

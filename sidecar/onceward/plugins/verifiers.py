@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onceward.plugins.effects import annotations_of
-from onceward.plugins.signals import Duration, to_ms
+from onceward.plugins.signals import Duration, require_type, to_ms
 
 ASPECTS = ("identity", "mapping", "authority", "order", "coverage", "surface")
 """A verification needs a passing finding for each of these."""
@@ -67,5 +67,6 @@ def verifier(
         mapping: The version of the field mapping that this verifies. Releases record it.
         uses: Resources that the function reaches other than by name.
     """
+    require_type(str, dependency=dependency, owner=owner, mapping=mapping)
     timeout_ms = to_ms(timeout, "timeout")
     return lambda function: Verifier(function, dependency, owner, mapping, timeout_ms, uses)
