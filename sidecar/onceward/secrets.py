@@ -1,15 +1,24 @@
 """Secrets in configuration, and keeping them out of everything that Onceward writes."""
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote, quote_plus
 
 from pydantic import BeforeValidator, SecretStr
 
 _MIN_CHARS = 6  # Blanking out anything shorter would garble ordinary words.
 _USERINFO = re.compile(r"(?<=://)[^/\s@]+@")
 _known: set[str] = set()
+
+
+def _spellings(value: str) -> set[str]:
+    """As it is, and as an error quotes it: in a URL, in a `repr` or in JSON."""
+    raw = value.encode(errors="replace")
+    in_urls = quote(raw), quote(raw, safe=""), quote_plus(raw)
+    return {value, *in_urls, repr(value)[1:-1], repr(raw)[2:-1], json.dumps(value)[1:-1]}
 
 
 def _read(source: Any) -> Any:
@@ -29,7 +38,7 @@ def _read(source: Any) -> Any:
     if not isinstance(value, str) or not value:
         raise ValueError("give a secret as {file: PATH}, {env: NAME} or a string that is not empty")
     if len(value) >= _MIN_CHARS:
-        _known.add(value)
+        _known.update(_spellings(value))
     return value
 
 
@@ -41,7 +50,8 @@ Its value is blanked out of the errors that Onceward logs and stores.
 
 
 def scrub(text: str) -> str:
-    for secret in _known:
+    # The longest first, or a secret that holds another would be left in part.
+    for secret in sorted([it for it in _known if it in text], key=len, reverse=True):
         text = text.replace(secret, "***")
     return _USERINFO.sub("***@", text).encode(errors="replace").decode()
 

@@ -1,0 +1,25 @@
+"""A secret stays out of receipts and histories, also as a client's error spells it."""
+
+import httpx2
+import pytest
+from pydantic import TypeAdapter
+
+from onceward import NotApplied, Secret
+from tests.rules.test_handlers import outcome, performing
+
+TOKEN = "hunter2+ab/cd=="
+TWO_LINES = "hunter2-first\nsecond"
+
+
+@pytest.mark.parametrize(
+    ("secret", "quoted"),
+    [
+        (TOKEN, str(httpx2.URL("https://psp.example/charges", params={"api_key": TOKEN}))),
+        (TWO_LINES, f"Illegal header value {TWO_LINES.encode()!r}"),
+    ],
+)
+async def test_an_escaped_secret_is_blanked_out(bank, secret, quoted):
+    TypeAdapter(Secret).validate_python(secret)
+    action = await outcome(performing(bank.effect("pay", NotApplied(quoted))), max_attempts=1)
+    assert "***" in action.reason
+    assert "hunter2" not in f"{action.receipt}{action.history}"
