@@ -29,3 +29,8 @@ async def charge_order(ctx: Context, order: Order) -> dict:
     if order.fate == "large":
         await ctx.approval(f"Charge {order.order}", expires=3600)
     return await ctx.perform(charge, order)
+
+
+@handler("shop.in_turn", key="order", ordered=True)
+async def charge_in_turn(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)

@@ -11,6 +11,7 @@ import msgspec
 from onceward.app.backend import OUTBOX_FILE
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
+from onceward.core.change import lapses_at
 from onceward.core.explanation import explain
 from onceward.core.record import Record
 from onceward.core.states import TRANSITIONS, State
@@ -82,7 +83,8 @@ class Batch:
             if worker and worker.tasks:
                 continue
             unfinished = await self._unfinished()
-            if any(map(self._will_move, unfinished)):
+            stuck = {record.id for record in unfinished if not self._will_move(record)}
+            if any(it.id not in stuck and stuck.isdisjoint(_repairs_of(it)) for it in unfinished):
                 await asyncio.sleep(0.2)
             elif not (worker and worker.tasks) and not (await engine.store.depth([])).outbox:
                 return unfinished
@@ -102,13 +104,14 @@ class Batch:
             State.AWAITING_APPROVAL,
         ):
             return False
+        if record.stamp.waiting:  # The action in front of it decides, and is judged itself.
+            return 0 < lapses_at(record) < node.engine.clock.now_ms() + HORIZON_MS
         if record.brake and node.brakes.halt(record.handler_type, record.brake):
             return not node.brakes.halts.pauses
         if record.state is State.QUARANTINED:
             return explain(record, node.engine.policy).owner == "gate"
         due_ms = record.due_ms
-        soon = due_ms is not None and due_ms < node.engine.clock.now_ms() + HORIZON_MS
-        return soon or (due_ms is None and not record.stamp.waiting)
+        return due_ms is None or due_ms < node.engine.clock.now_ms() + HORIZON_MS
 
     def _print(self, event: OutboxEvent) -> None:
         if event.kind == "receipt" and event.action_id not in self._printed:
@@ -125,6 +128,14 @@ class Batch:
                 it = msgspec.json.decode(line, type=_Published)
                 if it.type == "onceward.receipt" and it.subject in self._asked:
                     self._print(OutboxEvent(it.subject, "receipt", line.rstrip()))
+
+
+def _repairs_of(record: Record) -> list[str]:
+    """The repairs that a held action waits for. Once its incident is closed, it waits for none."""
+    if record.state is not State.QUARANTINED or not record.quarantine or record.quarantine.nudged:
+        return []
+    holds = record.quarantine.holds
+    return [hold.repair_id for hold in holds if hold.repair_id in hold.needs]
 
 
 def _say(text: str) -> None:
