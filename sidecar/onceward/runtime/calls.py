@@ -48,5 +48,11 @@ async def read(function: Callable[..., Any], *args: Any, timeout_ms: int) -> Any
         if timeout.expired():
             raise TimeoutError(f"no answer within {timeout_ms / 1000:g} s") from None
         raise
-    except SystemExit as error:
+    except (Exception, GeneratorExit):
+        raise
+    except BaseException as error:
+        # A plugin that awaits a cancelled task raises `CancelledError`, though we were not.
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
         raise PluginExit(repr(error)) from None
