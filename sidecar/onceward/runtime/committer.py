@@ -179,14 +179,26 @@ class Committer:
             else:
                 size += 2 * len(pending.change.record.payload)
                 writing.append(pending)
+        writing, writes = self._encode(writing)
         if not writing:
             return later
-        outcomes = await self._store.commit(shard, self.writes_of([it.change for it in writing]))
+        outcomes = await self._store.commit(shard, writes)
         if any(outcome.verdict is Verdict.FULL for outcome in outcomes):
             for pending in (*later, *behind.values()):
                 pending.behind_full = True
         again = [it for it, got in zip(writing, outcomes, strict=True) if self._settle(it, got)]
         return again + later
+
+    def _encode(self, batch: list[_Pending]) -> tuple[list[_Pending], list[Write]]:
+        """A change that cannot be written fails alone, and not with all that share its commit."""
+        try:
+            return batch, self.writes_of([it.change for it in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].fail(error)
+                return [], []
+        parts = [self._encode([pending]) for pending in batch]
+        return [it for kept, _ in parts for it in kept], [it for _, made in parts for it in made]
 
     def _evaluate(self, pending: _Pending) -> bool:
         """Apply the rules in order, leaving out each that raises. True if there is a write."""
