@@ -169,7 +169,7 @@ async def _save(kind, settings):
         return _text(copy.read_bytes())
     if kind == "redis":
         with redis.Redis.from_url(settings.redis.get_secret_value()) as client:
-            lasting = [key for key in client.keys() if client.ttl(key) == -1]
+            lasting = [key for key in client.scan_iter() if client.ttl(key) == -1]
             return {_text(key): _text(client.dump(key)) for key in lasting}
     log = KafkaLog(settings)
     saved = {}
