@@ -8,6 +8,8 @@ MAX_STEPS = 100
 MAX_TEXT_CHARS = 1000
 MAX_MINOR_ENTRIES = 500
 """Past this many history entries, repeats (deliveries, failed lookups) are no longer written."""
+MAX_ENTRIES_TO_REPLACE = 1000
+"""Each version adds entries that must be kept, so past this many no new one is taken."""
 MAX_DELAY_MS = 24 * 3600 * 1000
 
 

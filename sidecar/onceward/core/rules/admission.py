@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Change, clip
 from onceward.core.identity import KeyRule, Kind
+from onceward.core.policy import MAX_ENTRIES_TO_REPLACE
 from onceward.core.record import Record
 from onceward.core.rules import attempts, endings
 from onceward.core.states import State
@@ -69,6 +70,12 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
 
     answer = _compare(change.record, proposal)
     if answer is Answer.REPLACED:
+        if change.record.entries >= MAX_ENTRIES_TO_REPLACE:
+            raise BadInput(
+                "too_large",
+                f"the action's history has {MAX_ENTRIES_TO_REPLACE} entries, so it takes no new "
+                "version; send a new key with supersedes",
+            )
         change.note("replaced", delivery.source, version=proposal.version, **where)
         _replace(change, proposal)
     else:
