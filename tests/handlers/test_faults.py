@@ -66,7 +66,7 @@ def test_a_sidecar_killed_once_the_server_has_applied_does_not_apply_again(case,
     payload, port = case.fresh(), free_port()
     if write_only(case):
         case.section["billing"]["timeout"] = 5  # The lost worker is awaited until its deadline.
-    settings = {"embedded": True, "lease": 3, "backoff": 0.05, "lanes": ["sales"]}
+    settings = {"embedded": True, "lease": 2, "backoff": 0.05, "lanes": ["sales"]}
     settings |= {"plugins": {case.plugin: case.section}, "http": f"127.0.0.1:{port}"}
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
     (tmp_path / "events.jsonl").write_text(json.dumps({"type": case.type, "data": payload}))

@@ -1,13 +1,16 @@
 """The `http` handler, and the classification of failures that all handlers share."""
 
 import json
+import ssl
 from decimal import Decimal
 from urllib.parse import parse_qsl, unquote
 
 import pytest
+import trustme
 
 from onceward.errors import BadInput
 from tests.handlers import cases
+from tests.handlers.servers.running import Scripted
 from tests.support.ports import free_port
 
 LIST = {"path": "/things", "items": "/items", "pages": "none", "equals": {"/ref": "${key}"}}
@@ -77,6 +80,17 @@ async def test_a_redirect_is_not_followed_nor_a_proxy_variable_obeyed(
     answers(scripted, (307, {}, {"location": bystander.url}))
     assert (await declared(scripted).run({"id": "1"})).state == "unknown"
     assert len(scripted.writes) == 1
+
+
+async def test_nothing_is_sent_to_a_server_whose_certificate_is_not_trusted(scripted, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with Scripted(tls=tls) as server:
+        action = await declared(scripted, {"url": server.url}).run({"id": "1"}, max_attempts=1)
+        assert (action.effects[0]["state"], server.requests) == ("not_applied", [])
+        trusting = declared(scripted, {"url": server.url, "ca_file": tmp_path / "ca.pem"})
+        assert (await trusting.run({"id": "1"})).state == "succeeded"
 
 
 async def test_a_200_is_ambiguous_unless_applied_if_holds(scripted):

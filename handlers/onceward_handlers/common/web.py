@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import httpx2
 import msgspec
@@ -101,6 +101,14 @@ class Destination(Closed):
         return self
 
 
+def _trust(destination: Destination) -> ssl.SSLContext | Literal[True]:
+    if destination.ca_file:
+        return ssl.create_default_context(cafile=destination.ca_file)
+    if httpx2.URL(destination.url).scheme == "http":
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Spares reading the system's certificates.
+    return True
+
+
 @dataclass(frozen=True)
 class Answer:
     url: httpx2.URL
@@ -149,9 +157,8 @@ class Web:
         self._headers = {"user-agent": "onceward", **(auth.as_headers() if auth else {})}
 
         async def http_client() -> AsyncIterator[httpx2.AsyncClient]:
-            ca_file = destination.ca_file
             async with httpx2.AsyncClient(
-                verify=ssl.create_default_context(cafile=ca_file) if ca_file else True,
+                verify=_trust(destination),
                 proxy=destination.proxy,
                 trust_env=False,
                 limits=_LIMITS,

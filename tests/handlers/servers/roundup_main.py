@@ -1,5 +1,6 @@
 """Roundup's classic tracker on 127.0.0.1: python roundup_main.py PORT PUBLIC_URL."""
 
+import sqlite3
 import sys
 import threading
 from pathlib import Path
@@ -9,6 +10,16 @@ from wsgiref.simple_server import WSGIServer, make_server
 from roundup import configuration, init, instance, password
 from roundup.cgi.wsgi_handler import RequestDispatcher
 
+_connect = sqlite3.connect
+
+
+def connect_without_disk_waits(*arguments, **options):
+    connection = _connect(*arguments, **options)
+    connection.execute("pragma synchronous = off")
+    return connection
+
+
+sqlite3.connect = connect_without_disk_waits
 home = Path("tracker").resolve()
 init.install(str(home), str(Path(sys.prefix, "share/roundup/templates/classic")))
 (home / "detectors/nosyreaction.py").unlink()

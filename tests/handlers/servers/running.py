@@ -91,7 +91,7 @@ class Received:
 class Scripted:
     """An HTTP server that answers with `answer(request) -> (status, body[, headers])`."""
 
-    def __init__(self, answer=lambda request: (200, {})):
+    def __init__(self, answer=lambda request: (200, {}), tls=None):
         self.answer = answer
         self.requests = []
         outer = self
@@ -120,7 +120,9 @@ class Scripted:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._server.handle_error = lambda *_: None  # Clients hang up on purpose here.
         self.port = self._server.server_address[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
 
     @property
     def writes(self):
