@@ -1,7 +1,8 @@
 """What a rule works on: a copy of one record, the time, and all that follows from changing it."""
 
-from copy import copy
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from onceward.core.history import Entry, pack_entry
 from onceward.core.policy import MAX_MINOR_ENTRIES, MAX_TEXT_CHARS, Policy
@@ -51,7 +52,7 @@ class Change:
         self.now_ms = now_ms
         self.policy = policy
         self.entries: list[Entry] = []
-        self.after = before and before.__copy__()
+        self.after = before and replace(before)
 
     @property
     def record(self) -> Record:
@@ -121,7 +122,7 @@ class Change:
             self.record.links += ((relation, action_id),)
 
     def announce(self, alarm: str = "") -> None:
-        self.announced += ((copy(self.record), alarm),)
+        self.announced += ((replace(self.record), alarm),)
 
     def alarm(self, code: str, reason: str, **detail: Any) -> None:
         if code in self.record.alarms:
