@@ -1,5 +1,7 @@
 """The boundary before an intent: what incidents and the effect's own check say (R12)."""
 
+import asyncio
+import contextvars
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,12 +21,13 @@ from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
 from onceward.runtime.reconciler import MIN_LOOKUP_TIMEOUT_MS
 from onceward.secrets import describe, scrub
-from onceward.store.protocol import shard_of
+from onceward.store.protocol import Fact, shard_of
 
 
 class Gate:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._reads: dict[tuple[int, tuple[str, ...]], asyncio.Task[list[Fact]]] = {}
 
     async def inspect(
         self,
@@ -54,8 +57,8 @@ class Gate:
         self, record: Record, policy: str, names: tuple[str, ...]
     ) -> tuple[Clearance, dict[str, Dependency]]:
         store, now_ms = self._engine.store, self._engine.clock.now_ms()
-        fact_names = [fact_name(name) for name in names]
-        facts = await store.facts(shard_of(record.id, store.shards), fact_names) if names else []
+        fact_names = tuple([fact_name(name) for name in names])
+        facts = await self._facts(shard_of(record.id, store.shards), fact_names) if names else []
         known = {n: read_dependency(n, fact.value) for n, fact in zip(names, facts, strict=True)}
         clearance = Clearance(
             Standing(policy, {name: it.generation for name, it in known.items()}),
@@ -63,6 +66,20 @@ class Gate:
             tuple(hold for it in known.values() for hold in it.holds(now_ms)),
         )
         return clearance, known
+
+    async def _facts(self, shard: int, names: tuple[str, ...]) -> list[Fact]:
+        """Those who ask before a read begins share it, so none gets an answer older than itself."""
+
+        async def read() -> list[Fact]:
+            del self._reads[shard, names]
+            return await self._engine.store.facts(shard, names)
+
+        task = self._reads.get((shard, names))
+        if task is None:
+            task = asyncio.create_task(read(), context=contextvars.Context())
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._reads[shard, names] = task
+        return await asyncio.shield(task)
 
     async def check(
         self,

@@ -4,9 +4,9 @@ It is kept in a temporary SQLite file, so a journal of any length takes little m
 """
 
 import asyncio
-import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, closing
+from typing import TYPE_CHECKING
 
 from onceward.core.stamp import Stamp
 from onceward.errors import SetupError, Unavailable
@@ -14,6 +14,9 @@ from onceward.store.journal.frames import Entry, Form, Frame, decode_frame, even
 from onceward.store.journal.protocols import Log, Part
 from onceward.store.protocol import OutboxEvent, Stored
 from onceward.store.records import unpack
+
+if TYPE_CHECKING:
+    import sqlite3
 
 _FOR_EVER = 2**62
 """The epoch of a tombstone, which nothing follows."""
@@ -43,7 +46,7 @@ _PUT_RECEIPT = """INSERT INTO receipts VALUES (?, ?, ?) ON CONFLICT DO UPDATE SE
 
 
 class Fold:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: "sqlite3.Connection") -> None:
         self._db = db
         self._epoch = 0
         self.complete_from = 0
@@ -140,6 +143,8 @@ async def folded(
     log: Log, cut: int, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> AsyncIterator[Fold]:
     """Fold the frames up to and with the one at `cut`. Raises if any that count are missing."""
+    import sqlite3  # Only now, since most sidecars never fold a journal.
+
     try:
         with closing(sqlite3.connect("", isolation_level=None)) as db:
             fold, first = Fold(db), None
