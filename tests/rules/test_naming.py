@@ -4,6 +4,7 @@ import pytest
 
 from onceward.errors import BadInput
 from onceward.testing import Sidecar
+from onceward.transport.message import Event
 from tests.rules.test_handlers import performing
 
 LATER = "2099-01-01T00:00:00Z"
@@ -32,4 +33,12 @@ async def test_a_cancel_names_every_field_of_key_and_scope(bank):
             with pytest.raises(BadInput, match="is a list"):
                 await cancel("t", key, scope, "agent", "")
         await cancel("t", '["A", 1]', ["x", "y"], "agent", "")
+        assert (await sidecar.get(action)).state == "canceled"
+
+
+async def test_a_cancel_event_with_a_field_too_many_still_cancels(bank):
+    async with Sidecar(performing(bank.effect("a"))) as sidecar:
+        action = await sidecar.submit("t", {"k": "A"}, notbefore=LATER)
+        data = {"type": "t", "key": "A", "by": "the planner"}
+        await sidecar._host.node.controller.take(Event("1", "/a", "onceward.cancel", data), "test")
         assert (await sidecar.get(action)).state == "canceled"

@@ -68,7 +68,11 @@ class Controller:
 
 
 def _data(event: Event) -> object:
+    data = event.data
+    if event.type == "onceward.cancel" and isinstance(data, dict):
+        # Its sender hears of no refusal, so a field too many must not let the action go out.
+        data = {name: data[name] for name in Cancel.__struct_fields__ if name in data}
     try:
-        return msgspec.convert(event.data, CONTROL_EVENTS[event.type])
+        return msgspec.convert(data, CONTROL_EVENTS[event.type])
     except msgspec.ValidationError as error:
         raise BadInput("invalid_payload", f"the data of {event.type}: {error}") from None
