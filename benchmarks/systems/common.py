@@ -15,8 +15,12 @@ RETENTION_S = 7 * 86400
 TRIES = 10
 
 PRODUCER = {"acks": "all", "enable_idempotence": True, "max_batch_size": 256 << 10}
-# A restarted process takes its own place in the group, without waiting for a session to end.
-CONSUMER = {"group_id": NAMESPACE, "group_instance_id": "pod", "auto_offset_reset": "earliest"}
+CONSUMER = {
+    "group_id": NAMESPACE,
+    "group_instance_id": "pod",  # A restarted process need not wait for its old session to end.
+    "auto_offset_reset": "earliest",
+    "fetch_max_wait_ms": 50,  # A busy partition can wait behind an idle one's poll.
+}
 
 
 def receipt(order: str, result: dict | None) -> bytes:
@@ -46,13 +50,13 @@ async def consume(
         relax_collector()
         while True:
             found = await consumer.getmany(timeout_ms=1000, max_records=batch_size)
-            for place, records in found.items():
-                orders = [orjson.loads(it.value)["data"] for it in records]
-                results = await asyncio.gather(*map(perform, orders))
-                sent = [
-                    await producer.send(OUTBOX, receipt(it["order"], result), None, place.partition)
-                    for it, result in zip(orders, results, strict=True)
-                ]
-                await asyncio.gather(*sent)
-            if found:
+            records = [it for part in found.values() for it in part]
+            orders = [orjson.loads(it.value)["data"] for it in records]
+            results = await asyncio.gather(*map(perform, orders))
+            sent = [
+                await producer.send(OUTBOX, receipt(order["order"], result), partition=it.partition)
+                for it, order, result in zip(records, orders, results, strict=True)
+            ]
+            await asyncio.gather(*sent)
+            if records:
                 await consumer.commit()
