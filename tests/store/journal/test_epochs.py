@@ -12,7 +12,7 @@ from onceward.store.journal import Duties, JournalStore
 from onceward.store.journal.frames import Frame, encode, stored_entry
 from onceward.store.journal.protocols import Part
 from onceward.store.redis.restorable import RestorableRedis
-from tests.store.helpers import A, B, claim_ids, get, opened
+from tests.store.helpers import A, B, attempt, claim_ids, get, opened, put
 from tests.store.journal.worlds import (
     HORIZON_S,
     POLICY,
@@ -67,6 +67,17 @@ async def test_a_journal_that_lost_its_start_is_refused_and_the_store_is_not_emp
     world.lose()
     with pytest.raises(SetupError, match="discarded records"):
         await join(world)
+
+
+@pytest.mark.parametrize("read", [get, attempt])
+async def test_a_damaged_record_that_was_read_stops_no_checkpoint_or_recovery(world, read):
+    await admit(world.engine, A)
+    good = await get(world.store, A)
+    await put(world.inner_store, A, good.stamp, body=b"damaged")
+    await read(world.store, A)
+    await shorten(world)
+    await lose_and_recover(world)
+    assert (await world.engine.record(A)).key == A
 
 
 async def test_a_command_waits_for_a_sidecar_to_recover_the_store(world):

@@ -96,7 +96,7 @@ class JournalStore:
             entries = []
             for write, outcome in zip(writes, outcomes, strict=True):
                 if outcome.verdict is not Verdict.OK:
-                    if (found := outcome.current) and not writer.has(found.id, found.body):
+                    if (found := outcome.current) and _is_news(writer, found):
                         entries.append(stored_entry(found))
                 elif write.retire:
                     entries.append(_retirement(write, births.get(write.id, 0)))
@@ -109,7 +109,7 @@ class JournalStore:
         with self._epoch() as writer:
             await writer.vouch()
             found = await self._store.load(ids)
-            news = [stored_entry(it) for it in found if it and not writer.has(it.id, it.body)]
+            news = [stored_entry(it) for it in found if it and _is_news(writer, it)]
             await self._journal(writer, news)
             return found
 
@@ -227,6 +227,17 @@ class JournalStore:
 
     def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
         return self._store.listen(signal)
+
+
+def _is_news(writer: Writer, stored: Stored) -> bool:
+    """An unreadable record justifies nothing, and in the journal would stop every recovery."""
+    if writer.has(stored.id, stored.body):
+        return False
+    try:
+        unpack(stored)
+    except Unreadable:
+        return False
+    return True
 
 
 def _retirement(write: Write, born_ms: int) -> Entry:
