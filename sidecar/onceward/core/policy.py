@@ -5,6 +5,9 @@ from zlib import crc32
 from msgspec import Struct
 
 MAX_STEPS = 100
+MAX_CONTENT_BYTES = 2 * 1024 * 1024
+"""Of an action's requests, results and remembered values. With its compensations and its events,
+a record must fit in one record of the journal."""
 MAX_TEXT_CHARS = 1000
 MAX_MINOR_ENTRIES = 500
 """Past this many history entries, repeats (deliveries, failed lookups) are no longer written."""

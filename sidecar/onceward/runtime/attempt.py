@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar, get_type_hints
 from onceward.core import jsonvalue
 from onceward.core.change import Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
-from onceward.core.policy import MAX_STEPS
+from onceward.core.policy import MAX_CONTENT_BYTES, MAX_STEPS
 from onceward.core.record import Send, SendStatus, Step
 from onceward.core.rules import approvals, attempts, evidence, sends
 from onceward.errors import BadInput, Unavailable
@@ -162,6 +162,7 @@ class Attempt:
             await self._end(attempts.diverge, skipped)
         if known is None:
             _check_room(self.action_id, record.steps, name)
+            self._check_size(raw)
 
         intent = sends.Intent(name, effect.name, effect.provider, effect._terms, raw)
         reply = await self._send(effect, intent)
@@ -258,11 +259,23 @@ class Attempt:
             try:
                 value = compute()
                 value = await value if inspect.isawaitable(value) else value
-                raw = self._unsaved[name] = _within_limit(shape.dump(value), f"the value {name!r}")
+                raw = _within_limit(shape.dump(value), f"the value {name!r}")
+                self._check_size(raw)
+                self._unsaved[name] = raw
             except BaseException:
                 self._recalled.discard(name)  # The handler may try again.
                 raise
         return shape.load(raw)
+
+    def _check_size(self, more: bytes) -> None:
+        record = self._lease.record
+        size = len(more) + sum(map(len, (record.remembered | self._unsaved).values()))
+        size += sum([len(step.request) + len(step.result) for step in record.steps])
+        if size > MAX_CONTENT_BYTES:
+            raise ValueError(
+                f"an action can keep {MAX_CONTENT_BYTES} bytes of requests, results and "
+                "remembered values; split it into several actions"
+            )
 
     def approval(self, summary: str, *, expires: Duration) -> Coroutine[Any, Any, str]:
         expires_in_ms = to_ms(expires, "expires")
