@@ -107,6 +107,16 @@ async def test_waitaof_is_skipped_only_where_every_reply_is_synced(own_redis):
     assert own_redis.call("GET", META) != meta, "a read must write, or WAITAOF covers nothing"
 
 
+async def test_what_was_published_is_on_disk_before_the_relay_goes_on(start_redis):
+    server = start_redis(RedisServer(appendfsync="everysec"))
+    async with redis_store(server.url) as store:
+        await put(store, A, events=(event(A, "receipt"),))
+        batch = await store.read_outbox(0, 1)
+        waits = calls(server, "waitaof")
+        await store.advance_outbox(0, batch.cursor)
+    assert calls(server, "waitaof") > waits
+
+
 async def test_everysec_works_with_a_warning(start_redis):
     server = start_redis(RedisServer(appendfsync="everysec"))
     with capture_logs() as logs:

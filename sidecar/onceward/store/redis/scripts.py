@@ -37,7 +37,7 @@ _READ_FACTS = Script("read_facts", durable=True)
 _SET_FACT = Script("set_fact", durable=True, token=True)
 _LEAD = Script("lead")
 _READ_OUTBOX = Script("read_outbox", durable=True)
-_ADVANCE_OUTBOX = Script("advance_outbox")  # If forgotten, the same bytes are published again.
+_ADVANCE_OUTBOX = Script("advance_outbox", durable=True)  # Or a running relay could repeat it.
 _TAKE_PERMIT = Script("take_permit", token=True)
 _RETURN_PERMIT = Script("return_permit")
 
