@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from onceward.core import indexes
 from onceward.core.identity import external_key
@@ -78,6 +79,20 @@ async def test_an_erased_action_still_deduplicates_and_takes_no_new_content(offi
         await assert_nothing_private(office, [record.id])
     assert sum(bank.sends.values()) == 1
     assert office.verify(office.outbox, await asyncio.to_thread(office.export)) == []
+
+
+async def test_content_that_leaves_no_entry_is_dropped_too(office):
+    """As a late callback's result does, once the history has no room for repeats."""
+
+    def bring_content(change):
+        change.put(replace(change.record.steps[0], result=b'"priv-slip"'))
+
+    async with office.open():
+        record = await office.run("post", "priv-a", "failed", customer="dora", fate="declined")
+        await erase(office)
+        _, after = await office.sidecar.engine.submit(record.id, bring_content)
+        assert after.steps[0].result == b"null"
+        assert (await office.sidecar.engine.record(record.id)).steps == after.steps
 
 
 async def test_erasing_waits_for_an_open_effect_even_when_it_cancels(office):

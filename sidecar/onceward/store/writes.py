@@ -17,7 +17,7 @@ _json = msgspec.json.Encoder().encode
 def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Write:
     """`secret` is the namespace's key for digests. With `history`, that is published too."""
     before, record = change.before, change.record
-    if record.erased and change.entries:  # A late delivery or callback brings content again.
+    if record.erased:  # A late delivery or callback brings content again.
         erasure.blank(record, secret)
     was, now = indexes_of(before) if before else {}, indexes_of(record)
     write = Write(
