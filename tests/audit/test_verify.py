@@ -73,6 +73,19 @@ def test_a_history_rewritten_in_the_store_is_named_by_its_receipt(
     assert named in problem
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_true_copy_of_a_history_event_hides_no_altered_one(archive, receipt, order):
+    whole = next(it for it in archive.events("history") if it["subject"] == receipt["subject"])
+    first, later, altered = (json.loads(json.dumps(whole)) for _ in range(3))
+    del first["data"]["history"][3:], later["data"]["history"][:3], altered["data"]["history"][:3]
+    altered["data"]["history"][0]["who"] = "eve"
+    assert archive.verify([receipt, first, later, first, later], signed=False) == []
+    problems = archive.verify([receipt, first, *[altered, later][::order]], signed=False)
+    assert problems[0].startswith("its entries from 4 on differ from those in ")
+    problems = archive.verify([receipt, *[first, whole][::order]], signed=False)
+    assert problems[0].startswith("its entries from 1 on differ from those in ")
+
+
 def test_only_the_signature_shows_an_altered_result(archive, receipt):
     receipt["data"]["result"] = {"slip": "another"}
     assert archive.verify([receipt], signed=False) == []

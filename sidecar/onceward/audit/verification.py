@@ -146,12 +146,12 @@ class Verifier:
         self.checked["histories"] += 1
         id, first = story.action.id, min((link.n for link in story.history), default=1)
         if first > 1:
-            self._later_parts[id][first] = place, story
-            return []
-        found = self._breaks(story, 1, 1, id)
-        if not found:
-            self._relayed[id] = _Copy(place, "", _marks(story), _hashes(story))
-        return found
+            other, known = self._later_parts[id].setdefault(first, (place, story))
+            return [] if known.history == story.history else [_differ(first, other)]
+        if found := self._breaks(story, 1, 1, id):
+            return found
+        copy = self._relayed.setdefault(id, _Copy(place, "", _marks(story), _hashes(story)))
+        return [] if copy.hashes == _hashes(story) else [_differ(1, copy.place)]
 
     def _breaks(self, story: _Story, first: int, last: int, previous: str) -> list[str]:
         self.checked["entries"] += len(story.history)
@@ -216,6 +216,10 @@ def _disagreements(receipt: _Copy, copy: _Copy) -> Iterator[str]:
         yield f"its first {receipt.entries} entries are not as they were"
     if copy.state in TERMINAL and copy.state != receipt.state:
         yield f"it ended as {receipt.state}, not as {copy.state}"
+
+
+def _differ(first: int, other: str) -> str:
+    return f"its entries from {first} on differ from those in {other}"
 
 
 def _marks(story: _Story) -> str:
