@@ -64,6 +64,7 @@ class Scenario(World):
         types = (self.type, "repair") if gate else (self.type,)
         self.catalog = catalog_of(types, gate and self.chance(0.8))
         self._decisions = 0
+        self._reported_by_s = 0
         self._operations = None
 
     def has(self, feature):
@@ -103,6 +104,7 @@ class Scenario(World):
         if self.has("incidents"):
             for status in ("open", *random.sample(("reopened", "closed", "open"), 2)):
                 self.later(self.soon(), self._report_incident, status)
+            self._reported_by_s = self.loop.now + 1.51
         if self.has("pauses"):
             self.spawn(self._pause_sends())
 
@@ -118,7 +120,7 @@ class Scenario(World):
             pod.fuse, pod.ahead_s = 0, 0
         self.crm = "sound"
         if self.has("incidents"):
-            await asyncio.sleep(max(0, 1.5 - self.loop.now))  # The last report is made by then.
+            await asyncio.sleep(max(0, self._reported_by_s - self.loop.now))
             self._report_incident("closed")
 
     def _release(self):

@@ -92,3 +92,8 @@ def test_every_rule_has_a_mutation_that_still_fits_the_code():
     assert {it.rule for it in MUTATIONS} == {f"R{number}" for number in range(1, 16)}
     for mutation in MUTATIONS:
         compile(mutated(mutation), mutation.file, "exec")
+
+
+@pytest.mark.parametrize("seed", [4542, 4632, 7985, 8005])
+def test_a_seed_that_once_failed(seed):
+    assert Scenario(seed).play() == []

@@ -57,6 +57,7 @@ class _Pending:
         for job in self.jobs:
             if not job.future.done():
                 job.future.set_exception(error)
+                job.future.exception()  # Whoever submitted it may have been cancelled since.
 
     def finish(self) -> None:
         record: Any = self.change.after  # None only where a rule accepts that there is none.

@@ -89,6 +89,8 @@ class Intake:
                 f"send {event.type[:200]} to {self._control_topic}",
             )
         work = asyncio.create_task(self._controller.take(event, via))
+        # If the batch is given up meanwhile it comes again, and nobody asks how this went.
+        work.add_done_callback(lambda done: done.cancelled() or done.exception())
         if event.type == "onceward.incident":
             await asyncio.wait([work])  # The events behind it must find it in force.
         else:
