@@ -97,3 +97,11 @@ async def test_a_dead_topic_that_forgets_is_reported(kafka, namespace):
     [(what, _, detail)] = [finding for finding in await check_kafka(settings) if not finding.ok]
     assert what == f"topic {dead}" and "Set retention.ms=-1" in detail
     assert [entry["detail"] for entry in logs] == [detail]
+
+
+async def test_a_journal_topic_that_cannot_take_a_large_action_is_refused(kafka, namespace):
+    settings = KafkaSettings(kafka=kafka, namespace=namespace)
+    journal = settings.topics.journal
+    await ensure_topics(settings, [journal], {journal: {"max.message.bytes": "1048588"}})
+    with pytest.raises(SetupError, match=r"Set max\.message\.bytes=8388608"):
+        await ensure_topics(settings, [journal])

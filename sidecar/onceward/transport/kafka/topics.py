@@ -82,7 +82,18 @@ async def ensure_topics(
 async def journal_fault(admin: AIOKafkaAdminClient, name: str, state: TopicState) -> str | None:
     if 0 < state.partitions < JOURNAL_PARTITIONS:
         return f"{name} has one partition. Give it {JOURNAL_PARTITIONS}."
+    limit = (await _configs(admin, name, ["max.message.bytes"])).get("max.message.bytes")
+    if limit and int(limit) < MAX_RECORD_BYTES:  # One large action would stop its whole shard.
+        return f"{name} takes records of {limit} bytes. Set max.message.bytes={MAX_RECORD_BYTES}."
     return await loss_risk(admin, name)
+
+
+async def _configs(admin: AIOKafkaAdminClient, topic: str, names: Iterable[str]) -> dict[str, str]:
+    """Empty if we may not ask."""
+    resource = ConfigResource(ConfigResourceType.TOPIC, topic, dict.fromkeys(names))
+    [response] = await admin.describe_configs([resource])
+    [(_, _, _, _, entries)] = response.resources
+    return {name: value for name, value, *_ in entries}
 
 
 async def describe(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, TopicState]:
@@ -105,10 +116,8 @@ async def describe(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, To
 
 async def loss_risk(admin: AIOKafkaAdminClient, topic: str) -> str | None:
     """How the topic would discard records. None if it keeps them, or we may not ask."""
-    resource = ConfigResource(ConfigResourceType.TOPIC, topic, dict.fromkeys(_KEEP))
-    [response] = await admin.describe_configs([resource])
-    [(_, _, _, _, entries)] = response.resources
-    wrong = {name: value for name, value, *_ in entries if value != _KEEP[name]}
+    found = await _configs(admin, topic, _KEEP)
+    wrong = {name: value for name, value in found.items() if value != _KEEP[name]}
     if not wrong:
         return None
     has = ", ".join(f"{name}={value}" for name, value in wrong.items())
