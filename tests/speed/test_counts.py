@@ -1,0 +1,152 @@
+"""What an action costs in round trips, commits and bytes. Unlike a time, a count can be tested."""
+
+import json
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+from pydantic import BaseModel
+
+from onceward import Context, effect, handler
+from onceward.app.backend import Backend
+from onceward.core.states import State
+from onceward.plugins.catalog import Catalog
+from onceward.runtime import retention
+from onceward.runtime.node import Node, Options
+from onceward.runtime.telemetry import Observer
+from onceward.settings.load import load_settings
+from onceward.transport.deadfile import DeadFile
+from onceward.transport.message import Message
+from tests.support.kafka_clients import until
+from tests.support.sidecars_topics import event
+
+BATCH = 200
+
+
+class Order(BaseModel):
+    order: str
+    cents: int
+    note: str
+
+
+@effect(timeout=60, settle=1)
+async def charge(key: str, order: Order) -> dict:
+    return {"charge": key}
+
+
+@handler("shop.plain", key="order")
+async def plain(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)
+
+
+@handler("shop.gated", key="order", depends_on=["stock"])
+async def gated(ctx: Context, order: Order) -> dict:
+    return await ctx.perform(charge, order)
+
+
+class Meter(Observer):
+    """Runs batches through a node on real Redis, and counts what each one takes."""
+
+    node: Node
+
+    def __init__(self, redis):
+        self.redis = redis
+        self.commits = 0
+
+    def committed(self, change):
+        self.commits += 1
+
+    def commands(self):
+        stats = self.redis.call("INFO", "commandstats")
+        return Counter({name: it["calls"] for name, it in stats.items() if name != "cmdstat_info"})
+
+    async def run(self, type, numbers):
+        messages = []
+        for n in numbers:
+            it = event(type, {"order": f"order-{n:07}", "cents": 1200, "note": "n" * 200})
+            messages.append(Message("payments.actions", 0, 10**6 + n, it.value, it.headers))
+        commits, commands = self.commits, self.commands()
+        taken = await self.node.intake.take(messages)
+        await self.node.worker.drain()
+        commands = self.commands() - commands
+        self.records = await self.node.engine.records([it.record.id for it in taken])
+        assert {it.state for it in self.records} == {State.SUCCEEDED}
+        return {
+            "commits": self.commits - commits,
+            "scripts": commands["cmdstat_evalsha"],
+            "commands": commands.total(),
+        }
+
+    def record_bytes(self):
+        keys = self.redis.call("KEYS", "*#*")
+        return max(self.redis.call("MEMORY", "USAGE", key) for key in keys)
+
+
+@asynccontextmanager
+async def metered(redis, folder, **more):
+    flags = {"redis": redis.url, "namespace": "payments", "name": "agent-7d9c5b6f8-x2k4q"}
+    settings = load_settings(flags | {"lease": 3600, "max_skew": 60} | more, {})
+    meter = Meter(redis)
+    backend = Backend(settings, [meter])
+    options = Options(instance="one", relay=False, concurrency=4 * BATCH)
+    dead = DeadFile(folder / "dead")
+    meter.node = node = Node(backend.engine, Catalog([plain, gated]), options, dead, None)
+    try:
+        await backend.engine.store.open()
+        await node.start()
+        for duty in node._duties.values():  # Their timers would put stray calls into a count.
+            duty.cancel()
+        await node.worker._claim_from(0)  # It learns that no older action waits.
+        await meter.run("shop.plain", [0])  # These load the scripts.
+        await meter.run("shop.gated", [0])
+        yield meter
+    finally:
+        await node.stop(5)
+        await backend.close()
+
+
+@pytest.fixture
+async def meter(own_redis, tmp_path):
+    async with metered(own_redis, tmp_path) as meter:
+        yield meter
+
+
+async def test_an_action_takes_three_commits_and_no_other_round_trip(meter):
+    cost = await meter.run("shop.plain", [1])
+    assert (cost["commits"], cost["scripts"]) == (3, 3)
+    assert cost["commands"] <= 32
+
+
+async def test_a_batch_shares_its_round_trips_and_commands(meter):
+    one = await meter.run("shop.plain", [1])
+    many = await meter.run("shop.plain", range(2, 2 + BATCH))
+    assert many == one | {"commits": 3 * BATCH}
+
+
+async def test_a_dependency_costs_a_batch_one_read_more(meter):
+    cost = await meter.run("shop.gated", range(1, 1 + BATCH))
+    assert (cost["commits"], cost["scripts"]) == (3 * BATCH, 4)
+
+
+async def test_a_duplicate_takes_one_commit_and_its_batch_two_round_trips(meter):
+    await meter.run("shop.plain", range(1, 1 + BATCH))
+    cost = await meter.run("shop.plain", range(1, 1 + BATCH))
+    assert (cost["commits"], cost["scripts"]) == (BATCH, 2)
+
+
+async def test_a_finished_record_takes_at_most_600_bytes_and_its_result(meter):
+    await meter.run("shop.plain", range(1, 1 + BATCH))
+    assert meter.record_bytes() <= 600 + len(json.dumps({"charge": "0" * 32}))
+
+
+async def test_a_retired_action_leaves_at_most_100_bytes(own_redis, tmp_path):
+    async with metered(own_redis, tmp_path, retention=1) as meter:
+        await meter.run("shop.plain", range(1, 21))
+
+        async def retired():
+            await retention.sweep(meter.node.engine)
+            return not own_redis.call("KEYS", "*:index:*")
+
+        await until(retired)
+        assert len(own_redis.call("KEYS", "*#*")) == 22
+        assert meter.record_bytes() <= 100
