@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import get_args
 
+import httpx2
 import pytest
 
 from onceward.client import (
@@ -19,6 +20,7 @@ from onceward.client import (
     answers,
     flows,
 )
+from onceward.client.changes import actions, actions_async
 from onceward.client.connection import Connection
 from onceward.core.states import TERMINAL, State
 from onceward.errors import SetupError
@@ -115,6 +117,48 @@ async def test_lost_replies_make_one_action_even_of_a_type_without_a_key(desk, c
     assert desk.effects(order) == 1
 
 
+async def test_submitting_again_after_no_answer_makes_no_second_action(desk, connect, lossy):
+    (url, losses), order = lossy, new_order()
+    losses.append(True)
+    with pytest.raises(Unavailable):
+        await connect(url, retry_for=0).submit("desk.low", order)
+    action = await connect(url).submit("desk.low", order, wait=60)
+    assert (action.answer, desk.effects(order)) == ("duplicate", 1)
+    on_purpose = await connect(url).submit("desk.low", order, key=order["order"], wait=60)
+    assert (on_purpose.answer, desk.effects(order)) == ("accepted", 2)
+
+
+async def test_changes_are_followed_by_type_and_to_one_actions_ending(desk):
+    order, text = new_order("hold"), "Ω\n\u2028\x85"
+    with Client(desk.url) as client:
+        with client.changes(type="desk.echo") as changes:
+            client.submit("shop.lookup", new_order(), wait=60)
+            client.submit("desk.echo", text, key=order["order"])
+            assert next(changes).result == text
+        with pytest.raises(Refused, match="no action"), client.changes(id="0" * 24):
+            pass
+        id = client.submit("shop.lookup", order).id
+        desk.held(order)
+        async with AsyncClient(desk.url) as other, other.changes(id=id) as changes:
+            assert (await anext(changes)).state == "running"
+            desk.release(order)
+            assert [it.state async for it in changes] == ["succeeded"]
+        with client.changes(id=id) as changes:
+            assert [it.state for it in changes] == ["succeeded"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"), [(b"event: missed\ndata: {}\n\n", "says so"), (b":\n\n", "closed")]
+)
+async def test_a_gap_in_the_changes_is_an_error(body, cause):
+    headers, request = {"content-type": "text/event-stream"}, httpx2.Request("GET", "/v1/changes")
+    response = httpx2.Response(200, headers=headers, content=body, request=request)
+    with pytest.raises(Unavailable, match=cause):
+        next(actions(response, one=False))
+    with pytest.raises(Unavailable, match=cause):
+        await anext(actions_async(response, one=True))
+
+
 async def test_it_gives_up_on_a_sidecar_that_never_answers(connect, lossy):
     url, losses = lossy
     losses += [True] * 1000
@@ -168,7 +212,8 @@ def test_a_mistake_is_named_before_anything_is_sent(desk):
 
 def test_both_clients_have_one_interface_and_the_sidecars_states():
     def methods(kind):
-        return {n: inspect.signature(it) for n, it in vars(kind).items() if not n.startswith("_")}
+        found = {n: inspect.signature(it) for n, it in vars(kind).items() if not n.startswith("_")}
+        return found | {"changes": found["changes"].parameters}  # One gives an async iterator.
 
     assert methods(Client) == methods(AsyncClient)
     assert set(get_args(answers.State)) == set(State)

@@ -50,6 +50,26 @@ async def test_the_tools_work_over_stdio(guarded, tmp_path):
                 await client.call_tool("approve", {})
 
 
+@pytest.mark.parametrize(("down", "state"), [(True, "unconfirmed"), (False, "refused")])
+async def test_an_outage_or_a_lost_credential_is_a_result_too(guarded, monkeypatch, down, state):
+    from mcp import Client
+
+    from onceward.client import mcp
+
+    monkeypatch.setattr(mcp, "_RETRY_FOR_S", 0)
+    monkeypatch.setenv("ONCEWARD_URL", guarded.url)
+    monkeypatch.setenv("ONCEWARD_TOKEN", token_of("bot"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with Client(mcp.build_server(None, None, 1)) as client:
+            await client.list_tools()
+            monkeypatch.delenv("ONCEWARD_TOKEN")
+            if down:
+                monkeypatch.setenv("ONCEWARD_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+            result = await client.call_tool("shop_lookup", new_order())
+    assert (result.structured_content["state"], result.is_error) == (state, False)
+
+
 @pytest.fixture
 def mcp_url(guarded, monkeypatch):
     monkeypatch.setenv("ONCEWARD_TOKEN", token_of("bot"))  # Which it must lend to nobody.

@@ -1,9 +1,11 @@
 """The sync and the async client, which carry out the same flows."""
 
 import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from onceward.client import flows
+from onceward.client import changes, flows
 from onceward.client.answers import Action, ActionType
 from onceward.client.connection import Connection, Options
 from onceward.client.flows import Attributes, Flow, Name, Reply, Request, Until
@@ -18,7 +20,7 @@ _CONNECT_WITHIN_S = 5
 
 
 class Client:
-    """Threads may share one. Every method tries again by itself, and is safe to call again.
+    """Threads may share one. Every method is safe to call again, and tries again by itself.
 
     A method raises `Refused` for a request that can never succeed, and `Unavailable` if there
     was no answer for `retry_for` seconds. No state of an action is an exception.
@@ -72,6 +74,24 @@ class Client:
     def types(self) -> list[ActionType]:
         """The types that this credential may use."""
         return self._run(flows.types(self._to))
+
+    @contextmanager
+    def changes(
+        self, *, id: str | None = None, type: str | None = None
+    ) -> Iterator[Iterator[Action]]:
+        """Follow the changes from the moment that the block is entered.
+
+        With `id` it gives that action as it is, and stops after its ending. It does not try
+        again: where changes may have been missed, it raises `Unavailable`.
+        """
+        arguments = _arguments(self._to, changes.request(id, type))
+        with ExitStack() as stack:
+            with changes.unbroken():
+                response = stack.enter_context(self._http.stream(**arguments))
+                if not response.is_success:
+                    response.read()
+            changes.check(self._to.url, response)
+            yield changes.actions(response, id is not None)
 
     def close(self) -> None:
         self._http.close()
@@ -140,6 +160,19 @@ class AsyncClient:
 
     async def types(self) -> list[ActionType]:
         return await self._run(flows.types(self._to))
+
+    @asynccontextmanager
+    async def changes(
+        self, *, id: str | None = None, type: str | None = None
+    ) -> AsyncIterator[AsyncIterator[Action]]:
+        arguments = _arguments(self._to, changes.request(id, type))
+        async with AsyncExitStack() as stack:
+            with changes.unbroken():
+                response = await stack.enter_async_context(self._http.stream(**arguments))
+                if not response.is_success:
+                    await response.aread()
+            changes.check(self._to.url, response)
+            yield changes.actions_async(response, id is not None)
 
     async def close(self) -> None:
         await self._http.aclose()

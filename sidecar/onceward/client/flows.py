@@ -4,7 +4,6 @@ A flow yields a `Request` and is sent its `Reply`, or yields seconds to pause. S
 async client retry alike.
 """
 
-import os
 import random
 from collections.abc import Generator, Mapping, Sequence
 from datetime import datetime
@@ -81,8 +80,9 @@ Flow = Generator[Request | float, Reply, T]
 def submit(
     to: Connection, type: str, data: Any, wait: float, until: Until, given: Attributes
 ) -> Flow[Action]:
-    # One id for all retries, since it is the key of a low-consequence type that has no other.
-    event = {"type": type, "id": os.urandom(16).hex(), "data": data}
+    # No id: the sidecar derives it from the content. It is the key of a low-consequence type that
+    # has no other, so a random one would make a second action of a second call.
+    event = {"type": type, "data": data}
     for name, value in given.items():
         if name not in _ATTRIBUTES:
             raise TypeError(f"there is no option {name!r}")
@@ -177,24 +177,26 @@ def _ask(
             reply = yield request
         if 200 <= reply.status < 300:
             return reply
-        if reply.status not in (0, 408, 429) and reply.status < 500:
-            refusal = _refusal(reply)
-            if in_doubt and refusal.code == "unauthorized":  # An earlier try may have got in.
-                raise Unavailable(f"{to.url} gave no answer, and then refused: {refusal}")
-            raise refusal
+        error = failure(to.url, reply)
+        if isinstance(error, Refused):
+            if in_doubt and error.code == "unauthorized":  # An earlier try may have got in.
+                raise Unavailable(f"{to.url} gave no answer, and then refused: {error}")
+            raise error
 
         in_doubt = in_doubt or reply.status != 429
         give_up_at = give_up_at or monotonic() + to.retry_for_s
         left_s = give_up_at - monotonic()
         if left_s <= 0:
-            raise Unavailable(f"the sidecar at {to.url} is not available: {_trouble(reply)}")
+            raise error
         asked = reply.headers.get("retry-after", "")
         least_s = int(asked) if asked.isascii() and asked.isdigit() else 0
         yield min(left_s, least_s + pause_s * random.random())
         pause_s = min(2 * pause_s, _MAX_PAUSE_S)
 
 
-def _refusal(reply: Reply) -> Refused:
+def failure(url: str, reply: Reply) -> Refused | Unavailable:
+    if reply.status in (0, 408, 429) or reply.status >= 500:
+        return Unavailable(f"the sidecar at {url} is not available: {_trouble(reply)}")
     problem = read(reply.body, _Problem)
     if problem.code == "conflict" and problem.id:
         return Conflict(problem.detail, problem.id, problem.fields)

@@ -11,6 +11,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from mcp.server.transport_security import TransportSecuritySettings
 
+from onceward.client import wording
 from onceward.client.clients import AsyncClient
 from onceward.client.connection import Options
 from onceward.client.toolbox import ActionTool, tools_for
@@ -30,27 +31,25 @@ def build_server(url: str | None, only: Collection[str] | None, wait: float) -> 
         if context.request is not None:
             # Over HTTP each caller brings its own token, or this would lend one to any process.
             options["token"] = context.request.headers.get("authorization", "").partition(" ")[2]
-        try:
-            async with AsyncClient(url, **options) as client:
-                return tools_for(await client.types(), only, wait, url, options)
-        except OncewardError as error:
-            raise MCPError(types.INTERNAL_ERROR, str(error)) from None
+        async with AsyncClient(url, **options) as client:
+            return tools_for(await client.types(), only, wait, url, options)
 
     async def list_tools(context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_describe(tool) for tool in await load(context)])
+        try:
+            return types.ListToolsResult(tools=[_describe(tool) for tool in await load(context)])
+        except OncewardError as error:
+            raise MCPError(types.INTERNAL_ERROR, str(error)) from None
 
     async def call_tool(
         context: ServerRequestContext[Any], call: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        tool = next((it for it in await load(context) if it.name == call.name), None)
+        try:
+            tool = next((it for it in await load(context) if it.name == call.name), None)
+        except OncewardError as error:  # An earlier call may have got in, so this must advise too.
+            return _result(wording.of_error(error))
         if tool is None:
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {call.name[:80]!r}")
-        outcome = await tool.call_async(call.arguments or {})
-        return types.CallToolResult(
-            content=[types.TextContent(text=outcome.as_json())],
-            structured_content=outcome.as_dict(),
-            is_error=outcome.state == "invalid",  # Clients answer an error with another try.
-        )
+        return _result(await tool.call_async(call.arguments or {}))
 
     server: Server[Any] = Server(
         "onceward",
@@ -61,6 +60,14 @@ def build_server(url: str | None, only: Collection[str] | None, wait: float) -> 
     )
     server.middleware.clear()  # The SDK's tracing.
     return server
+
+
+def _result(outcome: wording.Outcome) -> types.CallToolResult:
+    return types.CallToolResult(
+        content=[types.TextContent(text=outcome.as_json())],
+        structured_content=outcome.as_dict(),
+        is_error=outcome.state == "invalid",  # Clients answer an error with another try.
+    )
 
 
 def _describe(tool: ActionTool) -> types.Tool:
