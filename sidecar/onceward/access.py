@@ -8,6 +8,7 @@ from hashlib import sha256
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Literal
 
+from onceward.core.record import Record
 from onceward.errors import BadInput
 from onceward.settings.http import HttpSettings, Role
 
@@ -57,6 +58,15 @@ class Caller:
     def require_type(self, type: str) -> None:
         if not self.covers(type):
             raise Denied(403, f"{self.name} is limited to the types {', '.join(self.types or ())}")
+
+    def require_action(self, record: Record) -> None:
+        if record.tombstone:
+            self.require_every_type("an action past its retention")
+        self.require_type(record.handler_type)
+
+    def require_every_type(self, what: str) -> None:
+        if self.types:
+            raise Denied(403, f"{what} can concern any type, and {self.name} is limited to some")
 
 
 LOCAL_AGENT = Caller("local", "agent")

@@ -16,6 +16,7 @@ CREDENTIALS = {
     "auditor": {"role": "viewer"},
     "manager": {"role": "approver"},
     "oncall": {"role": "operator"},
+    "deskhand": {"role": "operator", "types": ["desk.*"]},
     "writeonly": {"role": "provider"},
     "lookup": {"role": "provider"},
     "prober": {"role": "monitor"},

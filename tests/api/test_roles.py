@@ -8,23 +8,25 @@ from onceward.access import Access, Denied
 from onceward.errors import SetupError
 from onceward.settings.http import HttpSettings
 from onceward.settings.load import load_settings
-from tests.api.desk import CREDENTIALS, new_order, token_of
+from tests.api.desk import CREDENTIALS, credentials, new_order, open_desk, token_of
 from tests.api.handlers import sign
+from tests.support.sidecars import wait_for
 
 NO_ID = "0" * 24
-AGENTS, READERS = {"bot", "clerk"}, {"bot", "clerk", "auditor", "manager", "oncall"}
+AGENTS, READERS = {"bot", "clerk"}, {"bot", "clerk", "auditor", "manager", "oncall", "deskhand"}
+OPERATORS = {"oncall", "deskhand"}
 WHO_MAY = {
     ("POST", "/v1/actions"): AGENTS,
     ("GET", "/v1/actions"): READERS,
     ("GET", f"/v1/actions/{NO_ID}"): READERS,
     ("GET", "/v1/types"): READERS,
     ("GET", "/v1/changes?wait=0"): READERS,
-    ("POST", f"/v1/actions/{NO_ID}/cancel"): AGENTS | {"oncall"},
-    ("POST", "/v1/cancellations"): AGENTS | {"oncall"},
+    ("POST", f"/v1/actions/{NO_ID}/cancel"): AGENTS | OPERATORS,
+    ("POST", "/v1/cancellations"): AGENTS | OPERATORS,
     ("POST", f"/v1/actions/{NO_ID}/approval"): {"manager"},
-    ("POST", f"/v1/actions/{NO_ID}/resolution"): {"oncall"},
+    ("POST", f"/v1/actions/{NO_ID}/resolution"): OPERATORS,
     ("POST", "/v1/outcomes"): {"writeonly", "lookup"},
-    ("POST", "/v1/incidents"): {"prober", "oncall"},
+    ("POST", "/v1/incidents"): {"prober"} | OPERATORS,
 }
 
 
@@ -68,6 +70,31 @@ def test_a_limited_credential_neither_sees_nor_touches_other_types(guarded):
     assert guarded.ask("GET", f"/v1/actions/{id}", "bot").json()["state"] == "pending"
     types = guarded.ask("GET", "/v1/types", "clerk").json()["types"]
     assert {it["type"].partition(".")[0] for it in types} == {"desk"}
+
+
+def test_a_limited_operator_does_nothing_that_holds_every_type(guarded):
+    incident = {"dependency": "unused", "incident": "i", "status": "closed"}
+    assert guarded.ask("POST", "/v1/incidents", "deskhand", json=incident).status_code == 403
+    assert guarded.ask("POST", "/v1/drain", "deskhand").status_code == 403
+
+
+def test_a_limited_credential_reads_a_tombstone_only_by_a_type_that_it_has(tmp_path):
+    with open_desk(tmp_path, credentials=credentials(), retention=1) as desk:
+        order = new_order()
+        other = desk.propose("shop.lookup", order, "bot", wait=60).json()["id"]
+        own = desk.propose("desk.line", {"order": "a", "line": 1}, "clerk", wait=60).json()["id"]
+        wait_for(lambda: not any(desk.ending(id, "bot")["type"] for id in (own, other)), "burial")
+        assert desk.ask("GET", f"/v1/actions/{other}", "clerk").status_code == 403
+        found = desk.ask("GET", "/v1/actions?type=desk.line&key=a&key=1", "clerk")
+        assert found.json()["state"] == "succeeded"
+
+
+def test_an_operator_says_why_also_in_a_cancel_by_key(guarded):
+    name = {"type": "desk.keyless", "key": new_order()["order"]}
+    assert guarded.ask("POST", "/v1/cancellations", "oncall", json=name).is_client_error
+    assert guarded.ask("GET", "/v1/actions", "oncall", params=name).status_code == 404
+    told = guarded.ask("POST", "/v1/cancellations", "oncall", json=name | {"reason": "fraud"})
+    assert told.json()["reason"] == "fraud"
 
 
 def test_an_approver_releases_what_an_agent_proposed_under_its_own_name(guarded):

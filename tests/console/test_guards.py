@@ -1,5 +1,6 @@
 """Who may see and do what in the console, and what it makes of bad requests."""
 
+import asyncio
 import re
 import signal
 import subprocess
@@ -8,8 +9,12 @@ from contextlib import contextmanager
 
 import httpx2
 import pytest
+from starlette.requests import Request
 
+from onceward.app import serving
 from onceward.console.sessions import LIFETIME_S, Sessions
+from onceward.console.visit import read_form, status_of
+from onceward.errors import BadInput
 from onceward.settings.model import Settings
 from tests.console.desk import TOKENS, bearer
 from tests.support.ports import free_port
@@ -90,6 +95,23 @@ def test_a_credential_for_some_types_sees_and_touches_no_others(desk, untouched)
     assert post(desk, "payouts", cancel, revision=other["revision"]).status_code == 403
     assert post(desk, "payouts", "/pause", target="all").status_code == 403
     assert post(desk, "payouts", "/recheck", action=f"{other['id']}:1").status_code == 404
+
+
+def test_a_credential_for_some_types_reads_no_pause_of_another(desk):
+    target = ("--type", "shop.private", "--why", "a private matter")
+    for command in ("pause", "resume"):
+        desk.command(command, *target)
+        assert "a private matter" in get(desk, "on-call", "/pauses").text
+        assert not any("private" in get(desk, "payouts", path).text for path in ("/", "/pauses"))
+
+
+@pytest.mark.parametrize(("provider", "warned"), [("bank", False), ("bnak", True)])
+def test_a_pause_of_a_misspelt_provider_says_so(desk, provider, warned):
+    post(desk, "on-call", "/pause", target="provider", provider=provider)
+    cards = get(desk, "on-call", "/pauses").text.split("<section")
+    desk.command("resume", "--provider", provider, "--why", "it was a test")
+    (card,) = [it for it in cards if f"<h2>provider:{provider} " in it]
+    assert ("may stop nothing" in card) == warned
 
 
 def test_bad_requests_are_told_what_is_wrong(desk, untouched):
@@ -179,3 +201,11 @@ def test_an_outage_of_the_store_is_a_page_that_says_so(desk, own_redis):
         answer = desk.http.get(url, headers=bearer("audit"))
         assert answer.status_code == 503
         assert "Not available" in answer.text
+
+
+async def test_a_form_that_never_ends_is_refused(monkeypatch):
+    monkeypatch.setattr(serving, "BODY_TIMEOUT_S", 0.01)
+    request = Request({"type": "http", "headers": []}, asyncio.Event().wait)
+    with pytest.raises(BadInput, match="whole body") as refusal:
+        await asyncio.wait_for(read_form(request), PATIENCE_S)
+    assert status_of(refusal.value) == 408

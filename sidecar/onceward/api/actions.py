@@ -14,7 +14,7 @@ from onceward.api.watch import Follower, is_newer
 from onceward.core import jsonvalue
 from onceward.core.control import Cancel
 from onceward.core.record import Record
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import Decision, require_author
 from onceward.core.states import State
 from onceward.core.view import ActionView
 from onceward.errors import BadInput, Unavailable
@@ -59,7 +59,7 @@ async def propose_action(call: Call, query: Waiting) -> Response:
 @route("GET", "/v1/actions/{id}", "read", {200: ActionView})
 async def get_action(call: Call, query: Waiting) -> Response:
     """Read an action by its id, or wait for it."""
-    return await _read(call, call.request.path_params["id"], query)
+    return await _read(call, await call.record(call.request.path_params["id"]), query)
 
 
 @route("GET", "/v1/actions", "read", {200: ActionView})
@@ -71,7 +71,8 @@ async def find_action(call: Call, query: ByKey) -> Response:
     # A 404 would be read as "it never happened", so a name that cannot be right is refused.
     _check_name("key", rule.key, query.key)
     _check_name("scope", rule.scope, scope or [])
-    return await _read(call, call.operations.id_of(query.type, query.key, scope), query)
+    record = await call.engine.record(call.operations.id_of(query.type, query.key, scope))
+    return await _read(call, record, query)
 
 
 @route("POST", "/v1/actions/{id}/cancel", "cancel", {200: ActionView})
@@ -130,11 +131,12 @@ def _check_name(what: str, fields: tuple[str, ...], given: list[str]) -> None:
 async def _cancel_by_name(call: Call, it: Cancel) -> Record:
     call.caller.require_type(it.type)
     by = call.caller.name
+    if call.caller.may("operate"):
+        require_author(Decision(by, it.reason))
     return await call.operations.cancel_by_name(it.type, it.key, it.scope, by, it.reason)
 
 
-async def _read(call: Call, id: str, query: Waiting) -> Response:
-    record = await call.record(id)
+async def _read(call: Call, record: Record, query: Waiting) -> Response:
     if query.wait and not _is_answer(record, query):
         with call.api.watch.seat() as follower:
             record = await _wait(call, follower, record, query)

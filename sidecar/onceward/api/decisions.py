@@ -2,7 +2,6 @@
 
 from starlette.responses import Response
 
-from onceward.access import Denied
 from onceward.api.models import ApprovalAnswer, Resolution
 from onceward.api.routing import Call, route
 from onceward.core.control import CallbackData, IncidentData
@@ -47,8 +46,7 @@ async def report_outcome(call: Call, body: CallbackData) -> Response:
 @route("POST", "/v1/incidents", "incident", {204: None})
 async def report_incident(call: Call, body: IncidentData) -> Response:
     """Open, reopen or close an incident. It is in force on every shard when this answers."""
-    if call.caller.types:
-        raise Denied(403, "an incident holds every type, and this credential is limited to some")
+    call.caller.require_every_type("an incident")
     await call.operations.report_incident(body, call.caller.name)
     return Response(status_code=204)
 

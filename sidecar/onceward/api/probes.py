@@ -32,6 +32,7 @@ async def drain(call: Call) -> Response:
 
     GET does the same, since a Kubernetes `httpGet` hook can send nothing else.
     """
+    call.caller.require_every_type("a drain")
     await call.api.lifecycle.drain(call.caller.name)
     return PlainTextResponse("drained")
 

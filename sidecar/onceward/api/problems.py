@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from onceward.access import Denied
 from onceward.api.models import Problem
+from onceward.app.serving import STATUSES
 from onceward.errors import BadInput, OncewardError, Unavailable
 from onceward.runtime.admit import Conflict
 from onceward.runtime.telemetry import log
@@ -16,18 +17,6 @@ from onceward.secrets import scrub
 
 MEDIA_TYPE = "application/problem+json"
 
-_STATUSES = {
-    "bad_request": 400,
-    "not_cloudevent": 400,
-    "unauthorized": 403,
-    "not_found": 404,
-    "unknown_type": 404,
-    "too_slow": 408,
-    "conflict": 409,
-    "refused": 409,
-    "too_large": 413,
-    "not_json": 415,
-}
 _HEADERS = {
     401: {"www-authenticate": 'Bearer realm="onceward"'},
     429: {"retry-after": "1"},
@@ -46,7 +35,7 @@ def answer_to(error: Exception) -> Response:
         case Conflict():
             return _problem(409, error.code, str(error), id=error.action_id, fields=error.fields)
         case BadInput():
-            return _problem(_STATUSES.get(error.code, 422), error.code, str(error))
+            return _problem(STATUSES.get(error.code, 422), error.code, str(error))
         case Overloaded():
             return _problem(429, "overloaded", f"{error}; nothing was done, so send it again later")
         case Unavailable():

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 from onceward.access import Access, Caller, Permission, check_origin
 from onceward.api.lifecycle import Lifecycle
 from onceward.api.watch import Follower, Watch
+from onceward.app.serving import read_within
 from onceward.app.sidecar import Sidecar
 from onceward.core import jsonvalue
 from onceward.core.record import Record
@@ -26,7 +27,6 @@ from onceward.errors import BadInput, Unavailable
 from onceward.transport.cloudevents import MAX_EVENT_BYTES
 
 MAX_BODY_BYTES = MAX_EVENT_BYTES
-BODY_TIMEOUT_S = 30
 
 T = TypeVar("T")
 Run = Callable[..., Awaitable[ASGIApp]]
@@ -63,8 +63,7 @@ class Call:
 
     async def record(self, id: str) -> Record:
         record = await self.engine.record(id)
-        if not record.tombstone:  # Which has no type, and says only how it ended.
-            self.caller.require_type(record.handler_type)
+        self.caller.require_action(record)
         return record
 
     def json_of(self, record: Record) -> bytes:
@@ -131,18 +130,7 @@ def route(
 
 async def read_body(request: Request) -> bytes:
     too_large = f"a body can have {MAX_BODY_BYTES} bytes; send a reference to large data"
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise BadInput("too_large", too_large)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise BadInput("too_large", too_large)
-    except TimeoutError:
-        raise BadInput("too_slow", f"send the whole body within {BODY_TIMEOUT_S} s") from None
-    return bytes(body)
+    return await read_within(request, MAX_BODY_BYTES, too_large)
 
 
 async def read_json_body(request: Request) -> bytes:

@@ -159,12 +159,12 @@ def _require_reach(visit: Visit, target: str) -> None:
     if kind == "type":
         visit.caller.require_type(name)
     else:
-        visit.require_every_type("this pause")
+        visit.caller.require_every_type("this pause")
 
 
 async def redrive(visit: Visit) -> Response:
     visit.caller.require("operate")
-    visit.require_every_type("a dead letter")
+    visit.caller.require_every_type("a dead letter")
     letter_id = visit.request.path_params["id"]
     try:
         await redrive_letter(visit.backend, letter_id, _decision(visit))

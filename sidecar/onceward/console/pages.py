@@ -32,7 +32,7 @@ async def inbox(visit: Visit) -> Response:
         need=need,
         page=page,
         counts=await search.counts(),
-        halts=await visit.backend.operations.halts(),
+        halts=await visit.halts(),
         letters=letters[:PAGE],
         more_letters=len(letters) > PAGE,
         dead_trouble=dead_trouble,
@@ -98,7 +98,7 @@ async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
 
 
 async def incidents(visit: Visit) -> Response:
-    visit.require_every_type("an incident")
+    visit.caller.require_every_type("an incident")
     dependencies = await visit.backend.operations.dependencies()
     sizes = await visit.search.held([it.name for it in dependencies])
     current, closed = [], []
@@ -124,12 +124,13 @@ async def incidents(visit: Visit) -> Response:
 
 
 async def pauses(visit: Visit, refusal: BadInput | None = None) -> Response:
-    halts, types = await visit.backend.operations.halts(), await visit.search.types()
-    return visit.page("pauses", refusal, halts=halts, types=types)
+    halts, types = await visit.halts(), await visit.search.types()
+    known = await visit.backend.operations.pause_targets()
+    return visit.page("pauses", refusal, halts=halts, types=types, known=known)
 
 
 async def letters(visit: Visit) -> Response:
-    visit.require_every_type("a dead letter")
+    visit.caller.require_every_type("a dead letter")
     found = await visit.backend.dead.page(
         after=visit.asked("cursor") or None, limit=PAGE + 1, redriven=bool(visit.asked("redriven"))
     )
@@ -138,7 +139,7 @@ async def letters(visit: Visit) -> Response:
 
 
 async def letter(visit: Visit, refusal: BadInput | None = None) -> Response:
-    visit.require_every_type("a dead letter")
+    visit.caller.require_every_type("a dead letter")
     found = await visit.backend.dead.get(visit.request.path_params["id"])
     if found is None:
         raise BadInput("not_found", "no dead letter has that id; take one from the list")

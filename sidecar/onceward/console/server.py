@@ -10,6 +10,7 @@ from starlette.routing import Mount, Route
 
 from onceward.access import PERMISSIONS, is_loopback
 from onceward.app.backend import Backend
+from onceward.app.serving import config_of
 from onceward.console.app import build_console
 from onceward.errors import SetupError
 from onceward.settings.http import Credential
@@ -34,30 +35,8 @@ def own_credentials(settings: Settings, user: str) -> dict[str, Credential]:
     }
 
 
-def listen(settings: Settings) -> socket.socket:
-    host, port = settings.http_address
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {settings.http}: {error.strerror}; choose another --http"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 async def serve(backend: Backend, listener: socket.socket) -> None:
     """Until SIGINT or SIGTERM."""
     home = Route("/", RedirectResponse("/console/"))
-    config = uvicorn.Config(
-        Starlette(routes=[home, Mount("/console", build_console(backend))]),
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=5,
-    )
-    await uvicorn.Server(config).serve([listener])
+    app = Starlette(routes=[home, Mount("/console", build_console(backend))])
+    await uvicorn.Server(config_of(app)).serve([listener])

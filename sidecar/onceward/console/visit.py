@@ -12,17 +12,18 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from onceward.access import Caller, Denied
 from onceward.app.backend import Backend
+from onceward.app.serving import STATUSES, read_within
 from onceward.console import formats
 from onceward.console.sessions import Session
 from onceward.core.identity import external_key
 from onceward.core.narration import narrate
 from onceward.core.record import Record
 from onceward.errors import BadInput
+from onceward.runtime.pauses import Halts
 from onceward.runtime.search import Search, needs_of, waiting_since_ms
 
 MAX_FORM_BYTES = 1024 * 1024
 _MAX_FORM_FIELDS = 1000
-_STATUS = {"not_found": 404, "conflict": 409, "refused": 409, "too_large": 413, "unauthorized": 403}
 
 Form = ImmutableMultiDict[str, str]
 
@@ -55,12 +56,18 @@ class Visit:
 
     async def record(self, id: str) -> Record:
         record = await self.backend.engine.record(id)
-        self.caller.require_type(record.handler_type)
+        self.caller.require_action(record)
         return record
 
-    def require_every_type(self, what: str) -> None:
-        if self.caller.types:
-            raise Denied(403, f"{what} can concern any type, and your credential covers only some")
+    async def halts(self) -> Halts:
+        """Without the pauses of the types that the caller may not see."""
+        halts = await self.backend.operations.halts()
+        for decisions in (halts.pauses, halts.resumed):
+            for target in list(decisions):
+                kind, _, name = target.partition(":")
+                if kind == "type" and not self.caller.covers(name):
+                    del decisions[target]
+        return halts
 
     def url(self, path: str, **query: object) -> str:
         given = urlencode({name: it for name, it in query.items() if it}, errors="replace")
@@ -85,7 +92,7 @@ class Visit:
 
 
 def status_of(refusal: BadInput) -> int:
-    return refusal.status if isinstance(refusal, Denied) else _STATUS.get(refusal.code, 400)
+    return refusal.status if isinstance(refusal, Denied) else STATUSES.get(refusal.code, 400)
 
 
 def whole_number(text: str, what: str) -> int:
@@ -95,11 +102,7 @@ def whole_number(text: str, what: str) -> int:
 
 
 async def read_form(request: Request) -> Form:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_FORM_BYTES:
-            raise BadInput("too_large", f"a form can hold {MAX_FORM_BYTES} bytes")
+    body = await read_within(request, MAX_FORM_BYTES, f"a form can hold {MAX_FORM_BYTES} bytes")
     try:
         return Form(parse_qsl(body.decode(), max_num_fields=_MAX_FORM_FIELDS, errors="strict"))
     except ValueError:

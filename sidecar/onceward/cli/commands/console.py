@@ -21,6 +21,7 @@ def command(settings: Settings) -> None:
     Unless `http` is set, it listens on 127.0.0.1:8474, beside a sidecar's port. If no configured
     credential can sign in, it prints tokens that last until it exits.
     """
+    from onceward.app.serving import listen
     from onceward.console import server
 
     if "http" not in settings.model_fields_set:
@@ -30,7 +31,7 @@ def command(settings: Settings) -> None:
 
     async def main() -> None:
         async with connect(settings) as backend:
-            with server.listen(settings) as listener:
+            with listen(settings.http_address) as listener:
                 host, port = settings.http.rpartition(":")[0], listener.getsockname()[1]
                 say(f"The console of {settings.namespace} is at http://{host}:{port}/console/")
                 for credential in made.values():

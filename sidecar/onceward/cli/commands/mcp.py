@@ -1,5 +1,4 @@
 import asyncio
-import socket
 from importlib.util import find_spec
 
 import click
@@ -32,16 +31,11 @@ def command(url: str | None, types: tuple[str, ...], wait: int, port: int | None
     """
     if find_spec("mcp") is None:
         raise SetupError("the MCP SDK is not installed; run: pip install 'onceward[mcp]'")
+    from onceward.app.serving import listen
     from onceward.client.mcp import build_server, serve_http, serve_stdio
 
     server = build_server(Connection(url, {}).url, types or None, wait)
     if port is None:
         asyncio.run(serve_stdio(server))
         return
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {port}: {error.strerror}; choose another --port"
-        ) from None
-    asyncio.run(serve_http(server, listener))
+    asyncio.run(serve_http(server, listen(("127.0.0.1", port), "--port")))
