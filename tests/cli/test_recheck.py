@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+from onceward.cli.commands import recheck
+
+pytestmark = pytest.mark.slow
+WHY = ("--by", "on-call", "--why", "the provider is back")
+
+
+def test_every_unknown_action_is_rechecked_once_and_nothing_is_sent(shop, monkeypatch):
+    monkeypatch.setattr(recheck, "MAX_PAGE", 2)
+    shop.run({"order": "done"}, *({"order": key, "fate": "lost"} for key in "ABC"))
+    assert shop("recheck", *WHY).exit_code == 2
+    assert "no type is named" in shop("recheck", "--type", "shop.chrage", *WHY).stderr
+    assert shop("recheck", "--scope", "other", *WHY).stdout == "Rechecked 0 of 0.\n"
+
+    told = shop("recheck", "--type", "shop.charge", "--json", *WHY)
+    assert (told.exit_code, json.loads(told.stdout)) == (0, {"rechecked": 3, "refused": {}})
+    for key in "ABC":
+        decided = [it for it in shop.show(key)["history"] if it["what"] == "resolved"]
+        assert [it["who"] for it in decided] == ["on-call"]
+    shop.run()
+    assert sorted(shop.ledger) == ["A", "B", "C", "done"]
