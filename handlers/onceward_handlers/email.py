@@ -58,6 +58,14 @@ class Mailbox(Server):
     password: Secret
     mailbox: str = Field(pattern=_QUOTABLE)
 
+    @model_validator(mode="after")
+    def _check_password(self) -> Self:
+        """Or the mistake would first show after a lost reply, when the lookup is needed."""
+        password = self.password.get_secret_value()
+        if not (password.isascii() and password.isprintable()):
+            raise ValueError("the password must be one line of ASCII, as IMAP's LOGIN requires")
+        return self
+
 
 class Config(Closed):
     smtp: Server

@@ -1,5 +1,7 @@
 """The `browser` handler, in Chromium: against Roundup, and against pages that misbehave."""
 
+import time
+
 import pytest
 
 from tests.handlers import cases
@@ -101,8 +103,39 @@ async def test_a_307_is_not_posted_again_and_a_logged_out_history_proves_nothing
     assert "cannot open /history" in action.reason
 
 
-async def test_a_failure_before_the_click_is_not_applied(scripted):
-    case = site(scripted, "<input><button></button><p id=done>An old message</p>", (200, {}))
+def refusing(case):
+    case.section["site"]["actions"]["save"]["form"]["rejected"] = "#refused"
+    return case
+
+
+async def test_only_a_message_that_is_visible_counts(scripted):
+    page = "<form method=post><input name=a><button>Save</button></form><p id=refused hidden>"
+    answer = b"<p id=refused>No room</p><p id=done hidden>Saved</p>"
+    case = refusing(site(scripted, page, (200, answer, HTML)))
+    action = await case.run({"account": "sales", "id": "1"})
+    assert (action.state, len(scripted.writes)) == ("failed", 1)
+    assert "No room" in action.reason
+
+
+async def test_a_refusal_is_not_read_from_half_a_page(scripted):
+    page = "<form method=post><input name=a><button>Save</button></form>"
+    answer = b"<p id=refused>Quoted text</p><script src=/late.js></script><p id=done>Saved</p>"
+    case = refusing(site(scripted, page, (200, answer, HTML)))
+    serve = scripted.answer
+
+    def with_a_slow_script(request):
+        if request.path == "/late.js":
+            time.sleep(1)
+        return serve(request)
+
+    scripted.answer = with_a_slow_script
+    assert (await case.run({"account": "sales", "id": "1"})).state == "succeeded"
+
+
+@pytest.mark.parametrize("sign", ["done", "refused"])
+async def test_a_message_from_before_the_click_stops_the_send(scripted, sign):
+    page = f"<form method=post><input><button></button></form><p id={sign}>An old message</p>"
+    case = refusing(site(scripted, page, (200, {})))
     action = await case.run({"account": "sales", "id": "1"}, max_attempts=1)
     assert (action.effects[0]["state"], scripted.writes) == ("not_applied", [])
     assert "matches before the click" in action.reason

@@ -71,9 +71,12 @@ def test_the_documented_configuration_admits_the_documented_events(name):
         ("http", f"{CALL}/request/json", {"a": "b"}, "create: .*must carry ..key"),
         ("http", f"{CALL}/lookup/pages", GONE, "lookup: .*items and pages"),
         ("http", f"{CALL}/lookup/contains", GONE, "lookup: .*compare a field"),
+        ("http", f"{CALL}/lookup/pages", {"by": "number", "parameter": "p"}, "needs `first`"),
+        ("http", f"{CALL}/lookup", {"path": "/${key}", "sparse": True}, "sparse needs items"),
         ("remote", "agent/actions", {"a": {"steps": []}}, "agent.actions.a.steps: "),
         ("stripe", "api_key", {"env": "NO_SUCH_VARIABLE"}, "api_key: .*NO_SUCH_VARIABLE"),
         ("email", "smtp/security", "none", "smtp: .*insecure: true"),
+        ("email", "imap/password", "hunter22é", "imap: .*line of ASCII"),
         ("email", "depends_on", "crm:${data.customer}", "depends_on uses"),
         ("calendar", "passwrod", "hunter22", "calendar.passwrod: Extra"),
         ("contacts", "required", ["age"], "contacts.required.0: "),
@@ -100,6 +103,7 @@ def test_a_missing_extra_is_named(monkeypatch, name, module):
         catalog(name)
 
 
+@pytest.mark.slow
 def test_the_entry_points_load_no_handler_until_it_is_configured():
     script = (
         "import sys\n"

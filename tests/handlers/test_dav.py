@@ -146,3 +146,25 @@ async def test_a_held_action_is_released_only_if_the_repaired_contact_verifies(r
         assert f"verification of {spoilt} (" in str(action.explanation)
     else:
         assert (action.state, calendar.count(booking)) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize(("href", "state"), [("/twin.vcf", "quarantined"), ("/", "succeeded")])
+async def test_a_listed_card_that_cannot_be_read_fails_the_verification(
+    radicale, scripted, href, state
+):
+    contacts, calendar = cases.contacts(radicale), cases.calendar(radicale)
+    calendar.section["depends_on"] = "contacts:${data.location}"
+    contacts.section["surface"] = {"url": scripted.url}
+    unread = f"<response><href>{href}</href><status>HTTP/1.1 403 Forbidden</status></response>"
+
+    def with_one_more(request):
+        listed = cases.dav(radicale, "REPORT", path_of(contacts), request.body).text
+        return 207, listed.replace("</multistatus>", f"{unread}</multistatus>").encode()
+
+    scripted.answer = with_one_more
+    plugins = {"contacts": contacts.section, "calendar": calendar.section}
+    async with Sidecar(entries.contacts, entries.calendar, plugins=plugins) as sidecar:
+        repair = Repair(contacts.type, contacts.fresh(contact="c"))
+        await sidecar.incident("contacts:c", repair=repair)
+        booking = await sidecar.submit(calendar.type, calendar.fresh(location="c"))
+        assert (await sidecar.run(booking)).state == state

@@ -169,7 +169,7 @@ async def test_a_payload_outside_the_declared_fields_is_refused(scripted, wrong)
         "link_header",
         {"by": "link", "at": "/next"},
         {"by": "cursor", "at": "/cursor", "parameter": "page"},
-        {"by": "number", "parameter": "page"},
+        {"by": "number", "parameter": "page", "first": 1},
     ],
 )
 async def test_a_lookup_reads_every_page_and_so_sees_a_duplicate(scripted, pages):
@@ -189,6 +189,36 @@ async def test_a_lookup_reads_every_page_and_so_sees_a_duplicate(scripted, pages
 
 
 @pytest.mark.parametrize(
+    "link",
+    [
+        '</more>; rel="next last"',
+        "</more>; REL=Next",
+        '</more;v=2?fields=a,b>; rel="next"',
+        '</more>; cursor="YQ=="; rel="next"',
+        '</back>; title="a, <b>; rel=next"; rel="prev", </more>; rel="next"',
+        '/more; rel="next"',
+    ],
+)
+async def test_a_next_link_is_followed_however_it_is_spelt(scripted, link):
+    def page(request):
+        if request.path == "/things":
+            return 200, {"items": []}, {"link": link}
+        return 200, {"items": [{"ref": key_sent(scripted)}] * request.path.startswith("/more")}
+
+    answers(scripted, (500, {}), page)
+    action = await declared(scripted, lookup=LIST | {"pages": "link_header"}).run({"id": "1"})
+    assert (action.state, len(scripted.writes)) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize("nothing", [None, {}, []])
+async def test_an_empty_answer_is_not_taken_for_the_object(scripted, nothing):
+    answers(scripted, (500, {}), (200, nothing))
+    action = await declared(scripted, lookup={"path": "/things/${key}"}).run({"id": "1"})
+    assert (action.state, len(scripted.writes)) == ("unknown", 1)
+    assert "not the one object" in action.reason
+
+
+@pytest.mark.parametrize(
     ("answer", "changes", "cause"),
     [
         ((404, {}), {}, "HTTP 404"),
@@ -197,6 +227,11 @@ async def test_a_lookup_reads_every_page_and_so_sees_a_duplicate(scripted, pages
         ((200, {"items": [{"reference": "x"}]}), {}, "nothing at '/ref'"),
         ((200, {"items": [], "pad": "x" * 2000}), {}, "larger than max_response_bytes"),
         ((200, {"items": []}, {"link": '</more>; rel="next"'}), {}, "has a next page"),
+        (
+            (200, {"items": [], "next": "/more"}, {"link": '</more>; rel="next"'}),
+            {"pages": {"by": "link", "at": "/misspelt"}},
+            "has a next page",
+        ),
         ((200, {"items": [], "n": "/"}), {"pages": {"by": "link", "at": "/n"}}, "200 pages"),
     ],
 )
@@ -240,6 +275,14 @@ async def test_a_credential_that_the_provider_echoes_is_not_stored(scripted, aut
     action = await declared(scripted, {"auth": auth}).run({"id": "1"})
     assert scripted.writes[0].headers["authorization"].split()[1] not in str(action.history)
     assert "HTTP 401" in action.reason
+
+
+async def test_a_long_refusal_keeps_its_start_and_no_part_of_a_credential(scripted):
+    token = "secret-" + "3" * 300
+    answers(scripted, (401, f'{{"error":"expired","token":"{token}"}}'.encode()))
+    action = await declared(scripted, {"auth": {"bearer": token}}).run({"id": "1"})
+    assert "expired" in action.reason
+    assert "secret-3" not in str(action.history)
 
 
 @pytest.mark.servers

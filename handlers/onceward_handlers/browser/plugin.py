@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import httpx2
-from playwright.async_api import Page, Route
+from playwright.async_api import Locator, Page, Route
 from pydantic import BaseModel
 
 from onceward import Context, Handler, NotApplied, Rejected, Resource, effect, resource
@@ -15,7 +15,7 @@ from onceward_handlers.browser.session import Session, Tab
 from onceward_handlers.common import template
 from onceward_handlers.common.actions import Payload
 from onceward_handlers.common.config import by_provider
-from onceward_handlers.common.outcomes import Meaning
+from onceward_handlers.common.outcomes import Ambiguous, Meaning
 from onceward_handlers.common.web import MAX_PAGES, Web
 
 _MAX_TEXT_CHARS = 300
@@ -98,8 +98,9 @@ async def _fill_in(tab: Tab, form: Form, values: template.Values, target: httpx2
         await page.locator(selector).select_option(option)
     for selector in form.tick:
         await page.locator(selector).check()
-    if await page.locator(form.applied).count():
-        raise ValueError("form.applied matches before the click, so it would prove nothing")
+    for name, sign in (("applied", form.applied), ("rejected", form.rejected)):
+        if sign and await _visible(page, sign).count():
+            raise ValueError(f"form.{name} matches before the click, so it would prove nothing")
     held = tab.hold_write(target.path)
     await page.locator(form.click).click(no_wait_after=True)
     return await held
@@ -123,12 +124,21 @@ async def _send(route: Route, form: Form, web: Web) -> None:
 
 
 async def _outcome(page: Page, form: Form) -> Submitted:
-    applied = page.locator(form.applied)
-    either = applied.or_(page.locator(form.rejected)) if form.rejected else applied
-    await either.first.wait_for(timeout=0)
-    if await applied.count():
-        return Submitted(text=_short(await applied.first.inner_text()))
-    raise Rejected(_short(await either.first.inner_text()))
+    applied = _visible(page, form.applied)
+    rejected = _visible(page, form.rejected) if form.rejected else None
+    await (applied.or_(rejected) if rejected else applied).first.wait_for(timeout=0)
+    # A success can quote text that `rejected` matches, above its own confirmation.
+    await page.wait_for_load_state("domcontentloaded")
+    if texts := await applied.all_inner_texts():
+        return Submitted(text=_short(texts[0]))
+    if rejected and (texts := await rejected.all_inner_texts()):
+        raise Rejected(_short(texts[0]))
+    raise Ambiguous("the page's message went away before it was read")
+
+
+def _visible(page: Page, selector: str) -> Locator:
+    """Many pages hold both messages all along, and show one."""
+    return page.locator(selector).filter(visible=True)
 
 
 async def _read_history(

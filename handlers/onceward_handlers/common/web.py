@@ -25,6 +25,9 @@ _MAX_CONNECT_S = 5.0
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=1)
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _SECRET: TypeAdapter[SecretStr] = TypeAdapter(Secret)
+_QUOTED = r'"(?:\\.|[^"\\])*+"'
+_LINK = re.compile(rf'<([^<>]*)>((?:{_QUOTED}|[^",<])*+)')
+_LINK_PARAMETER = re.compile(rf";\s*+([^\s=;]++)\s*+=\s*+({_QUOTED}|[^;]*)")
 
 to_json = msgspec.json.Encoder(decimal_format="number").encode
 from_json = msgspec.json.Decoder(float_hook=Decimal).decode
@@ -109,6 +112,15 @@ def _trust(destination: Destination) -> ssl.SSLContext | Literal[True]:
     return True
 
 
+def _next_link(response: httpx2.Response) -> str | None:
+    """By RFC 8288. The client's own reading overlooks some links, and so would end a list early."""
+    for link in _LINK.finditer(response.headers.get("link", "")):
+        for name, value in _LINK_PARAMETER.findall(link[2]):
+            if name.lower() == "rel" and "next" in value.strip("\"' ").lower().split():
+                return link[1]
+    return response.links.get("next", {}).get("url")  # It takes a URL with no angle brackets.
+
+
 @dataclass(frozen=True)
 class Answer:
     url: httpx2.URL
@@ -134,7 +146,9 @@ class Answer:
     def __str__(self) -> str:
         start = " ".join(self._body[:4096].decode(errors="replace").split())
         # Cut between words, so that a credential that is echoed stays whole and is blanked out.
-        start = start if len(start) <= 300 else start[:300].rpartition(" ")[0]
+        # Compact JSON has no space, so a word also ends at a quote.
+        if len(start) > 300:
+            start = start[: max(start.rfind(" ", 0, 300), start.rfind('"', 0, 300), 0)]
         return f"HTTP {self.status}: {start}".removesuffix(": ")
 
     def require_applied(self, declared: Mapping[int, outcomes.Meaning]) -> None:
@@ -208,5 +222,5 @@ class Web:
                         break
             except httpx2.RequestError as error:
                 flaw = f"the answer broke off ({type(error).__name__})"
-        link = response.links.get("next", {}).get("url")
+        link = _next_link(response)
         return Answer(url, response.status_code, response.headers, link, bytes(received), flaw)

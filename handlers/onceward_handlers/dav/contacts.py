@@ -172,6 +172,8 @@ async def _search(book: Collection, uid: str, email: str | None) -> list[Card]:
             if " 507 " in response.findtext("{DAV:}status", ""):
                 raise ValueError("the server cut its list short")
             content = lines.read(response.findtext(f".//{{{_CARDDAV}}}address-data", "").encode())
+            if not (content or response.findtext("{DAV:}href", "").endswith("/")):
+                raise ValueError("the server listed a card and did not give its content")
             # Servers match parts of a value.
             if text.lower() in map(str.lower, lines.values(content, name)):
                 found[response.findtext("{DAV:}href")] = Card(content)

@@ -44,7 +44,8 @@ class Pages(Closed):
     by: Literal["none", "link_header", "link", "cursor", "number"]
     at: Pointer | None = None
     parameter: str | None = None
-    first: int = 1
+    first: int | None = None
+    """It has no default: a guess of 1 would skip the first page of a list that starts at 0."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,7 +54,8 @@ class Pages(Closed):
 
     @model_validator(mode="after")
     def _check_needs(self) -> Self:
-        for name, ways in (("at", ("link", "cursor")), ("parameter", ("cursor", "number"))):
+        needed = {"at": ("link", "cursor"), "parameter": ("cursor", "number"), "first": ("number",)}
+        for name, ways in needed.items():
             if (getattr(self, name) is None) == (self.by in ways):
                 verb = "needs" if self.by in ways else "takes no"
                 raise ValueError(f"paging by {self.by} {verb} `{name}`")
@@ -75,6 +77,8 @@ class Lookup(Request):
     def _check_can_tell(self) -> Self:
         if (self.items is None) != (self.pages is None):
             raise ValueError("items and pages go together; for a list of one page, pages: none")
+        if self.sparse and self.items is None:
+            raise ValueError("sparse needs items, or any answer at all would read as no match")
         # A server ignores a filter that it does not know, and then every item would match.
         in_path = self.items is None and "key" in names_in(self.path)
         if not in_path and "key" not in names_in([self.equals, self.contains]):

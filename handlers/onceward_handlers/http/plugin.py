@@ -83,6 +83,8 @@ async def _find(lookup: Lookup, values: template.Values, web: Web) -> list[Any]:
         if answer.status in lookup.absent and number == 0:
             return []
         document = answer.expect(200).json()
+        if lookup.items is None and not (document and isinstance(document, dict)):
+            raise ValueError("the answer is not the one object; for a list, set lookup.items")
         items = [document] if lookup.items is None else _at(document, lookup.items)
         if not isinstance(items, list):
             raise ValueError(f"the answer has no list at {lookup.items!r}; correct lookup.items")
@@ -98,9 +100,9 @@ def _next_page(pages: Pages, answer: Answer, document: Any, items: list[Any]) ->
     url, parameter = answer.url, pages.parameter or ""
     if pages.by == "number":
         return url.copy_set_param(parameter, int(url.params[parameter]) + 1) if items else None
-    if pages.by == "none" and answer.next_link:
-        raise ValueError("the list has a next page; set lookup.pages to link_header")
     mark = answer.next_link if pages.at is None else _at(document, pages.at)
+    if answer.next_link and (pages.by == "none" or mark is _MISSING):
+        raise ValueError("the list has a next page; set lookup.pages to link_header")
     if mark is _MISSING or mark is None or mark == "":
         return None
     return url.copy_set_param(parameter, str(mark)) if pages.by == "cursor" else url.join(mark)
