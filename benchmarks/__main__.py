@@ -45,15 +45,18 @@ def main(quick, names, parts, rounds, scale, kafka, as_json, save, plot) -> None
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # A new topic has no leader at first.
     _allow_many_connections()
     figures = {"setting": _setting() | {"rounds": rounds, "scale": scale}}
-    with ExitStack() as stack:
-        rig = Rig(kafka or stack.enter_context(KafkaServer()).bootstrap, stack, rounds, scale)
-        uvloop.run(_measure(rig, names, parts, figures))
-    figures["targets"] = [it._asdict() | {"met": it.met} for it in judge(figures)]
-    click.echo(json.dumps(figures, indent=1) if as_json else "\n\n".join(report.tables(figures)))
-    if save:
-        json.dump(figures, save, indent=1)
-    if plot:
-        plot.write_text(report.plot(figures["throughput"]))
+    try:
+        with ExitStack() as stack:
+            rig = Rig(kafka or stack.enter_context(KafkaServer()).bootstrap, stack, rounds, scale)
+            uvloop.run(_measure(rig, names, parts, figures))
+    finally:  # The parts that finished are worth having, whatever stopped the next.
+        figures["targets"] = [it._asdict() | {"met": it.met} for it in judge(figures)]
+        text = json.dumps(figures, indent=1)
+        click.echo(text if as_json else "\n\n".join(report.tables(figures)))
+        if save:
+            save.write(text)
+        if plot and "throughput" in figures:
+            plot.write_text(report.plot(figures["throughput"]))
 
 
 async def _measure(rig: Rig, names: list[str], parts: tuple[str, ...], figures: dict) -> None:

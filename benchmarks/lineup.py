@@ -23,14 +23,14 @@ class System:
 _PEERS = "benchmarks.systems"
 SYSTEMS = {
     "bare": System("Bare aiokafka loop, no store", f"{_PEERS}.bare", 30_000, 1000),
-    "onceward": System("Onceward, fsync", "onceward run", 15_000, 1000),
-    "journal": System("Onceward, journal", "onceward run", 15_000, 1000, durability="journal"),
+    "onceward": System("Onceward, fsync", "onceward run", 12_000, 1000),
+    "journal": System("Onceward, journal", "onceward run", 12_000, 1000, durability="journal"),
     "batched": System("FastStream, batched by hand", f"{_PEERS}.guarded batched", 20_000, 1000),
-    "faststream": System("FastStream, per message", f"{_PEERS}.guarded", 6000, 200),
-    "powertools": System("AWS Powertools", f"{_PEERS}.powertools", 6000, 200),
+    "faststream": System("FastStream, per message", f"{_PEERS}.guarded", 6000, 500),
+    "powertools": System("AWS Powertools", f"{_PEERS}.powertools", 6000, 500),
     "dbos": System("DBOS on PostgreSQL", f"{_PEERS}.durable", 800, 32, server=servers.postgres),
     "temporal": System(
-        "Temporal, development server", f"{_PEERS}.temporal", 400, 100, server=servers.temporal
+        "Temporal, development server", f"{_PEERS}.temporal", 200, 100, server=servers.temporal
     ),
 }
 WORKLOADS = {"instant": 0.0, "50 ms": 0.05}
