@@ -64,6 +64,8 @@ def build() -> Schema:
     needed_secret = {"allOf": [secret, {"minProperties": 2}]}
     types = listed(text(r"[A-Za-z0-9][A-Za-z0-9_.:-]*\*?"))
     labels = {"type": "object", "additionalProperties": text()}
+    variables = listed(closed("name", name=text(), value=text(), valueFrom=FREE))
+    volumes = listed(FREE | {"required": ["name"]})
     tls = {"ca": secret, "cert": secret, "key": secret}
     values = closed(
         namespace=text("|[A-Za-z0-9_][A-Za-z0-9._-]{0,199}"),
@@ -80,7 +82,7 @@ def build() -> Schema:
             replicas=whole(0),
             command=listed(text()),
             args=listed(text()),
-            env=listed(FREE),
+            env=variables,
             ports=listed(
                 closed(
                     "containerPort",
@@ -90,8 +92,8 @@ def build() -> Schema:
                 )
             ),
             resources=FREE,
-            volumes=listed(FREE),
-            volumeMounts=listed(FREE),
+            volumes=volumes,
+            volumeMounts=volumes,
             runAsUser=whole(1, 2**31 - 1),
             readOnlyRootFilesystem=BOOLEAN,
             token=secret,
@@ -138,9 +140,9 @@ def build() -> Schema:
             closed(
                 *("name", "roles", "public_key"),
                 name=text(),
-                roles=listed(one_of(*ROLES)),
+                roles=listed(one_of(*ROLES)) | {"minItems": 1},
                 public_key=text("[A-Za-z0-9+/]{43}="),
-                not_after=text(),
+                not_after=text(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(Z|[+-]\d\d:\d\d)"),
             )
         ),
         receiptKey=secret,
@@ -149,6 +151,7 @@ def build() -> Schema:
             native=BOOLEAN,
             roles=listed(one_of("consumer", "worker", "relay")),
             port=whole(1024, 65535),
+            env=variables,
             readiness=BOOLEAN,
             drainToken=text("|[A-Za-z0-9_-]{16,200}"),
             resources=FREE,

@@ -75,7 +75,7 @@ lanes: []
 # Fleet-wide limits by provider, such as `psp: {rate: 50, concurrency: 20}`.
 limits: {}
 # The longest `timeout` of any effect. The grace period is worked out from it.
-longestSendSeconds: 30
+longestSendSeconds: 60
 
 # Who else may call the API or sign in to the console, by name:
 #   on-call: {role: operator, token: {name: operators, key: on-call}}
@@ -95,6 +95,8 @@ sidecar:
   # Default: all of consumer, worker and relay; with a hub, only worker.
   roles: []
   port: 8473
+  # More variables, for the hub and the check too: a proxy, or a plugin's {env: NAME}.
+  env: []
   # Its readiness counts toward the pod's. Set to false if the agent should get traffic while
   # Kafka or Redis is down.
   readiness: true

@@ -54,6 +54,29 @@ def test_the_values_schema_is_current():
         ),
         ({"agent": {"volumeMounts": [{"name": "onceward-files"}]}}, "cannot mount onceward-files"),
         ({"plugins": {"psp": {"file": "/etc/onceward/secrets/psp"}}}, "secrets has no psp"),
+        (
+            {"settings": {"kafka_tls_key_password_file": "/etc/onceward/secrets/pem"}},
+            "secrets has no pem",
+        ),
+        ({"plugins": {"email": {"timeout": 60.5}}}, "raise longestSendSeconds"),
+        ({"sidecar": {"env": [{"name": "ONCEWARD_DURABILITY"}]}}, "cannot set ONCEWARD_DURABILITY"),
+        (
+            {
+                it: {"env": [{"name": "K", "valueFrom": {"secretKeyRef": secret("psp")}}]}
+                for it in ("agent", "sidecar")
+            },
+            "which is Onceward's sidecar.env K",
+        ),
+        (
+            {"credentials": {"x": {"role": "approver", "token": secret("shop-tokens", "on-call")}}},
+            "on-call and x share a token",
+        ),
+        (
+            {"monitoring": {"podMonitor": True}, "networkPolicy": {"enabled": True}},
+            "list Prometheus there",
+        ),
+        ({"redis": {"tls": {"key": secret("redis")}}}, "needs redis.tls.cert"),
+        ({"keyring": [EVERYTHING["keyring"][0] | {"not_after": "soon"}]}, "/not_after"),
     ],
 )
 def test_a_wrong_or_unsafe_value_fails_the_render_by_name(helm, values, said):
@@ -88,6 +111,17 @@ def test_the_agent_has_only_its_own_token_and_with_a_hub_its_pod_has_no_operator
     assert variables(sidecar)["ONCEWARD_MAX_BACKLOG"] == "2000000"
 
 
+def test_a_null_setting_is_left_out_and_variables_reach_only_oncewards_containers(helm):
+    proxy = {"name": "HTTPS_PROXY", "value": "http://proxy:3128"}
+    values = {"settings": {"kafka_group": None}, "sidecar": {"env": [proxy]}}
+    objects = helm.render(values | {"hub": {"enabled": True}})
+    others = [pod(objects, it)["containers"][0] for it in (HUB, ("Job", "shop-onceward-check"))]
+    for container in (*pod(objects)["initContainers"], *others):
+        assert proxy in container["env"]
+        assert "ONCEWARD_KAFKA_GROUP" not in variables(container)
+    assert proxy not in pod(objects)["containers"][0]["env"]
+
+
 def test_the_monitors_carry_the_projects_rules_and_dashboard(helm):
     on = dict.fromkeys(("podMonitor", "prometheusRule", "dashboard"), True)
     objects = helm.render({"monitoring": on})
@@ -115,5 +149,5 @@ def test_an_existing_chart_gets_the_sidecar_from_the_named_templates(helm, tmp_p
     token = json.loads(variables(sidecar)["ONCEWARD_CREDENTIALS"])["drain"]["token"]
 
     assert sorted(kind for kind, _ in objects) == ["Deployment", "Job", "Secret"]
-    assert (sidecar["restartPolicy"], spec["terminationGracePeriodSeconds"]) == ("Always", 74)
+    assert (sidecar["restartPolicy"], spec["terminationGracePeriodSeconds"]) == ("Always", 116)
     assert agent["lifecycle"]["preStop"]["httpGet"]["httpHeaders"][0]["value"] == f"Bearer {token}"

@@ -7,7 +7,9 @@ name: onceward
 image: {{ include "onceward.image" $ | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 command: [onceward, {{ ternary "check" "run" (eq $component "check") }}]
-env: {{- include "onceward.env" . | trim | nindent 2 }}
+env:
+  {{- include "onceward.env" . | trim | nindent 2 }}
+  {{- with $.Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}
 volumeMounts:
   - {name: onceward-files, mountPath: /etc/onceward, readOnly: true}
   - {name: onceward-tmp, mountPath: /tmp}

@@ -134,7 +134,7 @@ COMPONENT is agent, hub or check.
 {{- $text := "" }}
 {{- if kindIs "string" $value }}{{ $text = $value }}
 {{- else if kindIs "slice" $value }}{{ $text = join "," $value }}
-{{- else }}{{ $text = toJson $value }}{{ end }}
+{{- else if not (kindIs "invalid" $value) }}{{ $text = toJson $value }}{{ end }}
 {{- if not (has $text (list "" "{}")) }}
 - name: ONCEWARD_{{ upper $name }}
   {{- /* Kubernetes would expand $(NAME). */}}

@@ -19,6 +19,7 @@
   (list (and (eq $values.durability "fsync") (regexMatch "^rediss?\\+" $url)) "durability is fsync, but redis.url is Sentinel or Cluster, where a failover loses writes; set durability to journal")
   (list (and (eq $values.durability "none") (not $values.acceptDuplicates)) "durability is none, so a lost write can repeat an effect; choose journal or fsync, or set acceptDuplicates")
   (list (and (or $values.redis.tls.ca $values.redis.tls.cert) (not (hasPrefix "rediss" $url))) "redis.tls is set, but redis.url does not start with rediss")
+  (list (and $values.redis.tls.key (not $values.redis.tls.cert)) "redis.tls.key needs redis.tls.cert")
   (list (and (or $kafka.tls.ca $kafka.tls.cert) (not $kafka.tls.enabled)) "kafka.tls.ca or kafka.tls.cert is set, but kafka.tls.enabled is false")
   (list (ne (empty $kafka.tls.cert) (empty $kafka.tls.key)) "kafka.tls.cert and kafka.tls.key go together")
   (list (and (has $sasl.mechanism (list "PLAIN" "OAUTHBEARER")) (not $kafka.tls.enabled)) "kafka.sasl.mechanism would send its credential in the clear; set kafka.tls.enabled")
@@ -29,6 +30,7 @@
   (list (and (not $values.hub.enabled) (not (and (has "consumer" $roles) (has "relay" $roles)))) "sidecar.roles lacks consumer or relay, and hub.enabled is false, so nothing would do that")
   (list (and $values.sidecar.native (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version)) "sidecar.native needs Kubernetes 1.29; set it to false")
   (list (and $grace (lt $grace $needed)) (printf "pod.terminationGracePeriodSeconds would cut a send short; with longestSendSeconds and agent.shutdownSeconds it must be at least %d" $needed))
+  (list (and $values.monitoring.podMonitor $values.networkPolicy.enabled (not $values.networkPolicy.from)) "monitoring.podMonitor is set, but networkPolicy.from admits nobody; list Prometheus there")
   (list (or (hasKey $values.credentials "agent") (hasKey $values.credentials "drain")) "credentials cannot be named agent or drain; the agent's is agent.token")
 -}}
 {{- $problems := list -}}
@@ -40,8 +42,30 @@
   {{- end -}}
 {{- end -}}
 
+{{- range regexFindAll "\"timeout\":[0-9.]+" (toJson $values.plugins) -1 -}}
+  {{- $seconds := trimPrefix "\"timeout\":" . -}}
+  {{- if gt (float64 $seconds) (float64 $values.longestSendSeconds) -}}
+    {{- $problems = append $problems (printf "plugins has a timeout of %s, which a shutdown would cut short; raise longestSendSeconds" $seconds) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $owners := dict -}}
+{{- range $name, $it := include "onceward.credentials" (list . "check") | fromJson -}}
+  {{- $token := toJson $it.token -}}
+  {{- with get $owners $token -}}
+    {{- $problems = append $problems (printf "the credentials %s and %s share a token; give each its own" . $name) -}}
+  {{- end -}}
+  {{- $_ := set $owners $token $name -}}
+{{- end -}}
+
 {{- /* The agent is given its own token, and none of the secrets that Onceward holds (R14). */ -}}
 {{- $files := include "onceward.secretFiles" (list . "check") | fromJson -}}
+{{- range $variable := $values.sidecar.env -}}
+  {{- if hasPrefix "ONCEWARD_" .name -}}
+    {{- $problems = append $problems (printf "sidecar.env cannot set %s; use the chart's value for it, or settings" .name) -}}
+  {{- end -}}
+  {{- with dig "valueFrom" "secretKeyRef" dict . }}{{ $_ := set $files (print "sidecar.env " $variable.name) . }}{{ end -}}
+{{- end -}}
 {{- range $path, $secret := omit $files "tokens/agent" "previous-tokens/agent" "settings/kafka_tls_ca" "settings/redis_ca_file" -}}
   {{- $given := dict "agent.token" $values.agent.token -}}
   {{- range $values.agent.env -}}
@@ -65,9 +89,11 @@
   {{- end -}}
 {{- end -}}
 
-{{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $values.plugins) -1 -}}
-  {{- if not (hasKey $values.secrets (base .)) -}}
-    {{- $problems = append $problems (printf "plugins refers to %s, but secrets has no %s" . (base .)) -}}
+{{- range $where, $it := pick $values "plugins" "settings" -}}
+  {{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $it) -1 -}}
+    {{- if not (hasKey $values.secrets (base .)) -}}
+      {{- $problems = append $problems (printf "%s refers to %s, but secrets has no %s" $where . (base .)) -}}
+    {{- end -}}
   {{- end -}}
 {{- end -}}
 
