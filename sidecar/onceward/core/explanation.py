@@ -118,6 +118,10 @@ def _owner(record: Record) -> str:
     return _OWNERS.get(record.state, "operator" if record.alarms else "nobody")
 
 
+def needs_a_person(record: Record) -> bool:
+    return _owner(record) not in ("sidecar", "worker", "gate", "nobody")
+
+
 def is_partial(record: Record) -> bool:
     return record.terminal and record.state is not State.SUCCEEDED and bool(record.applied)
 

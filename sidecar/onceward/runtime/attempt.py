@@ -86,7 +86,7 @@ class Attempt:
 
     def _unless_diverged(self, ending: Rule[None]) -> Rule[None]:
         def rule(change: Change) -> None:
-            if skipped := self._skipped(change.record.steps):
+            if skipped := self._skipped(change.require_lease(self._fence).steps):
                 attempts.diverge(change, self._fence, skipped)
             else:
                 ending(change)

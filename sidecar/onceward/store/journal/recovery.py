@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from onceward.core.change import Change
+from onceward.core.explanation import needs_a_person
 from onceward.core.indexes import queue_of
 from onceward.core.policy import Policy
 from onceward.core.rules import endings
@@ -142,6 +143,8 @@ def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Poli
     if not record.terminal:
         change.note_repeat("recovered", epoch=epoch, lease_voided=entry.leased)
         endings.void_release(change, "the store was recovered")
+        if needs_a_person(record):  # If a reader journaled the record, its notice may be lost.
+            change.announce()
     elif not has_receipt:  # A relay journals a receipt first, so no reader has seen this one.
         change.note("recovered", epoch=epoch, receipt_rewritten=True)
         change.announce()
