@@ -106,7 +106,7 @@ sidecar:
   # See docs/deployment.md for the measurements behind these.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 256Mi}
+    limits: {memory: 384Mi}
 
 # A small Deployment that consumes, relays and serves the console, so that agent pods only work.
 hub:
