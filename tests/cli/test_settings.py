@@ -1,6 +1,7 @@
 import pytest
 from click.testing import CliRunner
 
+from onceward.app.backend import load_catalog
 from onceward.cli.main import main
 from onceward.errors import SetupError
 from onceward.settings.load import flag_of, load_settings
@@ -58,3 +59,11 @@ def test_what_kubernetes_sets_for_a_service_of_the_same_name_is_no_setting():
 def test_every_setting_is_a_flag_of_run():
     shown = CliRunner().invoke(main, ["run", "--help"]).stdout
     assert [name for name in Settings.model_fields if flag_of(name) not in shown] == []
+
+
+def test_installed_plugins_can_be_left_out():
+    flags = {"handlers": "tests.cli.shop", "plugins": {"webhook": {}}, "entry_points": False}
+    with pytest.raises(
+        SetupError, match="no plugin or resource is named 'webhook'; there are: none"
+    ):
+        load_catalog(load_settings(flags, {}))

@@ -75,7 +75,7 @@ def require_kafka(settings: Settings) -> None:
 
 def load_catalog(settings: Settings) -> Catalog:
     origin = str(settings.config) if settings.config else "the settings"
-    return load(settings.handlers, Configuration(settings.plugins, origin))
+    return load(settings.handlers, Configuration(settings.plugins, origin), settings.entry_points)
 
 
 def policy_of(settings: Settings) -> Policy:

@@ -19,6 +19,7 @@ class Embedded:
     def __init__(self, folder: Path, **settings: Any) -> None:
         self._folder = folder
         self._settings = {"embedded": True, "namespace": "demo", "name": "demo", **settings}
+        self._settings["entry_points"] = False  # The user's own plugins are no part of it.
         self._log = folder / "sidecar.log"
 
     def run(self, events: Iterable[Any]) -> list[dict[str, Any]]:

@@ -20,10 +20,11 @@ from onceward.secrets import describe
 _DECLARED = (Handler, Verifier, Receiver, Plugin, Resource)
 
 
-def load(names: Sequence[str], configuration: Configuration) -> Catalog:
+def load(names: Sequence[str], configuration: Configuration, installed: bool = True) -> Catalog:
     """Each name is a module, `module:handler`, or the path of a Python file."""
     declared: list[Declared] = []
-    for entry in sorted(entry_points(group="onceward.handlers"), key=lambda entry: entry.name):
+    entries = entry_points(group="onceward.handlers") if installed else ()
+    for entry in sorted(entries, key=lambda entry: entry.name):
         declared += _declared_by(f"the entry point {entry.name} ({entry.value})", entry.load)
     for name in names:
         declared += _declared_by(f"--handlers {name}", partial(import_named, name))

@@ -49,6 +49,9 @@ class WorkSettings(BaseModel):
     handlers: Annotated[tuple[str, ...], Listed] = Field(
         default=(), description="Modules or Python files with handlers, beside the entry points."
     )
+    entry_points: bool = Field(
+        default=True, description="Load the plugins that installed packages register."
+    )
     plugins: dict[str, Any] = Field(
         default={}, description="The configuration of plugins and resources, by name."
     )
