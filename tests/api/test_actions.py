@@ -95,7 +95,7 @@ def test_a_conflict_names_the_action_and_the_fields(desk):
         ("", b"[]", (400, "not_cloudevent")),
         ("", b"\xff\xfe", (400, "not_cloudevent")),
         ("", b'{"specversion":"1.0","type":"desk.echo"}', (400, "not_cloudevent")),
-        ("", b"[" * 5000, (422, "too_deep")),
+        ("", b"[" * 5000 + b"]" * 5000, (422, "too_deep")),
         ("", b'{"data":{}}', (422, "invalid_payload")),
         ("", b'{"type":"desk.low","data":{"order":"a"},"key":"k"}', (422, "invalid_payload")),
         ("", b'{"type":"shop.lookup","data":{"order":[]}}', (422, "invalid_payload")),

@@ -60,7 +60,7 @@ def test_trailing_zeros_can_be_kept():
         ('"\ud800"', "UTF-8"),
         (b'"caf\xe9"', "byte 5 is not UTF-8"),
         (b"", "not valid JSON"),
-        (b'{"a":1,\n}', "line 2"),
+        (b'{"a":1,\n?}', "line 2"),
         (b"1" * (MAX_DIGITS + 1), "digits"),
         (b"1" * 200_000, "digits"),
         (b"0." + b"1" * (MAX_DIGITS + 1), "digits"),
