@@ -21,7 +21,7 @@ from benchmarks.targets import judge
 from benchmarks.trial import Rig
 from tests.support.kafka_server import KafkaServer
 
-PARTS = ("throughput", "duplicates", "latency", "idle", "stored", "crowding", "faults")
+PARTS = ("throughput", "duplicates", "alone", "latency", "idle", "stored", "crowding", "faults")
 LIBRARIES = ("aiokafka", "redis", "faststream", "aws-lambda-powertools", "dbos", "temporalio")
 
 
@@ -70,6 +70,7 @@ async def _measure(rig: Rig, names: list[str], parts: tuple[str, ...], figures: 
     measures = {
         "throughput": lambda: compare.throughput(rig, names),
         "duplicates": lambda: footprint.duplicates(rig),
+        "alone": lambda: footprint.alone(rig),
         "latency": measure_latency,
         "idle": lambda: footprint.idle(rig),
         "stored": lambda: footprint.stored(rig),

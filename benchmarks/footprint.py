@@ -14,6 +14,7 @@ IDLE_S = 15
 """One default lease, in which every periodic duty comes round."""
 IN_FLIGHT = 1000
 ACTIONS = 10_000
+ALONE = 500
 
 
 async def idle(rig: Rig) -> dict:
@@ -50,6 +51,21 @@ async def duplicates(rig: Rig) -> dict:
             runs["duplicate"].append(await trial.run(2, again=trial.expected[-size:]))
         trial.check()
     return runs
+
+
+async def alone(rig: Rig) -> dict:
+    """One action at a time, so that none shares a round trip with another."""
+    async with rig.trial("onceward") as trial:
+        await trial.warm_up()
+        before, orders = trial.cpu_s(), rig.scaled(ALONE)
+        for _ in range(orders):
+            await trial.send([event(*trial.orders(1))])
+            await trial.answered()
+        spent = [
+            (now - then) * 1e6 / orders for now, then in zip(trial.cpu_s(), before, strict=True)
+        ]
+        trial.check()
+    return {"cpu_us": spent[0], "redis_cpu_us": spent[1]}
 
 
 async def stored(rig: Rig) -> dict:

@@ -28,6 +28,14 @@ def tables(figures: dict) -> Iterator[str]:
             for name, label in _LATENCIES.items()
         ]
         yield _table(["Latency", "Median ms", "p99 ms"], rows)
+    costs = {
+        f"A {kind} delivery, in a backlog": it for kind, it in figures.get("duplicates", {}).items()
+    }
+    if alone := figures.get("alone"):
+        costs["A new delivery, alone"] = [alone]
+    if costs:
+        rows = [[label, *_cpu(runs)] for label, runs in costs.items()]
+        yield _table(["Onceward's cost", "CPU µs", "Redis µs"], rows)
     if targets := list(judge(figures)):
         rows = [
             [
@@ -45,15 +53,20 @@ def tables(figures: dict) -> Iterator[str]:
 def _speed(name: str, workload: str, speeds: dict) -> list[str]:
     runs, ours = speeds[name][workload], speeds.get("onceward")
     per_s = [it["per_s"] for it in runs]
+    own_us, redis_us = _cpu(runs)
     on_redis = name != "bare" and not SYSTEMS[name].server
     return [
         SYSTEMS[name].label,
         _figure(median(per_s)),
         f"{_figure(min(per_s))} to {_figure(max(per_s))}",
-        f"{median(it['cpu_us'] for it in runs):,.0f}",
-        f"{median(it['redis_cpu_us'] for it in runs):,.0f}" if on_redis else "",
+        own_us,
+        redis_us if on_redis else "",
         _figure(ratio(ours[workload], runs)) + "x" if ours and name != "onceward" else "",
     ]
+
+
+def _cpu(runs: list[dict]) -> list[str]:
+    return [f"{median(it[whose] for it in runs):,.0f}" for whose in ("cpu_us", "redis_cpu_us")]
 
 
 def _figure(value: float) -> str:
