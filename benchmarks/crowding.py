@@ -23,8 +23,8 @@ async def _compare(rig: Rig, kind: str) -> dict:
     async with AsyncExitStack() as stack:
         trials = {}
         for name, size in (("many", 10 * rig.scaled(CROWD)), ("few", rig.scaled(CROWD))):
-            # The first review of a held action comes at once, and the next ones `backoff` apart,
-            # doubling. This is the pace at which they settle.
+            # A held action is reviewed at once. With this backoff, its next review falls after
+            # the runs, which so measure the size of the store and not the work of reviews.
             trial = await stack.enter_async_context(rig.trial("onceward", backoff=300))
             await trial.warm_up()
             await _FILLS[kind](trial, size)
