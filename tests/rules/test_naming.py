@@ -3,6 +3,7 @@
 import pytest
 
 from onceward.errors import BadInput
+from onceward.runtime import retention
 from onceward.testing import Sidecar
 from onceward.transport.message import Event
 from tests.rules.test_handlers import performing
@@ -42,3 +43,16 @@ async def test_a_cancel_event_with_a_field_too_many_still_cancels(bank):
         data = {"type": "t", "key": "A", "by": "the planner"}
         await sidecar._host.node.controller.take(Event("1", "/a", "onceward.cancel", data), "test")
         assert (await sidecar.get(action)).state == "canceled"
+
+
+async def test_a_cancel_that_is_older_than_retention_gives_no_false_receipt(bank):
+    async with Sidecar(performing(bank.effect("a"), consequence="low"), retention=60) as sidecar:
+        node = sidecar._host.node
+        cancel = Event("1", "/a", "onceward.cancel", {"type": "t", "key": "A"})
+        sent_ms = node.engine.clock.now_ms()
+        await sidecar.run(await sidecar.submit("t", {"k": "A"}))
+        await sidecar.advance(600)
+        await retention.sweep(node.engine)
+        with pytest.raises(BadInput, match="older than `retention`"):
+            await node.controller.take(cancel, "test", sent_ms)
+        assert [it["data"]["state"] for it in sidecar.events] == ["succeeded"]

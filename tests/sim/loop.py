@@ -138,7 +138,11 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             else:
                 raise Stuck("nothing is left to run")
             process = handle.context[PROCESS]
-            if handle.callback is None or process.dead:
+            if handle.callback is None:
+                continue
+            if process.dead:
+                if handle.args and isinstance(handle.args[0], asyncio.Task):
+                    handle.args[0]._log_traceback = False  # The kill came before its listener ran.
                 continue
             if process.held is not None:
                 process.held.append(handle)

@@ -26,7 +26,7 @@ class Controller:
         self._keyring = keyring
         self._operations = Operations(engine)
 
-    async def take(self, event: Event, via: str) -> None:
+    async def take(self, event: Event, via: str, received_ms: int | None = None) -> None:
         if event.type not in CONTROL_EVENTS:
             known = ", ".join(CONTROL_EVENTS)
             raise BadInput("unknown_type", f"{event.type[:200]!r} is no control event: use {known}")
@@ -35,7 +35,12 @@ class Controller:
             it = _data(event)
             assert isinstance(it, Cancel)
             await operations.cancel_by_name(
-                it.type, it.key, it.scope, event.source[:200], it.reason
+                it.type,
+                it.key,
+                it.scope,
+                event.source[:200],
+                it.reason,
+                event.time_ms or received_ms,
             )
             return
 

@@ -88,7 +88,7 @@ class Intake:
                 f"of the control events, the actions topic takes only onceward.cancel; "
                 f"send {event.type[:200]} to {self._control_topic}",
             )
-        work = asyncio.create_task(self._controller.take(event, via))
+        work = asyncio.create_task(self._controller.take(event, via, message.timestamp_ms))
         # If the batch is given up meanwhile it comes again, and nobody asks how this went.
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
         if event.type == "onceward.incident":

@@ -33,17 +33,21 @@ class Operations:
     def id_of(self, type: str, key: Any, scope: Any = None) -> str:
         return action_id(self._engine.policy.namespace, type, *_scope_and_key(scope, key))
 
-    async def cancel_by_name(self, type: str, key: Any, scope: Any, by: str, why: str) -> Record:
+    async def cancel_by_name(
+        self, type: str, key: Any, scope: Any, by: str, why: str, sent_ms: int | None = None
+    ) -> Record:
         """An agent's cancel. It is remembered if the action has not arrived."""
         rule = await self._engine.key_rules.get(type)
         scope_text, text = rule.named_scope(scope), rule.named_key(key)
         reason = why or f"canceled by {by}"
-        return await self._apply(
-            self.id_of(type, text, scope_text),
-            lambda change: admission.stop_by_name(
-                change, rule, scope_text, text, State.CANCELED, reason, by
-            ),
-        )
+
+        def cancel(change: Change) -> None:
+            # An old cancel that finds nothing may be late rather than early, and its receipt false.
+            if change.after is None and rule.consequence == "low" and sent_ms is not None:
+                admission.refuse_old(change, sent_ms)
+            admission.stop_by_name(change, rule, scope_text, text, State.CANCELED, reason, by)
+
+        return await self._apply(self.id_of(type, text, scope_text), cancel)
 
     async def cancel_by_id(self, id: str, by: str, why: str) -> Record:
         """An agent's cancel. It cannot stop a repair or a compensation."""
