@@ -54,7 +54,8 @@ class Result:
 
 
 def run(console: bool, port: int) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
+    for number in (signal.SIGINT, signal.SIGTERM):  # So that it cleans up, in the background too.
+        signal.signal(number, signal.default_int_handler)
     out = Console(highlight=False)
     with tempfile.TemporaryDirectory(prefix="onceward-demo-") as folder, Provider() as provider:
         provider.scripts |= {order: script for order, (_, script) in ORDERS.items()}
