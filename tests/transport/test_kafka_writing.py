@@ -71,7 +71,7 @@ async def test_many_batches_keep_their_order_and_the_last_offset_is_returned(set
 
 async def test_overlapping_sends_each_learn_their_own_offset(settings, producer):
     journal = settings.topics.journal
-    sends = [producer.send(journal, [(None, b"%d" % n, ())]) for n in range(30)]
+    sends = [producer.send(journal, [(None, b"%d" % n, ())], partition=0) for n in range(30)]
     offsets = await asyncio.gather(*sends)
     written = await values(settings, journal)
     assert [written[offset] for offset in offsets] == [b"%d" % n for n in range(30)]
