@@ -29,6 +29,7 @@ def test_lists_and_mappings_can_be_variables():
     [
         ({"ONCEWARD_REDDIS": "x"}, "ONCEWARD_REDDIS is not a setting; did you mean redis?"),
         ({"ONCEWARD_LEASE": "soon"}, "ONCEWARD_LEASE: Input should be a valid number"),
+        ({"ONCEWARD_NAMESPACE": ""}, "ONCEWARD_NAMESPACE: namespace must be"),
         ({"ONCEWARD_LEASE": "nan"}, "ONCEWARD_LEASE: "),
         ({"ONCEWARD_LIMITS": "{"}, "ONCEWARD_LIMITS must be a JSON object"),
         ({"ONCEWARD_LIMITS": '{"psp": {"rte": 1}}'}, "ONCEWARD_LIMITS.psp.rte: "),
@@ -48,6 +49,15 @@ def test_an_unknown_key_names_its_file(tmp_path):
     file = tmp_path / "onceward.yaml"
     file.write_text("concurency: 5")
     with pytest.raises(SetupError, match=r"onceward\.yaml: concurency .* mean concurrency"):
+        load_settings({"config": file}, {})
+
+
+def test_a_blank_key_has_its_default_but_a_blank_namespace_is_refused(tmp_path):
+    file = tmp_path / "onceward.yaml"
+    file.write_text("lease:\n")
+    assert load_settings({"config": file}, {}).lease == Settings().lease
+    file.write_text("namespace:\n")
+    with pytest.raises(SetupError, match=r"onceward\.yaml: namespace: "):
         load_settings({"config": file}, {})
 
 

@@ -26,12 +26,12 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     given: dict[str, tuple[Any, str]] = {}
     for variable, text in environ.items():
         name = variable.removeprefix(PREFIX)
-        if name != variable and text and not _NOT_SETTINGS.fullmatch(name):
+        if name != variable and _is_set(name, text or None) and not _NOT_SETTINGS.fullmatch(name):
             given[name.lower()] = text, variable
     given |= {name: (value, flag_of(name)) for name, value in flags.items()}
     if "config" in given:
         path = Path(given["config"][0])
-        in_file = {str(key): value for key, value in read_yaml(path).items() if value is not None}
+        in_file = {str(key): value for key, value in read_yaml(path).items() if _is_set(key, value)}
         named = {key.replace("-", "_"): (it, f"{path}: {key}") for key, it in in_file.items()}
         if len(named) < len(in_file):
             raise SetupError(f"{path}: a setting is there twice, once with '-' and once with '_'")
@@ -43,6 +43,11 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     except ValidationError as error:
         problems = [_problem(problem, given) for problem in error.errors(include_input=False)]
         raise SetupError("; ".join(problems)) from None
+
+
+def _is_set(name: object, value: Any) -> bool:
+    """A blank has its default, but for the namespace: that would rename every action."""
+    return value is not None or name in ("namespace", "NAMESPACE")
 
 
 def flag_of(name: str) -> str:
