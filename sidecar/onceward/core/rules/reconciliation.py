@@ -17,6 +17,7 @@ def safest(then: Terms, now: Terms) -> Terms:
         now,
         settle_ms=max(then.settle_ms, now.settle_ms),
         key_window_ms=min(then.key_window_ms, now.key_window_ms),
+        callback_within_ms=max(then.callback_within_ms, now.callback_within_ms),
     )
 
 
