@@ -2,6 +2,9 @@
 
 import asyncio
 
+import pytest
+
+from onceward.store.journal.protocols import Part
 from tests.schedules.stage import schedule
 from tests.sim.journal import Journal
 from tests.sim.links import Trip
@@ -47,3 +50,36 @@ async def test_a_compensation_survives_the_loss_of_the_store_with_its_ending(sta
     await asyncio.sleep(0.05)
     journal.lose()
     assert await stage.outcome() == ("failed", ["a/0", "undo of line 1"])
+
+
+@pytest.mark.parametrize("call", ["fence", "restore"])
+@schedule(pods=0, lease_ms=60_000)
+async def test_recoveries_that_keep_failing_grow_rare_in_a_whole_fleet(stage, call):
+    journal = Journal(stage)
+    for _ in range(3):
+        await stage.start()
+    await stage.submit("lookup")
+    await stage.rest()
+    stage.faults.trips[call] = Trip(arrives=False, gives_up_s=0.1)
+    journal.lose()
+    await asyncio.sleep(300)
+    assert 4 <= len(journal.log.parts[Part.MARKERS]) <= 12
+    stage.faults.trips.clear()
+    await asyncio.sleep(300)
+    await stage.submit("lookup", key="b")
+    assert await stage.outcome() == ("succeeded", ["a/0", "b/0"])
+
+
+@schedule(pods=0)
+async def test_a_checkpoint_that_fails_raises_an_alarm_and_is_tried_again(stage):
+    journal = Journal(stage, checkpoint_s=0.5)
+    await stage.start()
+    stage.faults.trips["drop_frames_before"] = Trip(arrives=False, gives_up_s=0.1)
+    await stage.submit("lookup", "lookup", "lookup")
+    await stage.submit("lookup", key="b")
+    await asyncio.sleep(2)
+    assert stage.reached["alarm: checkpoint_failed"] > 1
+    assert not journal.log.start
+    stage.faults.trips.clear()
+    await asyncio.sleep(2)
+    assert journal.log.start

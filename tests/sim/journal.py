@@ -20,9 +20,17 @@ class Journal:
 
     def store_for(self, pod, serves):
         world = self._world
-        duties = Duties(world.policy_of(pod.name), pod.name, self._checkpoint_s) if serves else None
+        duties = None
+        if serves:
+            duties = Duties(
+                world.policy_of(pod.name), pod.name, self._checkpoint_s, alarm=self._alarm
+            )
         client = _RestorableLink(world, pod, MemoryClient(self.server))
         return JournalStore(client, _LogLink(world, pod), duties)
+
+    def _alarm(self, code, detail):
+        self._world.reach(f"alarm: {code}")
+        self._world.say("journal", f"alarm {code}: {detail}")
 
     def published(self, events):
         self.log.parts[Part.FRAMES].append(published_mark(events))

@@ -8,6 +8,7 @@ import structlog
 from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.checkpoint import checkpoint_if_due
 from onceward.store.journal.markers import read_markers, require_own_store
+from onceward.store.journal.pace import Pace
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties, recover
 from onceward.store.journal.writer import Writer
@@ -28,6 +29,9 @@ class Keeper:
         self._horizon_s = horizon_s
         self._writer: Writer | None = None
         self._progress = ""
+        self._pace = Pace()
+        self._failure = ""
+        """Why this process's last recovery failed."""
         self._closed = Unavailable("The store is not open.")
         self._lost = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -99,12 +103,22 @@ class Keeper:
             return
         if duties is None:
             raise StoreLost(f"The store is closed ({problem}). A running sidecar recovers it.")
+        if wait_s := self._pace.wait_s(asyncio.get_running_loop().time()):
+            cause = f" Here: {self._failure}" if self._failure else ""
+            raise StoreLost(
+                f"The store is closed, and {self._pace.failures} recoveries have failed. The next "
+                f"begins in {wait_s:.0f} s, or when a sidecar starts.{cause}"
+            )
         self._progress = "starting"
         if not await self._store.lead_recovery(duties.holder, self._progress, _LEASE_MS):
             raise StoreLost("The store is closed while another sidecar recovers it.")
         # Look again: another recovery may have ended just before the lease was won.
         if problem := await self._adopt(ours=True):
-            await self._recover(duties, problem)
+            try:
+                await self._recover(duties, problem)
+            except Exception as error:
+                self._failure = str(error)
+                raise
             await self._adopt(ours=True)
         with suppress(Unavailable):
             await self._store.lead_recovery(duties.holder, "", 0)
@@ -119,7 +133,9 @@ class Keeper:
         if not markers.epoch:
             return "it is new"
         if found.problem or found.epoch != markers.epoch:
+            self._pace.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"
+        self._pace, self._failure = Pace(found.epoch), ""
         self._store.adopt(found.identity, found.epoch)
         self._writer = Writer(self._log, found.epoch, self._horizon_s)
         return ""
@@ -156,5 +172,7 @@ class Keeper:
             try:
                 if await checkpoint_if_due(journaled, self._log, writer, duties.holder, period_s):
                     logger.info("made a checkpoint of the journal")
+            except StoreLost:
+                pass  # That has its own alarm, and a closed store adds nothing to the journal.
             except Exception as error:
-                logger.warning("a checkpoint failed, so the journal grows", error=str(error))
+                duties.alarm("checkpoint_failed", f"The journal grows until one succeeds: {error}")

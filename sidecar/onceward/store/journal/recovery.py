@@ -42,6 +42,7 @@ class Duties(Struct, frozen=True):
     """The least time between checkpoints. With 0 this process makes none."""
     writes_under: Callable[[Mapping[str, Fact]], WritesOf] = _plainly
     """How changes are written and their events signed, given the namespace's facts."""
+    alarm: Callable[[str, str], None] = lambda code, detail: None
 
 
 async def recover(
