@@ -23,7 +23,13 @@ def safest(then: Terms, now: Terms) -> Terms:
 
 def adopt_terms(change: Change, step_name: str, terms: Terms) -> None:
     if step := change.record.step(step_name):
-        change.put(replace(step, terms=safest(step.terms, terms)))
+        _adopt(change, step, terms)
+
+
+def _adopt(change: Change, step: Step, terms: Terms) -> Step:
+    step = replace(step, terms=safest(step.terms, terms))
+    change.put(step)
+    return step
 
 
 def quiet_at(policy: Policy, step: Step) -> int:
@@ -66,8 +72,7 @@ def plan(change: Change, fence: Fence, step_name: str, terms: Terms | None) -> N
     if terms is None:
         _give_up(change, f"the handler no longer has the effect {step.effect!r}")
         return
-    step = replace(step, terms=safest(step.terms, terms))
-    change.put(step)
+    step = _adopt(change, step, terms)
 
     delay_ms = change.policy.backoff(record.id, record.failures)
     if not may_resend(change, step, delay_ms):
