@@ -55,7 +55,8 @@ def resolve(
         raise BadInput("refused", f"the action is {record.state}, so there is nothing to resolve")
     step = record.open_step
     if step is None and finding == "applied" and record.applied:
-        step = record.applied[-1]  # To correct a result that the handler cannot read.
+        # To correct a result that the handler cannot read.
+        step = next((it for it in record.applied if it.name == step_name), record.applied[-1])
     if step is None and finding in ("applied", "not_applied"):
         raise BadInput("refused", "no effect is open; recheck the action, or cancel it")
     if step and finding in ("applied", "not_applied"):
