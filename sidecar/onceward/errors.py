@@ -1,5 +1,7 @@
 """Errors that Onceward reports to people. Each message names the cause and the remedy."""
 
+__all__ = ["BadInput", "OncewardError", "SetupError", "Unavailable"]
+
 
 class OncewardError(Exception):
     """The root of Onceward's errors. The command line prints these without a traceback."""
@@ -32,3 +34,9 @@ class StoreFull(Unavailable):
 
 class StoreLost(Unavailable):
     """The store lost acknowledged writes and is closed until it is recovered."""
+
+
+def missing_extra(extra: str, what: str) -> SetupError:
+    return SetupError(
+        f"{what} needs the extra {extra}: in a checkout of Onceward, run pip install '.[{extra}]'"
+    )

@@ -61,6 +61,10 @@ def signing_secret() -> Iterator[bytes]:
     yield SIGNING_SECRET
 
 
+class Delivery(BaseModel):
+    id: int
+
+
 @receiver("writeonly")
 def delivered(request: Incoming) -> Report | None:
     expected = sign(request.body, signing_secret())
@@ -69,4 +73,5 @@ def delivered(request: Incoming) -> Report | None:
     body = json.loads(request.body)
     if body["status"] == "queued":
         return None
-    return Report(request.query.removeprefix("key="), "applied", result={"id": body["id"]})
+    result = Delivery(id=body["id"]) if "id" in body else "no id"
+    return Report(request.query.removeprefix("key="), "applied", result=result)

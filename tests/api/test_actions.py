@@ -151,6 +151,7 @@ def test_an_action_is_found_by_a_key_of_several_fields(desk):
         return desk.ask("GET", "/v1/actions", params={"type": "desk.line", "key": key})
 
     assert find([line["order"], 2]).json()["id"] == find(action["key"]).json()["id"] == action["id"]
+    assert find(json.dumps([line["order"], 2], indent=1)).json()["id"] == action["id"]
     assert problem_of(find([line["order"], 3])) == (404, "not_found")
     assert problem_of(find(line["order"])) == (422, "missing_key")
 

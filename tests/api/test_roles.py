@@ -75,7 +75,7 @@ def test_a_limited_credential_neither_sees_nor_touches_other_types(guarded):
 def test_a_limited_operator_does_nothing_that_holds_every_type(guarded):
     incident = {"dependency": "unused", "incident": "i", "status": "closed"}
     assert guarded.ask("POST", "/v1/incidents", "deskhand", json=incident).status_code == 403
-    assert guarded.ask("POST", "/v1/drain", "deskhand").status_code == 403
+    assert guarded.ask("GET", "/v1/drain", "deskhand").status_code == 403
 
 
 def test_a_limited_credential_reads_a_tombstone_only_by_a_type_that_it_has(tmp_path):
@@ -125,6 +125,31 @@ def test_a_provider_reports_only_on_its_own_effects(guarded):
     assert guarded.ask("POST", "/v1/outcomes", "lookup", json=outcome).status_code == 404
     assert guarded.ask("POST", "/v1/outcomes", "writeonly", json=outcome).status_code == 204
     assert guarded.ending(action["id"], "bot")["result"] == {"id": 8}
+
+
+def test_a_result_of_the_wrong_shape_is_refused_and_settles_nothing(guarded):
+    action = guarded.blocked("shop.writeonly", new_order("lose"), "bot")
+    found = {"finding": "applied", "reason": "seen in the ledger", "result": "7"}
+    outcome = {"key": action["effects"][0]["key"], "outcome": "applied", "result": "7"}
+    for response in (
+        guarded.ask("POST", f"/v1/actions/{action['id']}/resolution", "oncall", json=found),
+        guarded.ask("POST", "/v1/outcomes", "writeonly", json=outcome),
+    ):
+        assert (response.status_code, response.json()["code"]) == (422, "invalid_payload")
+    now = guarded.ask("GET", f"/v1/actions/{action['id']}", "bot").json()
+    assert now["revision"] == action["revision"]
+
+
+def test_a_providers_own_callback_is_kept_as_evidence_whatever_its_result(guarded):
+    action = guarded.blocked("shop.writeonly", new_order("lose"), "bot")
+    path, body = f"/v1/callbacks/writeonly?key={action['effects'][0]['key']}", b'{"status": "ok"}'
+    assert guarded.ask("POST", path, content=body, headers={"x-signature": sign(body)}).is_success
+    path = f"/v1/actions/{action['id']}"
+    stuck = guarded.ask("GET", f"{path}?wait=60&until=blocked", "bot").json()
+    assert (stuck["state"], stuck["effects"][0]["state"]) == ("unknown", "applied")
+    mended = {"finding": "applied", "reason": "seen in the ledger", "result": {"id": 7}}
+    assert guarded.ask("POST", f"{path}/resolution", "oncall", json=mended).is_success
+    assert guarded.ending(action["id"], "bot")["result"] == {"id": 7}
 
 
 def test_a_monitor_reports_an_incident(guarded):

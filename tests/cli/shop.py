@@ -31,6 +31,22 @@ async def charge_order(ctx: Context, order: Order) -> dict:
     return await ctx.perform(charge, order)
 
 
+class Line(BaseModel):
+    order: str
+    line: int
+
+
+@handler("shop.line", key=("order", "line"))
+async def charge_line(ctx: Context, line: Line) -> dict:
+    await ctx.approval(f"Charge line {line.line}", expires=3600)
+    return await ctx.perform(charge, Order(order=line.order))
+
+
+@handler("shop.twice", key="order")
+async def charge_twice(ctx: Context, order: Order) -> list[dict]:
+    return [await ctx.perform(charge, order, step=step) for step in ("first", "second")]
+
+
 @handler("shop.in_turn", key="order", ordered=True)
 async def charge_in_turn(ctx: Context, order: Order) -> dict:
     return await ctx.perform(charge, order)

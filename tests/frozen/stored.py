@@ -122,7 +122,7 @@ async def running(settings, shop):
 
 
 async def until(sidecar, key, state):
-    id = sidecar.node.operations.id_of("shop.charge", key, customer(key))
+    id = await sidecar.node.operations.id_by_name("shop.charge", key, customer(key))
     async with asyncio.timeout(90):
         while (record := await sidecar.engine.record(id)).state != state:
             await asyncio.sleep(0.05)

@@ -17,7 +17,7 @@ from onceward.core.record import Hold, Quarantine, Record, Send, Standing, Step,
 from onceward.core.rules import endings
 from onceward.core.states import State
 from onceward.errors import BadInput
-from onceward.runtime import search as searching
+from onceward.runtime import paging
 from onceward.runtime.keyrules import ActionType
 from onceward.runtime.search import Query, Search
 from onceward.settings.model import Settings
@@ -129,7 +129,7 @@ async def test_an_action_past_its_retention_is_found_by_what_names_it(shelf):
 
 
 async def test_a_page_reads_a_bounded_number_of_records_and_the_next_goes_on(shelf, monkeypatch):
-    monkeypatch.setattr(searching, "MAX_EXAMINED", 5)
+    monkeypatch.setattr(paging, "MAX_EXAMINED", 5)
     for n in range(12):
         await shelf.put(f"a{n}", scope="ann", at=2000 + n)
         await shelf.put(f"b{n}", State.UNKNOWN, scope="bob", at=2000 + n)

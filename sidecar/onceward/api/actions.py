@@ -17,7 +17,8 @@ from onceward.core.record import Record
 from onceward.core.rules.operator import Decision, require_author
 from onceward.core.states import State
 from onceward.core.view import ActionView
-from onceward.errors import BadInput, Unavailable
+from onceward.errors import Unavailable
+from onceward.runtime.operations import as_name
 from onceward.transport.cloudevents import complete, decode_http
 from onceward.transport.message import Event
 
@@ -66,12 +67,8 @@ async def get_action(call: Call, query: Waiting) -> Response:
 async def find_action(call: Call, query: ByKey) -> Response:
     """Read an action by its type, key and scope, or wait for it."""
     call.caller.require_type(query.type)
-    rule = await call.engine.key_rules.get(query.type)
-    scope = query.scope if any(query.scope) else None
-    # A 404 would be read as "it never happened", so a name that cannot be right is refused.
-    _check_name("key", rule.key, query.key)
-    _check_name("scope", rule.scope, scope or [])
-    record = await call.engine.record(call.operations.id_of(query.type, query.key, scope))
+    id = await call.operations.id_by_name(query.type, as_name(query.key), as_name(query.scope))
+    record = await call.engine.record(id)
     return await _read(call, record, query)
 
 
@@ -120,12 +117,6 @@ async def _read_event(call: Call) -> Event:
             given = complete(given, f"/callers/{call.caller.name}")
         body = jsonvalue.dumps(given)
     return decode_http(headers, body)
-
-
-def _check_name(what: str, fields: tuple[str, ...], given: list[str]) -> None:
-    as_stored = len(given) == 1 and given[0].startswith("[")
-    if fields and len(given) != len(fields) and not as_stored:
-        raise BadInput("missing_key", f"give `{what}` once for each of: {', '.join(fields)}")
 
 
 async def _cancel_by_name(call: Call, it: Cancel) -> Record:

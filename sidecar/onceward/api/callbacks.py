@@ -1,17 +1,21 @@
 """A provider's own callbacks, handed to the plugin that can check their signature."""
 
+from typing import Any
+
 from starlette.requests import Request
 from starlette.responses import Response
 
 from onceward.access import Denied, check_origin
-from onceward.api.decisions import callback_of
 from onceward.api.problems import Overloaded
 from onceward.api.routing import Api, convert, read_body, route
+from onceward.core import jsonvalue
 from onceward.core.control import CallbackData
 from onceward.errors import BadInput, Unavailable
 from onceward.plugins import resources
+from onceward.plugins.evidence import ANYTHING
 from onceward.plugins.receivers import Incoming, Receiver, Report
 from onceward.runtime import calls
+from onceward.runtime.operations import callback_of
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe
 
@@ -35,13 +39,12 @@ async def receive_callback(api: Api, request: Request) -> Response:
     incoming = Incoming(query, dict(request.headers), await read_body(request))
 
     if report := await _ask(api, receiver, incoming):
-        fields = vars(report) | {"reason": report.reason[:1000]}
-        data = convert(fields, CallbackData, "the report")
-        await node.operations.report(callback_of(data), provider, provider=provider)
+        callback = callback_of(convert(report, CallbackData, "the report"))
+        await node.operations.report(callback, provider, provider=provider, any_result=True)
     return Response(status_code=204)
 
 
-async def _ask(api: Api, receiver: Receiver, incoming: Incoming) -> Report | None:
+async def _ask(api: Api, receiver: Receiver, incoming: Incoming) -> dict[str, Any] | None:
     """What a receiver raises may hold the right signature, so no caller is shown it."""
     if api.callbacks >= MAX_RECEIVING:
         raise Overloaded(f"{MAX_RECEIVING} callbacks are being read")
@@ -51,6 +54,7 @@ async def _ask(api: Api, receiver: Receiver, incoming: Incoming) -> Report | Non
         report = await calls.read(receiver._function, incoming, timeout_ms=RECEIVER_TIMEOUT_MS)
         if not isinstance(report, Report | None):
             raise TypeError(f"it returned a {type(report).__name__}, not a Report or None")
+        return _fields_of(report) if report else None
     except PermissionError:
         log.warning("a callback has a wrong signature", provider=receiver.provider)
         raise Denied(403, "the callback's signature is wrong") from None
@@ -63,7 +67,15 @@ async def _ask(api: Api, receiver: Receiver, incoming: Incoming) -> Report | Non
     finally:
         resources.opened.reset(token)
         api.callbacks -= 1
-    return report
+
+
+def _fields_of(report: Report) -> dict[str, Any]:
+    """Its result may be of any type that an effect returns, such as a model."""
+    try:
+        result = jsonvalue.loads(ANYTHING.dump(report.result), keep_scale=True)
+    except ValueError as error:  # The plugin's fault, and no malformed callback.
+        raise TypeError(f"its result {error}") from None
+    return vars(report) | {"result": result, "reason": report.reason[:1000]}
 
 
 ROUTES = [receive_callback]

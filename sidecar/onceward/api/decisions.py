@@ -5,10 +5,9 @@ from starlette.responses import Response
 from onceward.api.models import ApprovalAnswer, Resolution
 from onceward.api.routing import Call, route
 from onceward.core.control import CallbackData, IncidentData
-from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Decision
 from onceward.core.view import ActionView
-from onceward.runtime.operations import stored_json
+from onceward.runtime.operations import callback_of
 
 
 @route("POST", "/v1/actions/{id}/approval", "approve", {200: ActionView})
@@ -49,11 +48,6 @@ async def report_incident(call: Call, body: IncidentData) -> Response:
     call.caller.require_every_type("an incident")
     await call.operations.report_incident(body, call.caller.name)
     return Response(status_code=204)
-
-
-def callback_of(data: CallbackData) -> Callback:
-    result = stored_json(data.result, "the result")
-    return Callback(data.key, data.outcome, data.send, result, data.reason)
 
 
 ROUTES = [answer_approval, resolve_action, report_outcome, report_incident]

@@ -1,7 +1,5 @@
 """The routes for the platform: probes, metrics and the drain."""
 
-from dataclasses import replace
-
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
@@ -26,11 +24,11 @@ async def metrics(api: Api, _: Request) -> Response:
     return Response(await api.sidecar.metrics.scrape(), media_type="text/plain; version=0.0.4")
 
 
-@route("POST", "/v1/drain", "drain", {200: str})
+@route("GET", "/v1/drain", "drain", {200: str})
 async def drain(call: Call) -> Response:
     """Take no more work, and answer once the sends in flight have ended.
 
-    GET does the same, since a Kubernetes `httpGet` hook can send nothing else.
+    It is a GET, since a Kubernetes `httpGet` hook can send nothing else.
     """
     call.caller.require_every_type("a drain")
     await call.api.lifecycle.drain(call.caller.name)
@@ -41,4 +39,4 @@ def _probe(trouble: str) -> Response:
     return PlainTextResponse(trouble or "ok", 503 if trouble else 200)
 
 
-ROUTES = [healthz, readyz, metrics, drain, replace(drain, method="GET")]
+ROUTES = [healthz, readyz, metrics, drain]

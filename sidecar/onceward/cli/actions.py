@@ -4,23 +4,24 @@ import asyncio
 import functools
 import getpass
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 
 import click
 
-from onceward.app.backend import Backend, connect
+from onceward.app.backend import Backend, connect, load_catalog
 from onceward.cli.options import CONNECTION, Command, with_settings
 from onceward.cli.output import json_option, print_json, say
 from onceward.core import jsonvalue
 from onceward.core.explanation import explain
-from onceward.core.identity import action_of
+from onceward.core.identity import action_of, key_text
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision
 from onceward.core.view import view_of
-from onceward.errors import BadInput
+from onceward.errors import BadInput, SetupError
+from onceward.plugins.catalog import Catalog
+from onceward.runtime.operations import as_name
 from onceward.settings.model import Settings
-
-T = TypeVar("T")
 
 
 def on_backend(work: Callable[..., Awaitable[None]]) -> Command:
@@ -38,51 +39,83 @@ def on_backend(work: Callable[..., Awaitable[None]]) -> Command:
     return run
 
 
-def on_action(work: Callable[..., Awaitable[Record | None]]) -> Command:
-    """Make a command of `async (backend, record, ...)`. A record that it returns is printed."""
+def _fields_option(name: str) -> Callable[[Command], Command]:
+    help = f"Once for each of the handler's {name} fields."
+    return click.option(f"--{name}", metavar=name.upper(), multiple=True, help=help)
 
-    @click.argument("action", required=False)
-    @click.option("--type", "type_", metavar="TYPE", help="With --key, instead of ACTION.")
-    @click.option("--key", "key", metavar="KEY", multiple=True, help="Once for each key field.")
-    @click.option("--scope", "scope", metavar="SCOPE", multiple=True, help="If it has one.")
+
+key_option, scope_option = _fields_option("key"), _fields_option("scope")
+
+
+def stored_text(fields: tuple[str, ...], what: str) -> str:
+    """A --key or --scope as records and indexes spell it."""
+    return key_text(fields, f"the {what}") if fields else ""
+
+
+def naming_an_action(command: Command) -> Command:
+    """Give a command the arguments of `named_action`."""
+    type_option = click.option("--type", metavar="TYPE", help="With --key, instead of ACTION.")
+    action = click.argument("action", required=False)
+    return action(type_option(key_option(scope_option(command))))
+
+
+async def named_action(
+    backend: Backend,
+    action: str | None,
+    type: str | None,
+    key: tuple[str, ...],
+    scope: tuple[str, ...],
+) -> Record:
+    if action and not (type or key or scope):
+        action = action.strip().lower()
+        return await backend.engine.record(action_of(action) or action)
+    if type and key and not action:
+        id = await backend.operations.id_by_name(type, as_name(key), as_name(scope))
+        return await backend.engine.record(id)
+    raise click.UsageError("name the action by its id or external key, or by --type and --key")
+
+
+def print_action(backend: Backend, record: Record, as_json: bool) -> None:
+    if as_json:
+        print_json(view_of(record, backend.engine.policy))
+    else:
+        say(f"{record.id} is {record.state}. {explain(record, backend.engine.policy).summary}")
+
+
+def on_action(work: Callable[..., Awaitable[Record]]) -> Command:
+    """Make a command of `async (backend, record, ...)`, and print the record that it returns."""
+
+    @naming_an_action
     @json_option
     @on_backend
     @functools.wraps(work)
-    async def run(
-        backend: Backend,
-        action: str | None,
-        type_: str | None,
-        key: tuple[str, ...],
-        scope: tuple[str, ...],
-        **arguments: Any,
-    ) -> None:
-        if bool(action) == bool(type_ or key or scope) or not (action or (type_ and key)):
-            raise click.UsageError(
-                "name the action by its id or external key, or by --type and --key"
-            )
-        if action:
-            action = action.strip().lower()
-            id = action_of(action) or action
-        else:
-            assert type_
-            id = backend.operations.id_of(type_, key, scope or None)
-        after = await work(backend, await backend.engine.record(id), **arguments)
-        if after and arguments["as_json"]:
-            print_json(view_of(after, backend.engine.policy))
-        elif after:
-            say(f"{after.id} is {after.state}. {explain(after, backend.engine.policy).summary}")
+    async def run(backend: Backend, as_json: bool, **arguments: Any) -> None:
+        name = [arguments.pop(it) for it in ("action", "type", "key", "scope")]
+        record = await named_action(backend, *name)
+        print_action(backend, await work(backend, record, **arguments), as_json)
 
     return run
+
+
+def _author(_context: click.Context, _option: click.Parameter, given: str | None) -> str:
+    if name := given or user_name():
+        return name
+    raise click.UsageError("this process has no user name; pass --by NAME")
+
+
+by_option = click.option(
+    "--by", metavar="NAME", callback=_author, help="Who decides this.  [default: your user name]"
+)
 
 
 def with_decision(command: Command) -> Command:
     """Give a command a `decision` argument, from --by and --why."""
 
-    @click.option("--by", metavar="NAME", help="Who decides this.  [default: your user name]")
+    @by_option
     @click.option("--why", metavar="TEXT", required=True, help="The reason, for the history.")
     @functools.wraps(command)
-    def run(by: str | None, why: str, **arguments: Any) -> Any:
-        decision = Decision(by or _user(), why, arguments.pop("revision", None))
+    def run(by: str, why: str, **arguments: Any) -> Any:
+        decision = Decision(by, why, arguments.pop("revision", None))
         return command(decision=decision, **arguments)
 
     return run
@@ -93,6 +126,15 @@ revision_option = click.option(
 )
 
 
+def catalog_at_hand(settings: Settings) -> Catalog:
+    """An operator's shell may lack a plugin's code or secrets, and must still be able to decide."""
+    try:
+        return load_catalog(settings)
+    except SetupError as error:
+        say(f"Warning: results are not checked against their effects: {error}", err=True)
+        return Catalog()
+
+
 def parse_json(text: str | None, flag: str) -> Any:
     try:
         return None if text is None else jsonvalue.loads(text, keep_scale=True)
@@ -100,8 +142,8 @@ def parse_json(text: str | None, flag: str) -> Any:
         raise click.BadParameter(str(error), param_hint=flag) from None
 
 
-def _user() -> str:
-    try:
+def user_name() -> str:
+    """Empty in a container whose user has none."""
+    with suppress(KeyError, OSError):
         return getpass.getuser()
-    except (KeyError, OSError):
-        raise click.UsageError("this process has no user name; pass --by NAME") from None
+    return ""

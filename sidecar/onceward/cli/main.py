@@ -7,10 +7,9 @@ from typing import Any
 
 import click
 
-from onceward.cli import commands
+from onceward.cli import commands, status
+from onceward.core.printable import printable
 from onceward.errors import BadInput, OncewardError, SetupError
-
-REFUSED, WRONG_SETUP, UNAVAILABLE = 1, 2, 4
 
 
 class _Commands(click.Group):
@@ -27,13 +26,22 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for argument in args:
+            try:
+                argument.encode()
+            except UnicodeEncodeError:
+                ctx.fail(f"the argument {argument[:60]!a} is not UTF-8; check the shell's locale")
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except OncewardError as error:
-            click.echo(f"onceward: {error}", err=True)
-            refused, wrong = isinstance(error, BadInput), isinstance(error, SetupError)
-            ctx.exit(REFUSED if refused else WRONG_SETUP if wrong else UNAVAILABLE)
+            click.echo(printable(f"onceward: {error}", keep="\n"), err=True)
+            if isinstance(error, BadInput):
+                ctx.exit(status.REFUSED)
+            ctx.exit(status.WRONG_SETUP if isinstance(error, SetupError) else status.UNAVAILABLE)
 
 
 def _import_structlog_alone() -> None:

@@ -1,6 +1,5 @@
 """Printing for people and for scripts. Text from events is data, and never terminal markup."""
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,21 +8,24 @@ from typing import Any
 import click
 import msgspec
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+from onceward.core.printable import printable
+
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
-def plain(value: object) -> str:
-    """Spell out control characters, so that a key cannot move the cursor or forge a line."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(value))
-
-
 def say(text: str = "", *, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     encoding = stream.encoding or "utf-8"
-    click.echo(plain(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def confirm(question: str, instead: str) -> None:
+    """Go on only after a yes at a terminal. A script is told what to do `instead`."""
+    if not sys.stdin.isatty():
+        raise click.UsageError(instead)
+    click.confirm(printable(question), abort=True, err=True)
 
 
 def print_json(value: Any) -> None:
@@ -35,7 +37,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     """Aligned columns. Nothing is cut or wrapped, so that ids can be copied and lines grepped."""
     from rich.cells import cell_len
 
-    lines = [[header.upper() for header in headers], *([plain(it) for it in row] for row in rows)]
+    lines = [[header.upper() for header in headers]]
+    lines += ([printable(str(it)) for it in row] for row in rows)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (it + " " * (width - cell_len(it)) for it, width in zip(line, widths, strict=True))

@@ -15,17 +15,16 @@ import uvloop
 
 from onceward.app.backend import load_catalog
 from onceward.app.sidecar import Sidecar
+from onceward.cli import status
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
-
-_INTERRUPTED = 130
 
 
 def run(settings: Settings, events: Path | None = None) -> int:
     """Serve until SIGTERM, or until a file of events is done. Returns the exit status."""
     # As a container's first process, it would otherwise ignore a SIGTERM that comes while it loads.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(_INTERRUPTED if events else 0))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(status.INTERRUPTED if events else 0))
     catalog = load_catalog(settings)
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
@@ -70,7 +69,7 @@ async def _main(settings: Settings, catalog: Catalog, events: Path | None) -> in
             asyncio.get_running_loop().add_signal_handler(number, _shut_down, main, settings)
         with suppress(asyncio.CancelledError):
             return await main
-    return _INTERRUPTED if events else 0
+    return status.INTERRUPTED if events else 0
 
 
 def _shut_down(main: "asyncio.Task[int]", settings: Settings) -> None:

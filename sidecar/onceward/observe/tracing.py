@@ -13,7 +13,7 @@ from onceward.core.history import history_of
 from onceward.core.identity import digest
 from onceward.core.record import Record
 from onceward.core.states import State
-from onceward.errors import SetupError
+from onceward.errors import missing_extra
 from onceward.runtime.telemetry import Observer
 
 try:
@@ -23,7 +23,7 @@ try:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 except ImportError:
-    raise SetupError("otlp_endpoint needs OpenTelemetry: pip install 'onceward[otel]'") from None
+    raise missing_extra("otel", "otlp_endpoint") from None
 
 _CLIENT_CALLS = ("send", "lookup")
 _BAD_ENDINGS = (State.FAILED, State.UNKNOWN, State.UNVERIFIABLE)

@@ -16,6 +16,7 @@ from onceward.plugins.verifiers import Verifier
 from onceward.secrets import describe
 
 Declared = Handler | Verifier | Receiver | Plugin | Resource[Any]
+DECLARED = (Handler, Verifier, Receiver, Plugin, Resource)
 
 
 class Catalog:
@@ -65,6 +66,9 @@ class Catalog:
         config = self._configuration.arguments(plugin.name, plugin._build)
         try:
             built = list(plugin._build(*config))
+            for thing in built:
+                if not isinstance(thing, DECLARED):
+                    raise TypeError(f"it gave {thing!r:.80}, not a handler, verifier or receiver")
         except Exception as error:
             raise self._configuration.refusal(plugin.name, error) from error
         for thing in built:

@@ -11,13 +11,12 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from onceward.core.record import Terms
-from onceward.plugins.signals import Clear, Duration, Obsolete, Stale, require_type, to_ms
+from onceward.plugins.signals import Duration, require_type, to_ms
 from onceward.shapes import Shape
 
 Request = TypeVar("Request")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
-Verdict = Clear | Stale | Obsolete
 
 DEFINED: "WeakSet[Effect[Any, Any]]" = WeakSet()
 """Every effect of this process."""
@@ -141,7 +140,16 @@ class Effect(Generic[Request, Result]):
         key_window: Duration | None = None,
         callback_within: Duration | None = None,
     ) -> "Callable[[Callable[..., Any]], Effect[Any, Any]]": ...
-    def undo(self, send: Any = None, /, **durations: Duration | None) -> Any:
+    def undo(
+        self,
+        send: Any = None,
+        /,
+        *,
+        timeout: Duration | None = None,
+        settle: Duration | None = None,
+        key_window: Duration | None = None,
+        callback_within: Duration | None = None,
+    ) -> Any:
         """Declare `(key, request, result)`, which reverses this effect if its action ends partial.
 
         The undo is an effect itself, with its own key, and takes a `.lookup` of the same three
@@ -149,9 +157,13 @@ class Effect(Generic[Request, Result]):
         """
 
         def declare(send: Callable[..., Any]) -> Effect[Any, Any]:
-            given = {name: value for name, value in durations.items() if value is not None}
-            own = {"timeout": self._terms.timeout_ms / 1000, "settle": self._terms.settle_ms / 1000}
-            self._undo = Effect(send, "undo", self.provider, _terms(**own | given), self)
+            terms = _terms(
+                self._terms.timeout_ms / 1000 if timeout is None else timeout,
+                self._terms.settle_ms / 1000 if settle is None else settle,
+                key_window,
+                callback_within,
+            )
+            self._undo = Effect(send, "undo", self.provider, terms, self)
             self._terms = replace(self._terms, undo=True)
             return self._undo
 

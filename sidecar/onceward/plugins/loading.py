@@ -9,15 +9,9 @@ from pathlib import Path
 from types import ModuleType
 
 from onceward.errors import SetupError
-from onceward.plugins.catalog import Catalog, Declared
-from onceward.plugins.configured import Configuration, Plugin
-from onceward.plugins.handlers import Handler
-from onceward.plugins.receivers import Receiver
-from onceward.plugins.resources import Resource
-from onceward.plugins.verifiers import Verifier
+from onceward.plugins.catalog import DECLARED, Catalog, Declared
+from onceward.plugins.configured import Configuration
 from onceward.secrets import describe
-
-_DECLARED = (Handler, Verifier, Receiver, Plugin, Resource)
 
 
 def load(names: Sequence[str], configuration: Configuration, installed: bool = True) -> Catalog:
@@ -50,7 +44,7 @@ def import_named(name: str) -> object:
 
 def declared_in(source: object) -> list[Declared]:
     things = vars(source).values() if isinstance(source, ModuleType) else [source]
-    return [thing for thing in things if isinstance(thing, _DECLARED)]
+    return [thing for thing in things if isinstance(thing, DECLARED)]
 
 
 def _declared_by(origin: str, load: Callable[[], object]) -> Iterator[Declared]:

@@ -1,5 +1,6 @@
 """What agents, operators and providers can do to an action. Every way in calls these."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,17 +9,19 @@ from msgspec.structs import replace
 
 from onceward.core import incidents, indexes, jsonvalue
 from onceward.core.change import Change
-from onceward.core.control import IncidentData
-from onceward.core.identity import action_id, action_of, is_action_id, key_text
-from onceward.core.record import Record, RepairRequest
+from onceward.core.control import CallbackData, IncidentData
+from onceward.core.identity import action_id, action_of, external_key, is_action_id, key_text
+from onceward.core.record import Record, RepairRequest, Step
 from onceward.core.rules import admission, approvals, attempts, endings, evidence, gate, operator
 from onceward.core.rules.operator import Decision, Finding
 from onceward.core.rules.signatures import take_once
 from onceward.core.states import State
 from onceward.errors import BadInput
+from onceward.plugins.catalog import Catalog
 from onceward.runtime import pauses
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
+from onceward.runtime.program import Program
 
 Signature = tuple[str, str]
 """(nonce, delivery) of the signed event that asks for an operation."""
@@ -27,11 +30,19 @@ Signature = tuple[str, str]
 class Operations:
     """The caller has checked who may do what (R14). A refusal is a `BadInput`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, catalog: Catalog | None = None) -> None:
+        """With `catalog`, a result that its effect could not have returned is refused."""
         self._engine = engine
+        self._catalog = catalog or Catalog()
 
     def id_of(self, type: str, key: Any, scope: Any = None) -> str:
         return action_id(self._engine.policy.namespace, type, *_scope_and_key(scope, key))
+
+    async def id_by_name(self, type: str, key: Any, scope: Any = None) -> str:
+        """A name that no action can have is refused, since "not found" reads as "never sent"."""
+        rule = await self._engine.key_rules.get(type)
+        namespace = self._engine.policy.namespace
+        return action_id(namespace, type, rule.named_scope(scope), rule.named_key(key))
 
     async def cancel_by_name(
         self, type: str, key: Any, scope: Any, by: str, why: str, sent_ms: int | None = None
@@ -42,12 +53,12 @@ class Operations:
         reason = why or f"canceled by {by}"
 
         def cancel(change: Change) -> None:
-            # An old cancel that finds nothing may be late rather than early, and its receipt false.
+            # An old cancel that finds nothing is a replay, and must not block a freed key.
             if change.after is None and rule.consequence == "low" and sent_ms is not None:
                 admission.refuse_old(change, sent_ms)
             admission.stop_by_name(change, rule, scope_text, text, State.CANCELED, reason, by)
 
-        return await self._apply(self.id_of(type, text, scope_text), cancel)
+        return await self._apply(await self.id_by_name(type, key, scope), cancel)
 
     async def cancel_by_id(self, id: str, by: str, why: str) -> Record:
         """An agent's cancel. It cannot stop a repair or a compensation."""
@@ -75,6 +86,11 @@ class Operations:
         step: str | None = None,
     ) -> Record:
         raw = stored_json(result, "the result")
+        if finding == "applied":
+            record = await self._engine.record(id)
+            last = record.open_step or (record.applied[-1] if record.applied else None)
+            if meant := record.step(step) if step else last:
+                self._require_fit(record, meant, raw)
         return await self._apply(
             id,
             lambda it: operator.resolve(
@@ -118,11 +134,22 @@ class Operations:
         *,
         provider: str = "",
         signature: Signature | None = None,
+        any_result: bool = False,
     ) -> Record:
-        """A provider's word on an effect. With `provider`, only on that provider's."""
+        """A provider's word on an effect. With `provider`, only on that provider's.
+
+        `any_result` is for a sender that could not mend a result that was refused.
+        """
         id = action_of(callback.key)
         if id is None:
             raise BadInput("not_found", "an external key is 32 lower-case hex digits")
+        if callback.outcome == "applied" and self._catalog.handlers and not any_result:
+            record = await self._engine.record(id)
+            step = record.open_step
+            meant = step and external_key(id, step.name) == callback.key
+            # Where "no match" could bring another send, the evidence is worth more than its shape.
+            if step and meant and provider in ("", step.provider) and not _may_be_refuted(step):
+                self._require_fit(record, step, callback.result)
         return await self._apply(
             id, lambda change: evidence.take_callback(change, callback, by, provider), signature
         )
@@ -184,6 +211,8 @@ class Operations:
     async def pause(self, target: str, decision: Decision) -> None:
         """Stop new sends across the fleet. `target` comes from `pauses.target`."""
         operator.require_author(decision)
+        if len(target.partition(":")[2]) > 200:
+            raise BadInput("too_large", "a type or a provider's name can have 200 characters")
 
         def update(value: bytes) -> bytes:
             halts = pauses.read_halts(value)
@@ -213,6 +242,17 @@ class Operations:
         await self._engine.update_fact(pauses.FACT, update)
         await self._engine.apply_to_index(indexes.BRAKED, attempts.lift_brake)
 
+    def _require_fit(self, record: Record, step: Step, result: bytes) -> None:
+        if record.handler_type not in self._catalog.handlers:
+            return
+        if effect := Program(self._catalog, record).effect(step.effect):
+            try:
+                effect._result.load(result)
+            except BadInput as error:
+                cause = str(error).removeprefix("the payload: ")
+                reason = f"the result is not what the effect {step.effect} returns: {cause}"
+                raise BadInput("invalid_payload", reason) from None
+
     async def _apply(self, id: str, rule: Rule[None], signature: Signature | None = None) -> Record:
         def once(change: Change) -> None:
             if signature:
@@ -229,6 +269,20 @@ class Operations:
 
 def _scope_and_key(scope: Any, key: Any) -> tuple[str, str]:
     return "" if scope in (None, "") else key_text(scope, "the scope"), key_text(key, "the key")
+
+
+def _may_be_refuted(step: Step) -> bool:
+    return step.terms.lookup and step.terms.proves_absence
+
+
+def as_name(fields: Sequence[str]) -> Sequence[str] | None:
+    """A key or scope from a flag or parameter that is given once a field, or once as stored."""
+    return fields if len(fields) > 1 else fields[0] if fields else None
+
+
+def callback_of(data: CallbackData) -> evidence.Callback:
+    result = stored_json(data.result, "the result")
+    return evidence.Callback(data.key, data.outcome, data.send, result, data.reason)
 
 
 def stored_json(value: Any, what: str) -> bytes:

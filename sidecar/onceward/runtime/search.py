@@ -1,9 +1,6 @@
 """Finding actions by index, a page at a time, at a cost that does not grow with the store."""
 
-import asyncio
-import re
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -22,18 +19,11 @@ from onceward.core.record import UNDO_SUFFIX, Record
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.engine import Engine
-from onceward.store.protocol import Position
-from onceward.store.records import Unreadable, unpack
-
-MAX_PAGE = 500
-MAX_EXAMINED = 2000
-"""Records read for one page. Past this, the page is short and its cursor goes on from there."""
+from onceward.runtime.paging import MAX_PAGE, Page, Source, load, walk
 
 Need = Literal["unknown", "approval", "alarm", "hold"]
 NEEDS: tuple[Need, ...] = get_args(Need)
 
-_CURSOR = re.compile(r"([a-z]+)-([0-9]{1,15})-([0-9a-f]{24})")
-_SCANS_AT_ONCE = 8
 _MIXED: dict[Need, str] = {"alarm": indexes.ALARMS, "hold": indexes.OWNED}
 
 
@@ -53,14 +43,6 @@ class Query(Struct, frozen=True, kw_only=True):
     oldest_first: bool = False
 
 
-class Page(Struct, frozen=True):
-    records: list[Record]
-    cursor: str = ""
-    """Where the next page starts. Empty on the last one."""
-    unreadable: list[str] = []
-    """The ids of damaged records that were met on the way."""
-
-
 class Related(Struct, frozen=True):
     relation: str
     """As the record that holds the link names it, or `correlation`."""
@@ -76,14 +58,6 @@ class Counts(Struct, frozen=True):
 
     def of(self, state: State) -> int:
         return sum(states[state] for states in self.by_type.values())
-
-
-class _Source(Struct, frozen=True):
-    """Where candidates come from: indexes, and ids that follow from the query itself."""
-
-    name: str
-    indexes: Sequence[str] = ()
-    named: Sequence[Record] = ()
 
 
 def needs_of(record: Record) -> list[Need]:
@@ -125,9 +99,11 @@ class Search:
             source = next((it for it in sources if it.name == name), sources[0])
         else:
             source = await self._smallest(sources)
-        return await self._walk(
-            source, lambda it, _: _matches(query, it), cursor, limit, not query.oldest_first
-        )
+
+        def wanted(record: Record, _: int) -> bool:
+            return self.sees(record) and _matches(query, record)
+
+        return await walk(self._store, source, wanted, cursor, limit, not query.oldest_first)
 
     async def needing_a_person(
         self, need: Need | None = None, *, cursor: str = "", limit: int = 50
@@ -138,9 +114,10 @@ class Search:
 
         def at_its_oldest_need(record: Record, score: int) -> bool:
             scores = [at for name, at in indexes.indexes_of(record).items() if name in names]
-            return bool(scores) and score <= min(scores)
+            return self.sees(record) and bool(scores) and score <= min(scores)
 
-        return await self._walk(_Source("needs", sorted(names)), at_its_oldest_need, cursor, limit)
+        source = Source("needs", sorted(names))
+        return await walk(self._store, source, at_its_oldest_need, cursor, limit)
 
     async def counts(self) -> Counts:
         types = await self.types()
@@ -169,10 +146,12 @@ class Search:
 
     async def related(self, record: Record, *, limit: int = 20) -> list[Related]:
         """What it links to, and up to `limit` each that link to it or share its correlation."""
-        linked = {it.id: it for it in (await self._load([id for _, id in record.links])).records}
+        page = await load(self._store, [id for _, id in record.links])
+        linked = {it.id: it for it in page.records}
         found = {id: Related(how, False, linked[id]) for how, id in record.links if id in linked}
-        inbound = _Source("links", [indexes.linking_to(record.id)])
-        for other in (await self._walk(inbound, lambda *_: True, "", limit)).records:
+        inbound = Source("links", [indexes.linking_to(record.id)])
+        page = await walk(self._store, inbound, lambda it, _: self.sees(it), "", limit)
+        for other in page.records:
             for how, id in other.links:
                 if id == record.id:
                     found.setdefault(other.id, Related(how, True, other))
@@ -183,7 +162,7 @@ class Search:
         found.pop(record.id, None)
         return [it for it in found.values() if self.sees(it.record)]
 
-    async def _sources(self, query: Query) -> list[_Source]:
+    async def _sources(self, query: Query) -> list[Source]:
         """Each of these holds every match."""
         _check(query)
         types = await self.types()
@@ -194,32 +173,30 @@ class Search:
                 raise BadInput("unknown_type", f"no type is named {query.type!r}; known: {listed}")
         sources = []
         if query.external_key:
-            sources.append(_Source("external", named=await self._owner_of(query.external_key)))
+            sources.append(Source("external", named=await self._owner_of(query.external_key)))
         if text := query.text:
             names = [indexes.by_key(text), indexes.by_scope(text), indexes.by_correlation(text)]
             named = [*await self._owner_of(text), *await self._keyed(types, text, query)]
-            sources.append(_Source("text", names, named))
+            sources.append(Source("text", names, named))
         if query.key:
             named = await self._keyed(types, query.key, query)
-            sources.append(
-                _Source("key", [] if query.scope else [indexes.by_key(query.key)], named)
-            )
+            sources.append(Source("key", [] if query.scope else [indexes.by_key(query.key)], named))
         if query.scope:
-            sources.append(_Source("scope", [indexes.by_scope(query.scope)]))
+            sources.append(Source("scope", [indexes.by_scope(query.scope)]))
         if query.correlation:
-            sources.append(_Source("correlation", [indexes.by_correlation(query.correlation)]))
+            sources.append(Source("correlation", [indexes.by_correlation(query.correlation)]))
         if query.held_on:
-            sources.append(_Source("held", [indexes.held_on(query.held_on)]))
+            sources.append(Source("held", [indexes.held_on(query.held_on)]))
         if query.state or query.type or not sources:
             states = [query.state] if query.state else list(State)
             names = [indexes.by_state(state, type) for type in types for state in states]
-            sources.append(_Source("state", names))
+            sources.append(Source("state", names))
         # A tombstone is in no index, so only the source that named it has it.
         return [it for it in sources if any(record.tombstone for record in it.named)] or sources
 
     async def _owner_of(self, text: str) -> list[Record]:
         id = text if is_action_id(text) else action_of(text)
-        return (await self._load([id])).records if id else []
+        return (await load(self._store, [id])).records if id else []
 
     async def _keyed(self, types: list[str], key: str, query: Query) -> list[Record]:
         """The actions whose id follows from a key and the query's scope."""
@@ -234,82 +211,15 @@ class Search:
             type_of[compensation_id(parent, step)] = query.type
         return [
             replace(it, type=type_of[it.id], key=key, scope=scope) if it.tombstone else it
-            for it in (await self._load(list(type_of))).records
+            for it in (await load(self._store, list(type_of))).records
         ]
 
-    async def _smallest(self, sources: list[_Source]) -> _Source:
+    async def _smallest(self, sources: list[Source]) -> Source:
         if len(sources) == 1:
             return sources[0]
         sizes = iter(await self._store.count([name for it in sources for name in it.indexes]))
         totals = [len(it.named) + sum(next(sizes) for _ in it.indexes) for it in sources]
         return sources[totals.index(min(totals))]
-
-    async def _walk(
-        self,
-        source: _Source,
-        wanted: Callable[[Record, int], bool],
-        cursor: str,
-        limit: int,
-        reverse: bool = False,
-    ) -> Page:
-        if not 1 <= limit <= MAX_PAGE:
-            raise BadInput("too_large", f"a page holds from 1 to {MAX_PAGE} actions")
-        after = _read_cursor(cursor, source.name)
-        names = source.indexes
-        if len(names) > 1:  # Most pairs of a type and a state have no action.
-            sizes = await self._store.count(names)
-            names = [name for name, size in zip(names, sizes, strict=True) if size]
-        named = {it.id: it for it in source.named}
-        found: dict[str, Record] = {}
-        unreadable: list[str] = []
-        examined, step = 0, limit + 1
-        while examined < MAX_EXAMINED:
-            positions = await self._next(names, source.named, after, step, reverse)
-            loaded = await self._load([it.id for it in positions if it.id not in named])
-            records = {it.id: it for it in loaded.records} | named
-            for position in positions:
-                record = records.get(position.id)
-                if record and self.sees(record) and wanted(record, position.score):
-                    if len(found) == limit:
-                        return Page([*found.values()], _cursor(source, after), unreadable)
-                    found[record.id] = record
-                elif position.id in loaded.unreadable:
-                    unreadable.append(position.id)
-                after = position
-            if len(positions) < step:
-                return Page([*found.values()], "", unreadable)
-            examined += step
-            step = max(1, min(MAX_PAGE, MAX_EXAMINED - examined))
-        return Page([*found.values()], _cursor(source, after), unreadable)
-
-    async def _next(
-        self,
-        names: Sequence[str],
-        named: Sequence[Record],
-        after: Position | None,
-        limit: int,
-        reverse: bool,
-    ) -> list[Position]:
-        found = {Position(it.created_ms, it.id) for it in named}
-        if after:
-            found = {it for it in found if (it < after if reverse else it > after)}
-        for at in range(0, len(names), _SCANS_AT_ONCE):
-            scans = [
-                self._store.scan(name, after=after, limit=limit, reverse=reverse)
-                for name in names[at : at + _SCANS_AT_ONCE]
-            ]
-            found.update(chain(*await asyncio.gather(*scans)))
-        return sorted(found, reverse=reverse)[:limit]
-
-    async def _load(self, ids: Sequence[str]) -> Page:
-        """One damaged record must not hide the others."""
-        page = Page([], "", [])
-        for stored in filter(None, await self._store.load(ids) if ids else ()):
-            try:
-                page.records.append(unpack(stored))
-            except Unreadable:
-                page.unreadable.append(stored.id)
-        return page
 
 
 def _need_indexes(types: Sequence[str]) -> dict[Need, list[str]]:
@@ -351,17 +261,3 @@ def _has_effect(record: Record, key: str) -> bool:
     if record.tombstone:  # Its steps are gone, but a key still ends in its id.
         return action_of(key) == record.id
     return any(external_key(record.id, step.name) == key for step in record.steps)
-
-
-def _cursor(source: _Source, after: Position | None) -> str:
-    assert after
-    return f"{source.name}-{after.score}-{after.id}"
-
-
-def _read_cursor(cursor: str, source: str) -> Position | None:
-    if not cursor:
-        return None
-    parts = _CURSOR.fullmatch(cursor)
-    if parts is None or parts[1] != source:
-        raise BadInput("refused", "this cursor is not from this search; start at its first page")
-    return Position(int(parts[2]), parts[3])

@@ -94,10 +94,8 @@ def _operation(route: Route, definitions: _Definitions) -> Schema:
     roles = [role for role, may in PERMISSIONS.items() if route.permission in may]
     if roles:
         description = f"{description}\n\nRoles: {', '.join(roles)}.".strip()
-    name = route.run.__name__
-    first = next(it for it in ROUTES if it.run is route.run)
     operation: Schema = {
-        "operationId": name if route is first else f"{name}_by_{route.method.lower()}",
+        "operationId": route.run.__name__,
         "summary": summary,
         "description": description,
         "security": [{"token": []}, {}] if roles else [],

@@ -10,6 +10,6 @@ from onceward.core.rules.operator import Decision
 @revision_option
 @with_decision
 @on_action
-async def command(backend: Backend, record: Record, decision: Decision, as_json: bool) -> Record:
+async def command(backend: Backend, record: Record, decision: Decision) -> Record:
     """Record that an action's alarms have been dealt with."""
     return await backend.operations.acknowledge(record.id, decision)

@@ -10,7 +10,7 @@ from onceward.core.rules.operator import Decision
 @revision_option
 @with_decision
 @on_action
-async def command(backend: Backend, record: Record, decision: Decision, as_json: bool) -> Record:
+async def command(backend: Backend, record: Record, decision: Decision) -> Record:
     """Stop an action from sending anything more.
 
     It ends once no effect is open. To cancel an action that has not arrived, `send` an

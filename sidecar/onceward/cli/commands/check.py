@@ -2,6 +2,7 @@ import asyncio
 
 import click
 
+from onceward.cli import status
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import json_option, print_json, print_table
 from onceward.settings.model import Settings
@@ -25,4 +26,4 @@ def command(settings: Settings, as_json: bool) -> None:
     else:
         rows = [(it.what, "ok" if it.ok else "FAILED", it.detail) for it in findings]
         print_table(("check", "result", "detail"), rows)
-    raise SystemExit(0 if ok else 1)
+    raise SystemExit(0 if ok else status.REFUSED)

@@ -1,11 +1,11 @@
 import asyncio
-import getpass
 import re
 from contextlib import suppress
 
 import click
 
 from onceward.app.backend import connect
+from onceward.cli.actions import user_name
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import say
 from onceward.settings.model import Settings
@@ -26,7 +26,8 @@ def command(settings: Settings) -> None:
 
     if "http" not in settings.model_fields_set:
         settings = settings.model_copy(update={"http": _BESIDE_A_SIDECAR})
-    made = server.own_credentials(settings, _user())
+    name = re.sub(r"[^\w.@-]", "_", user_name(), flags=re.ASCII) or "console"
+    made = server.own_credentials(settings, name)
     settings = settings.model_copy(update={"credentials": made or settings.credentials})
 
     async def main() -> None:
@@ -40,9 +41,3 @@ def command(settings: Settings) -> None:
 
     with suppress(KeyboardInterrupt):
         asyncio.run(main())
-
-
-def _user() -> str:
-    with suppress(KeyError, OSError):
-        return re.sub(r"[^\w.@-]", "_", getpass.getuser(), flags=re.ASCII)
-    return "console"

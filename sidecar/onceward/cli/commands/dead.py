@@ -6,6 +6,7 @@ import click
 
 from onceward.app.backend import Backend
 from onceward.app.redrive import redrive
+from onceward.cli import status
 from onceward.cli.actions import on_backend, with_decision
 from onceward.cli.output import json_option, print_json, print_table, progress, say
 from onceward.core.rules.operator import Decision
@@ -98,4 +99,4 @@ async def redrive_letters(
             advance(1)
     say(f"Redrove {len(chosen) - refused} of {len(chosen)}.")
     if refused:
-        raise click.exceptions.Exit(1)
+        raise SystemExit(status.REFUSED)

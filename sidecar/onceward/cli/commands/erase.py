@@ -1,18 +1,15 @@
-import sys
-
 import click
 import msgspec
 
 from onceward.app.backend import DEAD_FILE, OUTBOX_FILE, Backend
 from onceward.audit.erasing import erase_scope
+from onceward.cli import status
 from onceward.cli.actions import on_backend, with_decision
-from onceward.cli.output import json_option, plain, print_json, progress, say
+from onceward.cli.output import confirm, json_option, print_json, progress, say
 from onceward.core import indexes
 from onceward.core.identity import key_text
 from onceward.core.rules.operator import Decision
 from onceward.settings.model import Settings
-
-_UNFINISHED = 3
 
 
 @click.command("erase")
@@ -46,9 +43,8 @@ async def command(
     engine, name = backend.engine, key_text(scope, "the scope")
     (total,) = await engine.store.count([indexes.by_scope(name)])
     if total and not yes:
-        if not sys.stdin.isatty():
-            raise click.UsageError(f"this erases {total} actions for good; pass --yes to go on")
-        click.confirm(plain(f"Erase {total} actions of {name} for good?"), abort=True, err=True)
+        instead = f"this erases {total} actions for good; pass --yes to go on"
+        confirm(f"Erase {total} actions of {name} for good?", instead)
     with progress("Erasing", total) as done:
         outcome = await erase_scope(
             engine, backend.notary.secret, name, decision, cancel=cancel, wait_s=wait, done=done
@@ -66,7 +62,7 @@ async def command(
         say("This does not reach:")
         for place in remains:
             say(f"  - {place}")
-    raise SystemExit(_UNFINISHED if outcome.waiting else 0)
+    raise SystemExit(status.UNFINISHED if outcome.waiting else 0)
 
 
 def _remains(settings: Settings) -> list[str]:

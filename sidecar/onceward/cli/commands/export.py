@@ -27,9 +27,7 @@ from onceward.transport.cloudevents import parse_time
 @click.option("--type", "types", metavar="TYPE", multiple=True, help="Only actions of this type.")
 @click.option("--scope", metavar="SCOPE", multiple=True, help="Only this scope. Once a field.")
 @click.option("--since", metavar="TIME", help="Leave out what ended before this RFC 3339 time.")
-@click.option(
-    "--receipts/--no-receipts", default=True, help="Read the published receipts from the outbox."
-)
+@click.option("--no-receipts", is_flag=True, help="Do not read the outbox for the receipts.")
 @on_backend
 async def command(
     backend: Backend,
@@ -38,7 +36,7 @@ async def command(
     types: tuple[str, ...],
     scope: tuple[str, ...],
     since: str | None,
-    receipts: bool,
+    no_receipts: bool,
 ) -> None:
     """Write actions, external keys, histories, policies and receipts.
 
@@ -50,7 +48,7 @@ async def command(
         raise click.BadParameter(str(error), param_hint="--since") from None
     selection = Selection(types, key_text(scope, "the scope") if scope else None, max(0, since_ms))
     export = Export(backend.engine, backend.notary, selection)
-    source = _published(backend.settings) if receipts else None
+    source = None if no_receipts else _published(backend.settings)
     total = await export.prepare()
     with _output(out) as file, progress("Exporting", total) as done:
         if format_ == "csv":

@@ -4,16 +4,16 @@ import msgspec
 from onceward.app.backend import Backend
 from onceward.cli.actions import on_backend, parse_json, with_decision
 from onceward.cli.output import json_option, print_json, print_table, say
-from onceward.core import indexes
 from onceward.core.control import IncidentData
 from onceward.core.rules.operator import Decision, require_author
 from onceward.core.times import iso
+from onceward.runtime.search import Search
 
 command = click.Group("incident", help="Hold the actions that depend on something uncertain.")
 
 
-def _report_command(verb: str, status: str, help: str) -> None:
-    @command.command(verb, help=help)
+def _report_command(verb: str, status: str, help: str) -> click.Command:
+    @click.command(verb, help=help)
     @click.argument("dependency")
     @click.argument("incident")
     @click.option("--repair", metavar="TYPE", help="The type of the action that repairs it.")
@@ -28,39 +28,43 @@ def _report_command(verb: str, status: str, help: str) -> None:
         repair_data: str | None,
         **names: str,
     ) -> None:
-        require_author(decision)
         if repair_data and not repair:
             raise click.UsageError("--repair-data needs --repair")
         data = parse_json(repair_data, "--repair-data")
-        fields = {
-            **names,
-            "status": status,
-            "reason": decision.why,
-            "repair": {"type": repair, "data": data} if repair else None,
-        }
-        try:
-            reported = msgspec.convert(fields, IncidentData)
-        except msgspec.ValidationError as error:
-            raise click.UsageError(str(error)) from None
-        if status == "closed":
-            await _require_open(backend, reported)
-        await backend.operations.report_incident(reported, decision.by)
-        say(f"The incident {reported.incident} on {reported.dependency} is {status}.")
+        asked = {"type": repair, "data": data} if repair else None
+        await _report(backend, decision, status=status, repair=asked, **names)
+
+    return report
 
 
-async def _require_open(backend: Backend, data: IncidentData) -> None:
-    """A mistyped name must not look like a closed incident."""
-    for dependency in await backend.operations.dependencies():
-        if dependency.name == data.dependency and data.incident in dependency.incidents:
-            return
-    raise click.UsageError(f"{data.dependency} has no incident {data.incident}")
-
-
-_report_command("open", "open", "Open an incident on a dependency.")
-_report_command("reopen", "reopened", "Begin a new generation of an incident, with a new repair.")
-_report_command(
-    "close", "closed", "Close an incident. What it holds is verified before it goes on."
+command.add_command(_report_command("open", "open", "Open an incident on a dependency."))
+command.add_command(
+    _report_command("reopen", "reopened", "Begin a new generation, with a new repair.")
 )
+
+
+@command.command("close")
+@click.argument("dependency")
+@click.argument("incident")
+@with_decision
+@on_backend
+async def close(backend: Backend, decision: Decision, dependency: str, incident: str) -> None:
+    """Close an incident. What it holds is verified before it goes on."""
+    known = await backend.operations.dependencies()
+    # A mistyped name must not look like a closed incident.
+    if not any(it.name == dependency and incident in it.incidents for it in known):
+        raise click.UsageError(f"{dependency!r} has no incident {incident!r}")
+    await _report(backend, decision, status="closed", dependency=dependency, incident=incident)
+
+
+async def _report(backend: Backend, decision: Decision, **fields: object) -> None:
+    require_author(decision)
+    try:
+        data = msgspec.convert({**fields, "reason": decision.why}, IncidentData)
+    except msgspec.ValidationError as error:
+        raise click.UsageError(str(error)) from None
+    await backend.operations.report_incident(data, decision.by)
+    say(f"The incident {data.incident} on {data.dependency} is {data.status}.")
 
 
 @command.command("list")
@@ -70,7 +74,7 @@ _report_command(
 async def list_incidents(backend: Backend, closed_too: bool, as_json: bool) -> None:
     """List incidents, and how many actions are held on each one's dependency."""
     dependencies = await backend.operations.dependencies()
-    held = await backend.engine.store.count([indexes.held_on(it.name) for it in dependencies])
+    held = await Search(backend.engine).held([it.name for it in dependencies])
     rows = [
         {
             "dependency": dependency.name,

@@ -3,25 +3,24 @@ from typing import Any
 import click
 
 from onceward.app.backend import Backend
-from onceward.cli.actions import on_backend
+from onceward.cli import status
+from onceward.cli.actions import key_option, on_backend, scope_option, stored_text
 from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.core.explanation import explain
 from onceward.core.states import State
 from onceward.core.times import iso
 from onceward.core.view import view_of
-from onceward.errors import OncewardError
-from onceward.runtime.search import MAX_PAGE, Page, Query, Search
+from onceward.runtime.paging import MAX_PAGE, Page
+from onceward.runtime.search import Query, Search
 
 
 @click.command("list")
 @click.argument("text", required=False, default="")
-@click.option("--key", default="", help="A key of several fields is a JSON array of texts.")
-@click.option("--scope", default="")
-@click.option("--type", default="")
+@click.option("--type", default="", metavar="TYPE", help="Only actions of this type.")
+@key_option
+@scope_option
 @click.option("--state", type=click.Choice([it.value for it in State]))
-@click.option("--external-key", default="")
-@click.option("--correlation", default="")
-@click.option("--held-on", default="", metavar="DEPENDENCY")
+@click.option("--dependency", "held_on", default="", help="Only actions that are held on it.")
 @click.option("--oldest-first", is_flag=True)
 @click.option("--needs-person", is_flag=True, help="Unknowns, approvals, alarms and owned holds.")
 @click.option("--counts", is_flag=True, help="How many there are of each type and state.")
@@ -37,6 +36,8 @@ async def command(
     cursor: str,
     as_json: bool,
     state: str | None,
+    key: tuple[str, ...],
+    scope: tuple[str, ...],
     **terms: Any,
 ) -> None:
     """List actions, newest first. Every term must match a whole value.
@@ -45,6 +46,7 @@ async def command(
     one line. If there are more, standard error gives the --cursor that goes on.
     """
     search = Search(backend.engine)
+    terms |= {"key": stored_text(key, "key"), "scope": stored_text(scope, "scope")}
     query = Query(state=State(state) if state else None, **terms)
     if needs_person + counts + (query != Query()) > 1:
         raise click.UsageError("--needs-person and --counts each go without search terms")
@@ -81,7 +83,8 @@ async def command(
     if cursor:
         say(f"There may be more: add --cursor {cursor}", err=True)
     if unreadable:
-        raise OncewardError(f"left out as damaged or too new: {', '.join(unreadable)}")
+        say(f"Left out as damaged or too new: {', '.join(unreadable)}", err=True)
+        raise SystemExit(status.UNFINISHED)
 
 
 async def _print_counts(search: Search, as_json: bool) -> None:

@@ -7,6 +7,7 @@ import click
 
 from onceward.app.backend import load_catalog
 from onceward.audit.inquiry import Inquiry, inquire
+from onceward.cli import status
 from onceward.cli.options import with_settings
 from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.errors import BadInput
@@ -14,8 +15,6 @@ from onceward.plugins import resources
 from onceward.settings.model import Settings
 from onceward.transport.cloudevents import decode
 from onceward.transport.files import BadLine, read_events
-
-_BAD_LINES, _UNANSWERED = 1, 3
 
 
 @click.command("lookup")
@@ -55,7 +54,7 @@ async def _look_up(settings: Settings, events: Path, as_json: bool) -> int:
                 continue
             unanswered |= any(it.outcome in ("error", "no_lookup") for it in found.effects)
             (print_json if as_json else _print)(found)
-    return _BAD_LINES if bad else _UNANSWERED if unanswered else 0
+    return status.REFUSED if bad else status.UNFINISHED if unanswered else 0
 
 
 def _print(found: Inquiry) -> None:

@@ -5,7 +5,7 @@ import click
 
 from onceward.client.connection import DEFAULT_URL, Connection
 from onceward.client.toolbox import DEFAULT_WAIT_S
-from onceward.errors import SetupError
+from onceward.errors import missing_extra
 
 
 @click.command("mcp")
@@ -30,7 +30,7 @@ def command(url: str | None, types: tuple[str, ...], wait: int, port: int | None
     sends its own bearer token.
     """
     if find_spec("mcp") is None:
-        raise SetupError("the MCP SDK is not installed; run: pip install 'onceward[mcp]'")
+        raise missing_extra("mcp", "onceward mcp")
     from onceward.app.serving import listen
     from onceward.client.mcp import build_server, serve_http, serve_stdio
 

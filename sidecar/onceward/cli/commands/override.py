@@ -12,7 +12,7 @@ from onceward.core.rules.operator import Decision
 @with_decision
 @on_action
 async def command(
-    backend: Backend, record: Record, decision: Decision, dependency: tuple[str, ...], as_json: bool
+    backend: Backend, record: Record, decision: Decision, dependency: tuple[str, ...]
 ) -> Record:
     """Release one held send without verification, in your name."""
     return await backend.operations.override(record.id, decision, dependency)

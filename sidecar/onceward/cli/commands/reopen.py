@@ -1,9 +1,9 @@
 import asyncio
-import getpass
 from contextlib import AsyncExitStack
 
 import click
 
+from onceward.cli.actions import by_option
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import say
 from onceward.errors import BadInput, SetupError
@@ -12,9 +12,9 @@ from onceward.settings.model import Settings
 
 @click.command("reopen")
 @click.option("--accept-loss", is_flag=True, help="Agree that forgotten actions can be sent again.")
-@click.option("--by", help="Who decides this. Default: the current user.")
+@by_option
 @with_settings(*CONNECTION)
-def command(settings: Settings, accept_loss: bool, by: str | None) -> None:
+def command(settings: Settings, accept_loss: bool, by: str) -> None:
     """Reopen a store that lost data and has no journal, with whatever is left in it.
 
     Stop every sidecar first. A forgotten action is not finished, and is sent again if it is
@@ -30,7 +30,7 @@ def command(settings: Settings, accept_loss: bool, by: str | None) -> None:
             "a forgotten action that is delivered again would be sent again; pass --accept-loss to "
             "agree to that, or restore Redis from its latest append-only file instead",
         )
-    loss = asyncio.run(_reopen(settings, (by or getpass.getuser())[:200]))
+    loss = asyncio.run(_reopen(settings, by[:200]))
     say(f"The loss is accepted ({loss}), and the store is open. Start the sidecars.")
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import io
+import os
 import sys
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import click
 from msgspec.structs import replace
 
 from onceward.app.inlet import open_inlet
+from onceward.cli import status
 from onceward.cli.actions import parse_json
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import progress, say
@@ -29,7 +31,6 @@ _BATCH = 500
 @click.option("--data", metavar="JSON", help="The payload of one event, whose type is WHAT.")
 @click.option(
     "--attribute",
-    "-a",
     "attributes",
     metavar="NAME=VALUE",
     multiple=True,
@@ -61,7 +62,7 @@ def command(
     sent, bad = asyncio.run(_send(settings, _entries(what, data, attributes), key))
     say(f"Sent {sent} {'event' if sent == 1 else 'events'}." + (f" Refused {bad}." if bad else ""))
     if bad:
-        raise click.exceptions.Exit(1)
+        raise SystemExit(status.REFUSED)
 
 
 def _entries(
@@ -79,9 +80,9 @@ def _entries(
     if attributes:
         raise click.UsageError("--attribute goes with --data")
     if what.lstrip().startswith(("{", "[")):
-        return read_events(io.BytesIO(what.encode(errors="surrogateescape")), "the event")
-    if what != "-" and not Path(what).exists():
-        raise click.UsageError(f"there is no file {what}; if that is a type, add --data JSON")
+        return read_events(io.BytesIO(what.encode()), "the event")
+    if what != "-" and not os.access(what, os.F_OK):
+        raise click.UsageError(f"there is no file {what[:200]!r}; for a type, add --data JSON")
     return read_events(sys.stdin.buffer, "stdin") if what == "-" else read_events(Path(what))
 
 

@@ -1,9 +1,11 @@
+from typing import Any
+
 import click
 import msgspec
 
 from onceward.app.backend import Backend
-from onceward.cli.actions import on_action
-from onceward.cli.output import print_json, print_table, say
+from onceward.cli.actions import named_action, naming_an_action, on_backend
+from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.core.history import history_of
 from onceward.core.narration import narrate
 from onceward.core.record import Record
@@ -12,12 +14,15 @@ from onceward.core.view import ActionView, view_of
 
 
 @click.command("show")
-@on_action
-async def command(backend: Backend, record: Record, as_json: bool) -> None:
+@naming_an_action
+@json_option
+@on_backend
+async def command(backend: Backend, as_json: bool, **name: Any) -> None:
     """Show where an action stands, and its history in plain words.
 
     ACTION is an action's id, or the external key of one of its effects.
     """
+    record = await named_action(backend, **name)
     view, history = view_of(record, backend.engine.policy), history_of(record)
     if as_json:
         fields = msgspec.json.decode(msgspec.json.encode(view), type=dict[str, msgspec.Raw])

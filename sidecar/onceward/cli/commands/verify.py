@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from onceward.audit.verification import Problem, Verifier
+from onceward.audit.auditor import Auditor, Problem
+from onceward.cli import status
 from onceward.cli.output import json_option, print_json, progress, say
 from onceward.core.encoding import detect_encoding
 from onceward.errors import BadInput, SetupError
@@ -40,8 +41,8 @@ def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> Non
     FILES are JSON Lines. It names each entry that was altered, is missing or is out of order,
     and the exit status is then 1.
     """
-    verifier, count = Verifier(Keyring.load(keyring) if keyring else None), 0
-    for problem in _problems(verifier, files):
+    auditor, count = Auditor(Keyring.load(keyring) if keyring else None), 0
+    for problem in _problems(auditor, files):
         count += 1
         if as_json:
             print_json(problem)
@@ -49,7 +50,7 @@ def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> Non
             action = f"action {problem.action}: " if problem.action else ""
             say(f"{problem.place}: {action}{problem.problem}")
 
-    checked = verifier.checked
+    checked = auditor.checked
     if not (count or checked["receipts"] or checked["actions"] or checked["histories"]):
         raise BadInput("refused", "there is no receipt, history or exported action to check")
     if as_json:
@@ -61,18 +62,18 @@ def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> Non
             say(f"Histories with no receipt here to compare them with: {alone}.")
         if keyring is None:
             say("No signature was checked, so a rewritten chain would pass. Give --keyring.")
-    raise SystemExit(1 if count else 0)
+    raise SystemExit(status.REFUSED if count else 0)
 
 
-def _problems(verifier: Verifier, files: tuple[Path, ...]) -> Iterator[Problem]:
+def _problems(auditor: Auditor, files: tuple[Path, ...]) -> Iterator[Problem]:
     size = sum(path.stat().st_size for path in files if path.is_file())
     with progress("Verifying", size or None) as done:
         for path in files:
             try:
-                yield from verifier.read(str(path), _lines(path, done))
+                yield from auditor.read(str(path), _lines(path, done))
             except OSError as error:
                 raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    yield from verifier.finish()
+    yield from auditor.finish()
 
 
 def _lines(path: Path, done: Callable[[int], None]) -> Iterator[bytes]:

@@ -63,7 +63,7 @@ class _Copy(Struct, gc=False):
     entries: int = 0
 
 
-class Verifier:
+class Auditor:
     """Give it every file with `read`, and then call `finish`."""
 
     def __init__(self, keyring: Keyring | None) -> None:

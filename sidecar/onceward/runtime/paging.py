@@ -1,0 +1,120 @@
+"""Walking several indexes as one list, a page at a time, with a bound on what a page reads."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+from msgspec import Struct
+
+from onceward.core.record import Record
+from onceward.errors import BadInput
+from onceward.store.protocol import Position, Store
+from onceward.store.records import Unreadable, unpack
+
+MAX_PAGE = 500
+MAX_EXAMINED = 2000
+"""Records read for one page. Past this, the page is short and its cursor goes on from there."""
+
+_CURSOR = re.compile(r"([a-z]+)-([0-9]{1,15})-([0-9a-f]{24})")
+_SCANS_AT_ONCE = 8
+
+
+class Page(Struct, frozen=True):
+    records: list[Record]
+    cursor: str = ""
+    """Where the next page starts. Empty on the last one."""
+    unreadable: list[str] = []
+    """The ids of damaged records that were met on the way."""
+
+
+class Source(Struct, frozen=True):
+    """Where candidates come from: indexes, and ids that follow from the query itself."""
+
+    name: str
+    indexes: Sequence[str] = ()
+    named: Sequence[Record] = ()
+
+
+async def walk(
+    store: Store,
+    source: Source,
+    wanted: Callable[[Record, int], bool],
+    cursor: str,
+    limit: int,
+    reverse: bool = False,
+) -> Page:
+    if not 1 <= limit <= MAX_PAGE:
+        raise BadInput("too_large", f"a page holds from 1 to {MAX_PAGE} actions")
+    after = _read_cursor(cursor, source.name)
+    names = source.indexes
+    if len(names) > 1:  # Most pairs of a type and a state have no action.
+        sizes = await store.count(names)
+        names = [name for name, size in zip(names, sizes, strict=True) if size]
+    named = {it.id: it for it in source.named}
+    found: dict[str, Record] = {}
+    unreadable: list[str] = []
+    examined, step = 0, limit + 1
+    while examined < MAX_EXAMINED:
+        positions = await _next(store, names, source.named, after, step, reverse)
+        loaded = await load(store, [it.id for it in positions if it.id not in named])
+        records = {it.id: it for it in loaded.records} | named
+        for position in positions:
+            record = records.get(position.id)
+            if record and wanted(record, position.score):
+                if len(found) == limit:
+                    return Page([*found.values()], _cursor(source, after), unreadable)
+                found[record.id] = record
+            elif position.id in loaded.unreadable:
+                unreadable.append(position.id)
+            after = position
+        if len(positions) < step:
+            return Page([*found.values()], "", unreadable)
+        examined += step
+        step = max(1, min(MAX_PAGE, MAX_EXAMINED - examined))
+    return Page([*found.values()], _cursor(source, after), unreadable)
+
+
+async def _next(
+    store: Store,
+    names: Sequence[str],
+    named: Sequence[Record],
+    after: Position | None,
+    limit: int,
+    reverse: bool,
+) -> list[Position]:
+    found = {Position(it.created_ms, it.id) for it in named}
+    if after:
+        found = {it for it in found if (it < after if reverse else it > after)}
+    for at in range(0, len(names), _SCANS_AT_ONCE):
+        scans = [
+            store.scan(name, after=after, limit=limit, reverse=reverse)
+            for name in names[at : at + _SCANS_AT_ONCE]
+        ]
+        found.update(chain(*await asyncio.gather(*scans)))
+    return sorted(found, reverse=reverse)[:limit]
+
+
+async def load(store: Store, ids: Sequence[str]) -> Page:
+    """One damaged record must not hide the others."""
+    page = Page([], "", [])
+    for stored in filter(None, await store.load(ids) if ids else ()):
+        try:
+            page.records.append(unpack(stored))
+        except Unreadable:
+            page.unreadable.append(stored.id)
+    return page
+
+
+def _cursor(source: Source, after: Position | None) -> str:
+    assert after
+    return f"{source.name}-{after.score}-{after.id}"
+
+
+def _read_cursor(cursor: str, source: str) -> Position | None:
+    if not cursor:
+        return None
+    parts = _CURSOR.fullmatch(cursor)
+    if parts is None or parts[1] != source:
+        raise BadInput("refused", "this cursor is not from this search; start at its first page")
+    return Position(int(parts[2]), parts[3])
