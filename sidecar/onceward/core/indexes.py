@@ -42,7 +42,9 @@ def queue_of(record: Record) -> str:
 
 def indexes_of(record: Record) -> dict[str, int]:
     """Each index with the record's score in it, which is a time."""
-    found = {by_state(record.state, record.handler_type): record.since_ms}
+    found = (
+        {} if record.unarrived else {by_state(record.state, record.handler_type): record.since_ms}
+    )
     if record.scope:
         found[by_scope(record.scope)] = found[by_key(record.key)] = record.created_ms
     if record.correlation:

@@ -263,6 +263,11 @@ class Record(Struct, array_like=True, kw_only=True, gc=False):
         return self.state in TERMINAL
 
     @property
+    def unarrived(self) -> bool:
+        """It is only a stop, which waits for a low-consequence action that may never come."""
+        return not (self.fingerprint or self.high_consequence or self.terminal)
+
+    @property
     def open_step(self) -> Step | None:
         for step in self.steps:
             if step.open:

@@ -234,7 +234,8 @@ class Committer:
             pending.finish()
         elif verdict is Verdict.FULL:
             pending.fail(_full())
-        elif verdict in _CONSTRAINTS:
+        # Every tombstone has the first version's stamp, so a stale write can match it.
+        elif verdict in _CONSTRAINTS and not (outcome.current and outcome.current.tombstone):
             self._observer.refused_write(pending.id, verdict.value)
             pending.fail(OncewardError(f"the store refused to change {pending.id}: {verdict}"))
         elif pending.rounds >= _MAX_ROUNDS:

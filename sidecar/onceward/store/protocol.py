@@ -53,6 +53,8 @@ class Retire(IntEnum):
     NO = 0
     TOMBSTONE = 1
     DELETE = 2
+    """New records begin above the highest version that the shard has deleted, so a write that was
+    meant for an id's earlier record cannot match its next."""
 
 
 class Write(Struct, kw_only=True, gc=False):

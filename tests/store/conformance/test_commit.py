@@ -157,7 +157,8 @@ async def test_a_deleted_id_is_free_again(store):
     stamp = await put(store, A, terminal=1, lease=Lease.TAKE, lease_ms=LONG_MS)
     assert await put(store, A, stamp, terminal=1, retire=Retire.DELETE) == Stamp()
     assert (await store.claim(0, {"lane": 1}, 1)).next_due_ms is None
-    assert (await put(store, A)).version == 1
+    assert (await put(store, A)).version == stamp.version + 1
+    assert (await attempt(store, A, stamp)).verdict == "stale"
 
 
 @pytest.mark.parametrize("how", [Retire.TOMBSTONE, Retire.DELETE])

@@ -101,7 +101,7 @@ class Commit:
         left = row.queue if write.terminal else None
         if left:
             row.queue, row.waiting = None, 0
-        stamp = self._retire(write) if write.retire else self._replace(write, row)
+        stamp = self._retire(write, row) if write.retire else self._replace(write, row)
         if left:
             self._promote(left)
         for name in write.index_remove:
@@ -116,6 +116,8 @@ class Commit:
         return stamp
 
     def _replace(self, write: Write, row: Row) -> Stamp:
+        if not row.version:
+            (row.version,) = self._db.execute("SELECT deleted_version FROM meta").fetchone()
         row.version += 1
         if write.lease is Lease.TAKE:
             row.fence += 1
@@ -138,10 +140,13 @@ class Commit:
         )
         return row.stamp()
 
-    def _retire(self, write: Write) -> Stamp:
+    def _retire(self, write: Write, row: Row) -> Stamp:
         check_retirement(write)
         if write.retire is Retire.DELETE:
             self._db.execute("DELETE FROM records WHERE id = ?", (write.id,))
+            self._db.execute(
+                "UPDATE meta SET deleted_version = max(deleted_version, ?)", (row.version,)
+            )
             return FREE
         self._db.execute(
             _REPLACE, (write.id, 1, 0, 0, 0, 0, 0, 0, 0, 1, "", None, None, write.body)

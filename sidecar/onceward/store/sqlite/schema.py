@@ -14,7 +14,7 @@ APPLICATION_ID = int.from_bytes(b"Once")
 LOCK_WAIT_S = 5.0
 
 _TABLES = (
-    "CREATE TABLE meta (identity TEXT, last_turn INT)",
+    "CREATE TABLE meta (identity TEXT, last_turn INT, deleted_version INT)",
     """CREATE TABLE records (
         id TEXT PRIMARY KEY, version INT, fence INT, lease_until_ms INT, turn INT, waiting INT,
         terminal INT, receipt INT, active_release INT, tombstone INT,
@@ -106,7 +106,7 @@ def _switch_to_wal(db: sqlite3.Connection) -> None:
 def _create(db: sqlite3.Connection, identity: str) -> None:
     for table in _TABLES:
         db.execute(table)
-    db.execute("INSERT INTO meta VALUES (?, 0)", (identity,))
+    db.execute("INSERT INTO meta VALUES (?, 0, 0)", (identity,))
 
 
 def _foreign(path: Path) -> SetupError:

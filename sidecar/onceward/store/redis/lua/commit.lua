@@ -80,6 +80,7 @@ local function replace(id, write, record, body)
     if record.lease_until ~= 0 then record.fence, record.lease_until = record.fence + 1, 0 end
     fall_due(id, write[LANE], write[DUE] or false)
   end
+  if record.version == 0 then record.version = meta.deleted_version or 0 end
   record.epoch, record.version = meta.epoch, record.version + 1
   record.terminal, record.release = write[TERMINAL], write[RELEASE]
   record.receipts = record.receipts + write[RECEIPTS]
@@ -90,6 +91,9 @@ end
 
 local function retire(id, write, body)
   local value = write[RETIRE] == TO_TOMBSTONE and string.char(TOMBSTONE) .. body
+  if not value then
+    meta.deleted_version = math.max(meta.deleted_version or 0, records[id].version)
+  end
   records[id] = parse(value)
   put(id, records[id], value)
   put_score(':due:' .. write[LANE], id, false)

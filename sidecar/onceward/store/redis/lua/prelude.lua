@@ -4,7 +4,7 @@
 -- KEYS[1]  the prefix of the shard's keys. No such key exists, so while a Cluster moves the slot
 --          it refuses the whole call, rather than one command in the middle of it.
 -- KEYS[2]  the meta: {format, shards, identity, epoch, server, counter, events, last_turn,
---          creating, closed}, and from a recovery {step, cursor}
+--          deleted_version, creating, closed}, and from a recovery {step, cursor}
 -- ARGV[1]  the caller, see `Shard._caller`
 -- ARGV[2]  the script's own arguments. Binary ones follow, since cmsgpack reads none.
 --
