@@ -193,11 +193,11 @@ async def test_tls_verifies_both_ends(start_redis, tmp_path):
     start_redis(
         RedisServer(tls_port=port, tls_cert_file=cert, tls_key_file=key, tls_ca_cert_file=cert)
     )
-    url, own = f"rediss://{HOST}:{port}", {"redis_cert_file": cert, "redis_key_file": key}
-    async with redis_store(url, redis_ca_file=cert, **own) as store:
+    url, own = f"rediss://{HOST}:{port}", {"redis_tls_cert": cert, "redis_tls_key": key}
+    async with redis_store(url, redis_tls_ca=cert, **own) as store:
         await use_everything(store)
     assert "certificate verify failed" in await refusal(Unavailable, url, **own)
-    await refusal(Unavailable, url, redis_ca_file=cert)
+    await refusal(Unavailable, url, redis_tls_ca=cert)
     assert "rediss://" in await refusal(Unavailable, f"redis://{HOST}:{port}")
 
 

@@ -36,10 +36,10 @@ def test_each_form_of_url_is_read(text, expected):
         ({"redis": f"redis://:{SECRET}@a,b"}, "several hosts"),
         ({"redis": f"redis+sentinel://:{SECRET}@a"}, "no Sentinel service"),
         ({"redis": f"redis://:{SECRET}@h", "redis_password_file": "p"}, "Keep one"),
-        ({"redis": "redis://h", "redis_ca_file": "ca"}, "rediss://"),
-        ({"redis": "rediss://h", "redis_key_file": "key"}, "without --redis-cert-file"),
-        ({"redis": "rediss://h", "redis_ca_file": __file__}, "Cannot use --redis-ca-file"),
-        ({"redis": "rediss://h", "redis_cert_file": "absent"}, "Cannot use --redis-cert-file"),
+        ({"redis": "redis://h", "redis_tls_ca": "ca"}, "rediss://"),
+        ({"redis": "rediss://h", "redis_tls_key": "key"}, "redis_tls_cert is not"),
+        ({"redis": "rediss://h", "redis_tls_ca": __file__}, "redis_tls_ca cannot"),
+        ({"redis": "rediss://h", "redis_tls_cert": "absent"}, "redis_tls_cert and"),
     ],
 )
 def test_a_bad_setting_is_named_without_its_secret(settings, message):
