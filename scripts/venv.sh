@@ -14,11 +14,12 @@ use_venv() {
       "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
     done
     "$python" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet uv
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check uv
   fi
   unset PYTHONDONTWRITEBYTECODE # Tests start hundreds of processes, which must not each compile.
   export VIRTUAL_ENV=$folder PATH=$folder/bin:$PATH
   if ! cmp -s pyproject.toml "$folder/installed.toml"; then
+    echo "Installing Onceward and its tools into ${folder##*/}. The first time takes minutes." >&2
     uv pip install --quiet --native-tls --compile-bytecode \
       --editable . --requirements pyproject.toml "$@"
     cp pyproject.toml "$folder/installed.toml"
