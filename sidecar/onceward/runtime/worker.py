@@ -92,10 +92,14 @@ class Worker:
 
     async def listen(self) -> None:
         async for lanes in self._engine.store.listen("due"):
-            if ours := set(self._lanes).intersection(lanes or self._lanes):
-                for backlog in self._backlog:
-                    backlog |= ours
-                self._wake.set()
+            self.wake(lanes)
+
+    def wake(self, lanes: Sequence[str] = ()) -> None:
+        """Look for due actions now, in these lanes or in all."""
+        if ours := set(self._lanes).intersection(lanes or self._lanes):
+            for backlog in self._backlog:
+                backlog |= ours
+            self._wake.set()
 
     async def claim(self) -> None:
         """Sleeps until a signal or the next due time. It also looks once in each lease period,
