@@ -83,3 +83,20 @@ async def test_a_checkpoint_that_fails_raises_an_alarm_and_is_tried_again(stage)
     stage.faults.trips.clear()
     await asyncio.sleep(2)
     assert journal.log.start
+
+
+@schedule(pods=0)
+async def test_a_worker_lets_go_of_an_action_that_was_lost_before_it_was_journaled(stage):
+    journal = Journal(stage)
+    await stage.start(work=False)
+    await stage.start()
+    stage.pods[1].ready = False
+    stage.faults.trips["pod2", "commit"] = Trip(arrives=False, gives_up_s=0.1)
+    stage.faults.at("admitted", lambda pod: (pod.crash(), stage.later(0.02, journal.lose)))
+    stage.submit("lookup")
+    await asyncio.sleep(0.5)
+    stage.faults.trips.clear()
+    await asyncio.sleep(4)
+    assert not (stage.watch.records or stage.provider.sends)
+    stage.pods[1].ready = True
+    assert await stage.outcome() == ("succeeded", ["a/0"])
