@@ -1,7 +1,7 @@
 """What protects providers: pauses, circuit breakers, and rate and concurrency limits."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -64,19 +64,15 @@ class Brakes:
         self._engine = engine
         self._limits = limits
         self._default = limits.get("*", ProviderLimits())
-        self._halts = pauses.Halts()
-        self._health: dict[str, _Health] = {}
+        self.halts = pauses.Halts()
+        self._health: defaultdict[str, _Health] = defaultdict(_Health)
         self._waiters: Counter[str] = Counter()
         self._tasks: dict[asyncio.Task[None], None] = {}
         self.draining = False
 
-    @property
-    def halts(self) -> pauses.Halts:
-        return self._halts
-
     async def refresh(self) -> None:
         (fact,) = await self._engine.store.facts(0, [pauses.FACT])
-        self._halts = pauses.read_halts(fact.value)
+        self.halts = pauses.read_halts(fact.value)
 
     async def follow(self) -> None:
         async for names in self._engine.store.listen("facts"):
@@ -91,13 +87,13 @@ class Brakes:
         """What forbids a send right now, if anything."""
         if self.draining:
             return Brake("draining", provider, "its sidecar is shutting down")
-        clock, halts = self._engine.clock, self._halts
+        clock, halts = self._engine.clock, self.halts
         if (skew_ms := clock.skew_ms()) > self._engine.policy.max_skew_ms:
             reason = f"the clocks of {self._engine.policy.where} and the store disagree"
             log.error("sends are stopped by clock skew", skew_ms=skew_ms)
             return Brake("skew", provider, reason)
         if halts.pauses:
-            for name in (pauses.EVERYTHING, f"type:{type}", f"provider:{provider}"):
+            for name in pauses.targets_of(type, provider):
                 if pause := halts.pauses.get(name):
                     return Brake("paused", provider, f"{pause.by} paused {name}: {pause.why}")
         if halts.breakers and (wait_ms := halts.breakers.get(provider, 0) - clock.now_ms()) > 0:
@@ -110,7 +106,7 @@ class Brakes:
         if brake := self.halt(record.handler_type, provider):
             return brake
         permit = Permit(provider, self._engine.clock.monotonic())
-        if provider not in self._halts.breakers and not self._limits:
+        if provider not in self.halts.breakers and not self._limits:
             return permit
         permit.holder = f"{record.id}/{record.stamp.epoch}/{record.stamp.version}"
         try:
@@ -125,20 +121,20 @@ class Brakes:
 
     async def _acquire(self, permit: Permit, scope: str, timeout_ms: int) -> Brake | None:
         provider = permit.provider
-        set_ = self._limits.get(provider, self._default)
+        given = self._limits_of(provider)
         hold_ms = 2 * timeout_ms + self._engine.policy.lease_ms
-        if provider in self._halts.breakers:
+        if provider in self.halts.breakers:
             if await self._take(permit, [Limit(f"probe/{provider}", concurrency=1)], hold_ms):
                 return _breaker(provider, 0)
             permit.probe = True
 
-        own = _limit(provider, set_.rate, set_.burst, set_.concurrency)
+        own = _limit(provider, given.rate, given.burst, given.concurrency)
         name = f"{provider}/{digest(scope)[:16]}"
-        scoped = _limit(name, set_.scope_rate, set_.scope_burst, set_.scope_concurrency)
+        scoped = _limit(name, given.scope_rate, given.scope_burst, given.scope_concurrency)
         limits = own + (scoped if scope else [])
         if not limits:
             return None
-        health, clock = self._health_of(provider), self._engine.clock
+        health, clock = self._health[provider], self._engine.clock
         async with self._place(health, None if limits == own else scoped[0]) as until:
             while wait_ms := await self._take(permit, limits, hold_ms):
                 by_rate = not any(limit.concurrency for limit in limits)
@@ -181,24 +177,24 @@ class Brakes:
             task.add_done_callback(self._tasks.pop)
 
     def _judge(self, permit: Permit, reply: Reply) -> Callable[[], Awaitable[None]] | None:
-        provider, health = permit.provider, self._health_of(permit.provider)
+        provider, health = permit.provider, self._health[permit.provider]
         if reply.status not in (SendStatus.AMBIGUOUS, SendStatus.REFUSED):
             health.failures, health.good_at = 0, max(health.good_at, permit.began_at)
             return (lambda: self._set_breaker(provider, None)) if permit.probe else None
         # Timeouts report last. One that a later send has outdone says nothing about now.
         if permit.began_at >= health.good_at:
             health.failures += 1
-        set_ = self._limits.get(provider, self._default)
-        tripped = 0 < set_.breaker_failures <= health.failures
-        if not (permit.probe or (tripped and provider not in self._halts.breakers)):
+        given = self._limits_of(provider)
+        tripped = 0 < given.breaker_failures <= health.failures
+        if not (permit.probe or (tripped and provider not in self.halts.breakers)):
             return None
         health.failures = 0
         # Each probe can leave one more effect open, so a long outage gets few of them.
-        last_ms = self._halts.cooldowns.get(provider, 0) if permit.probe else 0
+        last_ms = self.halts.cooldowns.get(provider, 0) if permit.probe else 0
         doubled_ms = min(2 * last_ms, self._engine.policy.max_backoff_ms)
-        cooldown_ms = max(set_.breaker_cooldown_ms, doubled_ms)
+        cooldown_ms = max(given.breaker_cooldown_ms, doubled_ms)
         until_ms = self._engine.clock.now_ms() + max(cooldown_ms, reply.retry_after_ms)
-        self._halts.breakers[provider] = until_ms
+        self.halts.breakers[provider] = until_ms
         return lambda: self._set_breaker(provider, until_ms, cooldown_ms)
 
     async def _report(self, permit: Permit, judged: Callable[[], Awaitable[None]] | None) -> None:
@@ -207,7 +203,7 @@ class Brakes:
                 await judged()
             if permit.held:
                 await self._engine.store.return_permit(permit.holder, permit.held)
-                self._health_of(permit.provider).returned.set()
+                self._health[permit.provider].returned.set()
 
     async def _set_breaker(self, provider: str, until_ms: int | None, cooldown_ms: int = 0) -> None:
         def update(value: bytes) -> bytes:
@@ -224,10 +220,8 @@ class Brakes:
             await self.refresh()
             await self._engine.apply_to_index(indexes.BRAKED, attempts.lift_brake)
 
-    def _health_of(self, provider: str) -> _Health:
-        if provider not in self._health:
-            self._health[provider] = _Health()
-        return self._health[provider]
+    def _limits_of(self, provider: str) -> ProviderLimits:
+        return self._limits.get(provider, self._default)
 
 
 def _breaker(provider: str, wait_ms: int) -> Brake:

@@ -33,3 +33,8 @@ def read_halts(value: bytes) -> Halts:
 
 def target(*, type: str | None = None, provider: str | None = None) -> str:
     return f"type:{type}" if type else f"provider:{provider}" if provider else EVERYTHING
+
+
+def targets_of(type: str, provider: str) -> tuple[str, ...]:
+    """Each target whose pause stops this type's sends to this provider."""
+    return EVERYTHING, target(type=type), target(provider=provider)

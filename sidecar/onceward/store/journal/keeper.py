@@ -7,7 +7,7 @@ import structlog
 
 from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.checkpoint import checkpoint_if_due
-from onceward.store.journal.markers import read_markers, require_own_store
+from onceward.store.journal.markers import NEW, read_markers, require_own_store
 from onceward.store.journal.pace import Pace
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties, recover
@@ -131,7 +131,7 @@ class Keeper:
         markers = await read_markers(self._log)
         require_own_store(markers, found)
         if not markers.epoch:
-            return "it is new"
+            return NEW
         if found.problem or found.epoch != markers.epoch:
             self._pace.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"
@@ -145,7 +145,7 @@ class Keeper:
             self._progress = progress
             self._closed = StoreLost(f"The store is closed while it is recovered: {progress}.")
 
-        if lost := why != "it is new":
+        if lost := why != NEW:
             logger.warning("recovering the store from the journal", why=why)
         work = asyncio.create_task(
             recover(self._store, self._log, duties, self._horizon_s, why, report)

@@ -9,6 +9,9 @@ from onceward.store.journal.frames import Marker
 from onceward.store.journal.protocols import Condition, Log, Part
 from onceward.store.shared import FORMAT
 
+NEW = "it is new"
+"""The `why` of a namespace's first marker."""
+
 _NEW_NAMESPACE = (
     "A namespace keeps its durability, since a switch would leave earlier actions unprotected. "
     "To change it, let this namespace finish its work and start another."

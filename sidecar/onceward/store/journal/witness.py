@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from onceward.errors import BadInput, StoreLost
 from onceward.store.journal.frames import Marker
-from onceward.store.journal.markers import Markers, append_marker, read_markers, switch_error
+from onceward.store.journal.markers import NEW, Markers, append_marker, read_markers, switch_error
 from onceward.store.journal.protocols import Condition, Log
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.redis.safety import AFTER_A_LOSS
@@ -29,7 +29,7 @@ async def open_witnessed(store: RestorableRedis, log: Log, by: str) -> None:
     await store.open()
     found = await store.inspect()
     if not markers.all:
-        await append_marker(log, _marker(store, found.identity, by, "it is new"))
+        await append_marker(log, _marker(store, found.identity, by, NEW))
         markers = await read_markers(log)
     _refuse_loss(markers, found)
 
