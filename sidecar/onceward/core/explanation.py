@@ -59,7 +59,7 @@ def explain(record: Record, policy: Policy) -> Explanation:
     if record.state is State.PENDING and record.stamp.waiting:
         told.next = (
             "the end of every earlier ordered action of its scope; one that is unknown or awaits "
-            "an approval holds it until a person acts"
+            "an approval holds it until a person acts, and a list of the scope's actions shows it"
         )
     if record.state is State.QUARANTINED:
         told.next = "; ".join(f"{b.dependency}: {b.needs}" for b in told.blockers)

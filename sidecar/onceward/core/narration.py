@@ -123,6 +123,8 @@ _SENTENCES: dict[str, Callable[[Detail, str], str]] = {
     "resolved": lambda it, who: f"{who} decided {_spaced(it['finding'])}: {it['why']}",
     "stop": lambda it, who: f"Nothing more is sent; by {who} it is to be {it['asked']}",
     "stop_ignored": lambda it, who: f"{who} asked for it to be {it['asked']}, too late",
+    "recovered": lambda it, _: f"Restored from the journal, in epoch {it['epoch']}",
+    "erased": lambda it, who: f"{who} erased its content: {it['grounds']}",
     "alarm": lambda it, _: f"Alarm ({_spaced(it['code'])})",
     "acknowledged": lambda it, who: f"{who} acknowledged {', '.join(it['alarms'])}: {it['why']}",
     "approval_requested": lambda it, _: (
