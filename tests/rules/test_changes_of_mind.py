@@ -6,6 +6,10 @@ import itertools
 import pytest
 
 from onceward import Accepted, NotApplied, Rejected, Report, handler
+from onceward.audit.erasing import erase_scope
+from onceward.core import indexes
+from onceward.core.explanation import explain
+from onceward.core.rules.operator import Decision
 from onceward.errors import BadInput
 from onceward.runtime import retention
 from onceward.testing import Sidecar
@@ -60,15 +64,38 @@ async def test_a_superseded_action_sends_nothing_whenever_it_arrives(bank, arriv
     assert [request for _, _, request in bank.ledger] == [{"k": "new"}]
 
 
-async def test_a_cancel_before_its_action_is_remembered_past_retention(bank):
-    handle = performing(bank.effect("a"), consequence="low")
+@pytest.mark.parametrize("consequence", ["high", "low"])
+async def test_a_cancel_before_its_action_is_remembered_past_retention(bank, consequence):
+    handle = performing(bank.effect("a"), consequence=consequence)
     async with Sidecar(handle, retention=60) as sidecar:
         await sidecar._host.node.operations.cancel_by_name("t", 1, None, "agent", "")
         await sidecar.advance(600)
         await retention.sweep(sidecar._host.node.engine)
         action = await sidecar.submit("t", {"k": 1})
         await sidecar.advance(60)
+        assert (action.state, len(sidecar.events)) == ("canceled", 1)
+        await sidecar.advance(600)
+        await retention.sweep(sidecar._host.node.engine)
+        action = await sidecar.submit("t", {"k": 1})
         assert (action.state, action.history, len(sidecar.events)) == ("canceled", [], 1)
+    assert bank.sends == 0
+
+
+async def test_a_stop_that_waits_for_its_action_says_so_is_no_work_and_can_be_erased(bank):
+    handle = performing(bank.effect("a"), consequence="low", scope="c")
+    async with Sidecar(handle) as sidecar:
+        node = sidecar._host.node
+        record = await node.operations.cancel_by_name("t", 1, "acme", "agent", "Ann left")
+        told = explain(record, node.engine.policy)
+        assert (record.state, told.owner) == ("pending", "nobody")
+        assert told.summary.endswith("If it arrives, it is canceled and sends nothing.")
+        assert await node.engine.store.count([indexes.by_state(record.state, "t")]) == [0]
+
+        erased = await erase_scope(node.engine, b"secret", "acme", Decision("officer", "asked"))
+        assert (erased.erased, erased.waiting) == (1, {})
+        assert "Ann" not in repr(await node.engine.record(record.id))
+        action = await sidecar.run(await sidecar.submit("t", {"k": 1, "c": "acme"}))
+        assert (action.state, len(sidecar.events)) == ("canceled", 1)
     assert bank.sends == 0
 
 

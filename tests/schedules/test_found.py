@@ -6,6 +6,7 @@ import pytest
 
 from onceward.errors import BadInput
 from tests.schedules.stage import DROPPED, schedule
+from tests.sim.journal import Journal
 from tests.sim.links import Trip
 from tests.sim.provider import Fate
 
@@ -76,3 +77,63 @@ async def test_a_delivery_that_is_held_up_until_its_action_is_forgotten_is_too_o
     assert await stage.outcome() == ("succeeded", ["a/0"])
     assert stage.reached["retired: delete"]
     assert {letter.code for letter in stage.dead} == {"too_old"}
+
+
+@pytest.mark.parametrize("how", ["cancel", "supersedes"])
+@schedule(type="low", retention_ms=1000)
+async def test_a_fresh_stop_of_a_deleted_action_gets_no_receipt(stage, how):
+    await stage.submit("blind")
+    await asyncio.sleep(3)
+    assert stage.reached["retired: delete"]
+    if how == "cancel":
+        await stage.cancel()
+    else:
+        await stage.submit("blind", key="b", attributes={"supersedes": "a"})
+    await asyncio.sleep(3)
+    assert stage.receipts[stage.id]["state"] == "succeeded"
+    assert not stage.dead
+
+
+@schedule(pods=0, type="low", retention_ms=1000)
+async def test_an_early_stop_outlasts_the_store_and_ends_its_action_on_arrival(stage):
+    journal = Journal(stage)
+    await stage.start()
+    await stage.cancel()
+    journal.lose()
+    await asyncio.sleep(5)
+    assert not stage.outbox
+    await stage.submit("blind")
+    assert await stage.outcome() == ("canceled", [])
+    assert len(stage.outbox) == 1
+
+
+async def freeze_a_repeat_on_its_way_to_the_first_version(stage, seconds):
+    """A second sidecar reads the waiting action, and its note of a duplicate arrives late."""
+    await stage.submit("blind", attributes={"notbefore": stage.now_ms() + 200})
+    slow = await stage.start(work=False, relay=False)
+    stage.pods[0].ready = False
+    stage.faults.trips["pod2", "commit"] = Trip(back_s=0.05)
+    stage.submit("blind")
+    await asyncio.sleep(0.02)
+    stage.faults.trips["pod2", "commit"] = Trip(out_s=seconds)
+    await asyncio.sleep(0.1)
+    stage.pods[0].ready, slow.ready = True, False
+    stage.faults.trips.clear()
+
+
+@schedule(retention_ms=1000)
+async def test_a_write_that_is_held_up_until_its_action_is_a_tombstone_is_only_stale(stage):
+    await freeze_a_repeat_on_its_way_to_the_first_version(stage, 4)
+    await asyncio.sleep(5)
+    assert stage.reached["guard failed: tombstone"] == 1
+    assert not stage.dead
+
+
+@schedule(type="low", retention_ms=1000)
+async def test_a_write_that_is_held_up_until_its_id_is_used_again_revives_nothing(stage):
+    await freeze_a_repeat_on_its_way_to_the_first_version(stage, 4)
+    await asyncio.sleep(3)
+    await stage.cancel()
+    assert stage.reached["a stop for a deleted action"]
+    await asyncio.sleep(2)
+    assert await stage.outcome() == ("succeeded", ["a/0"])

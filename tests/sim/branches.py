@@ -43,6 +43,7 @@ BRANCHES = [
     *("lease_lost", "replaced", "remembered", "approved", "denied", "release_voided", "sent again"),
     *("store lost", "the store was lost while closed", "checkpoint"),
     *_each("an ", "intent was lost with the store", "ending was lost with the store"),
+    *_each("a stop ", "waits for its action", "for a deleted action"),
     "a reply came after its lease",
     "a lookup missed what was applied",
     "a hasty operator was refused",

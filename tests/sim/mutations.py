@@ -141,6 +141,12 @@ MUTATIONS = [
     endings("R9", "an intent commits after a stop", "if record.stop is None:", "if True:"),
     endings("R9", "a partial ending undoes nothing", "if step.terms.undo:", "if False:"),
     admission(
+        "R9",
+        "a cancel of a deleted action gets a receipt",
+        '            high_consequence=rule.consequence == "high",\n',
+        "",
+    ),
+    admission(
         "R10",
         "another payload counts as a duplicate",
         "Answer.DUPLICATE if same else Answer.CONFLICT",

@@ -161,6 +161,8 @@ class Scenario(World):
             propose(start_s + self.soon())
         if self.has("retention"):
             propose(random.uniform(2, 4))
+            if self.chance(0.3):
+                self.later(random.uniform(2, 4), self.control, "cancel", self._name(key))
         if self.has("conflicts"):
             propose(self.soon(), variant=1)
         for version in range(1, random.randint(2, 3)) if self.has("versions") else ():

@@ -20,6 +20,7 @@ from tests.support import checker
 _BUG = re.compile(r"\b(?!Timeout|Cancelled)\w+Error\b|ForbiddenMove")
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
 _UNACCOUNTED = object()
+_OF_A_STOP = ("stop", "stop_ignored", "recovered")
 _TELLING = {
     "delivered": "answer",
     "reply": "outcome",
@@ -31,6 +32,13 @@ _TELLING = {
     "verification": "passed",
     "lookup": "conclusive",
 }
+
+
+def _is_only_a_stop(record):
+    """It is no action: nothing was ever delivered to it, and it has been in no state."""
+    if record.type != "low" or record.payload:
+        return False
+    return all(it.what in _OF_A_STOP or it.detail.get("early") for it in history_of(record))
 
 
 class Watch:
@@ -78,6 +86,8 @@ class Watch:
                 for child in write.children:
                     if child.id not in self.records:
                         self._stored(pod, child, Stamp())
+            elif outcome.current and outcome.current.tombstone:
+                self._world.reach("guard failed: tombstone")
             elif outcome.verdict in _CONSTRAINTS:
                 self._world.violate("constraint_refused", write.id, outcome.verdict)
             else:
@@ -91,8 +101,14 @@ class Watch:
             world.reach(f"retired: {write.retire.name.lower()}")
             world.say(pod.name, f"[{before.key}] is retired")
             return
-        record = self.records[id] = unpack(Stored(id, stamp, write.body))
-        record.due_ms = write.due_ms
+        record = unpack(Stored(id, stamp, write.body))
+        if _is_only_a_stop(record):
+            world.reach("a stop for a deleted action" if before else "a stop waits for its action")
+            world.say(pod.name, f"[{record.key}] is not known, and its stop is remembered")
+            if write.events or write.due_ms is not None or (before and id not in self._retired):
+                world.violate("false_stop", id, "a stop for no known action did more than wait")
+            return
+        self.records[id], record.due_ms = record, write.due_ms
         if before and not record.history.startswith(before.history):
             world.violate("history_rewritten", id, "an entry was changed or dropped")
         entries = self.histories[id] = history_of(record)
@@ -122,7 +138,7 @@ class Watch:
         world, ids = self._world, list(self.records)
         world.say("store", "is open")
         for id, stored in zip(ids, at_once(world.store.load(ids)), strict=True):
-            if stored and not stored.tombstone:
+            if stored and not (stored.tombstone or _is_only_a_stop(unpack(stored))):
                 record, lost = unpack(stored), self.records[id]
                 if lost.terminal and not record.terminal:
                     world.reach("an ending was lost with the store")

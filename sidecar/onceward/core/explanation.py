@@ -78,6 +78,11 @@ def explain(record: Record, policy: Policy) -> Explanation:
 def _summary(record: Record) -> str:
     if record.tombstone:
         return f"It ended as {record.state}. Its retention has passed, and only that is kept."
+    if record.stop and record.unarrived:
+        return (
+            "No such action is known: it has not arrived, or it ended more than `retention` ago. "
+            f"If it arrives, it is {record.stop.state} and sends nothing."
+        )
     if record.state is State.PENDING and record.stamp.waiting:
         return "It waits for its turn: an earlier action of its scope has not ended."
     if record.state is State.PENDING and record.due_ms and record.due_ms > record.since_ms:
@@ -112,6 +117,8 @@ _OWNERS = {
 
 
 def _owner(record: Record) -> str:
+    if record.unarrived:
+        return "nobody"
     if record.state is State.QUARANTINED and record.quarantine:
         named = sorted({hold.owner for hold in record.quarantine.holds if hold.owner})
         return ", ".join(named) or "gate"

@@ -82,6 +82,8 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
         change.note_repeat("delivered", delivery.source, answer=answer.value, **where)
     if answer is not Answer.CONFLICT:
         _believe(change, proposal)
+    if change.record.unarrived:
+        endings.route(change)
     return answer
 
 
@@ -94,7 +96,7 @@ def refuse_old(change: Change, sent_ms: int) -> None:
             "the event is older than `retention`, so it may have been handled and forgotten; "
             "if it was not, send it with a new time",
         )
-    if change.after is None:
+    if change.after is None or change.after.unarrived:
         change.not_after_ms = until_ms
 
 
@@ -170,7 +172,11 @@ def _believe(change: Change, proposal: Proposal) -> None:
 def stop_by_name(
     change: Change, rule: KeyRule, scope: str, key: str, state: State, reason: str, who: str
 ) -> None:
-    """Stop an action. One that has not arrived ends now, so it is a duplicate when it does."""
+    """Stop an action. If the store does not know it, it is a duplicate when it arrives (R9).
+
+    A high-consequence one ends now, since it would have left a tombstone. A low-consequence one may
+    have succeeded and been deleted, so only its arrival makes the ending true.
+    """
     if change.after is None:
         change.after = Record(
             id=change.id,
@@ -178,9 +184,13 @@ def stop_by_name(
             key=key,
             scope=scope,
             lane=rule.type,
+            high_consequence=rule.consequence == "high",
             conceal=rule.conceal,
             created_ms=change.now_ms,
             since_ms=change.now_ms,
         )
         change.note("admitted", who, early=True)
+        if change.after.unarrived:
+            endings.mark_stopped(change, state, reason, who)
+            return
     endings.stop(change, state, reason, who)

@@ -13,7 +13,7 @@ from onceward.core.states import State
 
 def waits_for(record: Record) -> str:
     """Why the action cannot be erased yet, or nothing."""
-    if not record.terminal:
+    if not (record.terminal or record.unarrived):
         step = record.open_step
         return f"its effect {step.name!r} is open" if step else f"it is {record.state}"
     if record.due_ms is not None:
@@ -22,7 +22,7 @@ def waits_for(record: Record) -> str:
 
 
 def erase(change: Change, scope: str, decision: Decision, secret: bytes, *, cancel: bool) -> bool:
-    """Erase an action of this scope if it has ended. True if this did so.
+    """Erase an action of this scope if it has ended or never came. True if this did so.
 
     With `cancel`, an unfinished one is stopped. It is erased by a later change, so that its
     receipt still says whose it was. A compensation is left to finish.
