@@ -3,11 +3,11 @@
 import msgspec
 
 from onceward.core.control import CONTROL_EVENTS, Approve, CallbackData, Cancel, IncidentData
-from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Decision
 from onceward.errors import BadInput
+from onceward.plugins.catalog import Catalog
 from onceward.runtime.engine import Engine
-from onceward.runtime.operations import Operations, stored_json
+from onceward.runtime.operations import Operations, callback_of
 from onceward.transport.message import Event
 from onceward.transport.signing import Keyring, Role
 
@@ -21,10 +21,10 @@ _ROLES: dict[str, tuple[Role, ...]] = {
 
 
 class Controller:
-    def __init__(self, engine: Engine, keyring: Keyring) -> None:
+    def __init__(self, engine: Engine, keyring: Keyring, catalog: Catalog | None = None) -> None:
         self._engine = engine
         self._keyring = keyring
-        self._operations = Operations(engine)
+        self._operations = Operations(engine, catalog)
 
     async def take(self, event: Event, via: str, received_ms: int | None = None) -> None:
         if event.type not in CONTROL_EVENTS:
@@ -55,7 +55,7 @@ class Controller:
         match _data(event):
             case Approve() as it:
                 await operations.answer_approval(
-                    operations.id_of(it.type, it.key, it.scope),
+                    await operations.id_by_name(it.type, it.key, it.scope),
                     Decision(signer.name, it.reason or "no reason was given"),
                     approve=it.decision == "approve",
                     digest=it.digest,
@@ -63,9 +63,7 @@ class Controller:
                     signature=signature,
                 )
             case CallbackData() as it:
-                result = stored_json(it.result, "the result")
-                callback = Callback(it.key, it.outcome, it.send, result, it.reason)
-                await operations.report(callback, signer.name, signature=signature)
+                await operations.report(callback_of(it), signer.name, signature=signature)
             case IncidentData() as it:
                 await operations.report_incident(
                     it, signer.name, at_ms=event.time_ms, signature=signature

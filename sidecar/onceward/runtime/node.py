@@ -66,8 +66,8 @@ class Node:
         self.catalog = catalog
         self.options = options
         self.dead = dead
-        self.operations = Operations(engine)
-        self.controller = Controller(engine, keyring or Keyring.empty())
+        self.operations = Operations(engine, catalog)
+        self.controller = Controller(engine, keyring or Keyring.empty(), catalog)
         self.brakes = Brakes(engine, options.limits)
         self.worker: Worker | None = None
         self.clients: Mapping[resources.Resource[Any], Any] = {}
