@@ -85,3 +85,12 @@ async def test_evidence_that_contradicts_a_receipt_is_an_alarm_and_changes_no_st
     await stage.cancel()
     assert await stage.outcome() == ("canceled", ["a/0"])
     assert stage.record.alarms == ("contradiction",)
+
+
+@schedule
+async def test_an_action_whose_sends_never_arrive_fails_with_their_cause(stage):
+    stage.line_up(*[DROPPED] * 50)
+    await stage.submit("lookup")
+    assert await stage.outcome() == ("failed", [])
+    assert "the provider does not have it, after step0: " in stage.record.reason
+    assert stage.record.reason.endswith("the connection was reset")

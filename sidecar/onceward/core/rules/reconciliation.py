@@ -64,7 +64,11 @@ def plan(change: Change, fence: Fence, step_name: str, terms: Terms | None) -> N
     record = change.require_lease(fence)
     step = record.open_step
     if step is None:
-        go_on(change, "a lookup settled its effect")
+        settled = record.step(step_name)
+        if settled and not settled.matches:  # This may be the last attempt, so its cause is kept.
+            go_on(change, f"the provider does not have it, after {record.reason}")
+        else:
+            go_on(change, "a lookup settled its effect")
         return
     if step.name != step_name:
         endings.route(change, record.reason)
