@@ -72,6 +72,8 @@ def explain(record: Record, policy: Policy) -> Explanation:
         told.next = f"whether {reference.provider} has the external key {reference.key}"
     elif record.state is State.UNKNOWN:
         told.next = "deploy the handler that began it and recheck it, or cancel it"
+        if record.applied:
+            told.next += "; if a result does not fit, resolve it as applied with one that does"
     return told
 
 
