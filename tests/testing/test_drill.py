@@ -188,6 +188,32 @@ async def test_a_drill_that_can_prove_nothing_fails():
     assert (await failing(bank, elsewhere)).mistakes == {"nothing_counted"}
 
 
+async def test_a_clean_run_that_gives_up_names_what_its_sends_raised():
+    bank = Bank()
+
+    async def send(key, order):
+        raise PermissionError("401 wrong token")
+
+    report = await failing(bank, handler_of(effect_of(bank, "lookup", send=send)))
+    assert report.mistakes == {"clean_run_fails"}
+    assert "401 wrong token" in str(report)
+
+
+async def test_a_callback_that_gives_another_type_is_named():
+    bank = Bank()
+
+    @effect(timeout=10, settle=30, callback_within=3600)
+    async def text(key: str, order: Order) -> dict:
+        await bank.post(key, order)
+        raise Accepted
+
+    def callback(key):
+        return Report(key, "applied", result=7)
+
+    report = await failing(bank, handler_of(text), callback=callback)
+    assert report.mistakes == {"result_unfit"}
+
+
 async def test_without_onceward_the_same_faults_make_duplicates():
     bank = Bank()
     pay = handler_of(effect_of(bank, "lookup"))
@@ -278,7 +304,7 @@ async def test_drills_side_by_side_leave_the_effects_as_they_were():
     async def sample(fresh):
         return Order(order=fresh, cents=1)
 
-    await asyncio.gather(*[drill(pay, sample, count=bank.count, parallel=n) for n in (1, 4)])
+    await asyncio.gather(*[drill(pay, sample, count=bank.count) for _ in range(2)])
 
     assert charge._send is send
     assert len({it["key"] for it in bank.ledger}) == len(bank.ledger) == 24

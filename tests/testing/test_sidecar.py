@@ -228,3 +228,10 @@ def test_the_fixture_needs_no_await(onceward_sidecar):
     sidecar = onceward_sidecar(losing_first_reply(bank, "lookup"))
     assert sidecar.run(sidecar.submit("shop.charge", ORDER)).state == "succeeded"
     assert sidecar.events[-1]["type"] == "onceward.receipt"
+
+
+def test_the_fixture_reports_a_refusal_without_the_runtimes_frames(onceward_sidecar):
+    sidecar = onceward_sidecar(handler_of())
+    with pytest.raises(BadInput, match="cents: Field required") as refusal:
+        sidecar.submit("shop.charge", {"order": "A-1"})
+    assert {it.path.name for it in refusal.traceback} == {"test_sidecar.py", "plugin.py"}

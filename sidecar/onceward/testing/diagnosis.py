@@ -140,7 +140,8 @@ def _in_clean_run(trial: Trial) -> Iterator[Mistake]:
     awaited = action.state is State.UNKNOWN and "accepted" in outcomes and "error" not in outcomes
     if gave_up or not (action.terminal or awaited):
         errors = [sent.error for sent in trial.sends if sent.error]
-        cause = f" The last send raised {errors[-1]}." if errors and not gave_up else ""
+        untold = errors and errors[-1] not in action.reason
+        cause = f" The last send raised {errors[-1]}." if untold else ""
         yield Mistake(
             "clean_run_fails",
             f"with no fault at all the action is {action.state}: {action.reason}.{cause}",

@@ -17,7 +17,7 @@ from onceward.testing.faults import CLEAN, STEP_FAULTS, Fault, faults_for, tappe
 from onceward.testing.report import DrillFailed, DrillReport, Mistake, Outcome, Path, verdict_of
 from onceward.testing.sidecar import Source, catalog_of
 
-ONLY_VARIABLE = "ONCEWARD_TEST_PATH"
+_ONLY_VARIABLE = "ONCEWARD_TEST_PATH"
 
 
 async def drill(
@@ -33,7 +33,6 @@ async def drill(
     faults: Mapping[str, Callable[[], Any]] | None = None,
     clock: Clock | None = None,
     real_time: bool = False,
-    parallel: int = 1,
     compare: bool = False,
     only: Sequence[str] = (),
 ) -> DrillReport:
@@ -55,7 +54,6 @@ async def drill(
             sets the provider or a proxy to spoil it.
         clock: The virtual clock, for a fake provider that reads it.
         real_time: Really wait for `settle`, so that a real provider's lag is tested.
-        parallel: Paths at a time. Above 1, `count` must count only the payload that it is given.
         compare: Also run each fault without Onceward. That makes duplicates.
         only: The names of the paths to run, after the clean one.
     """
@@ -73,9 +71,9 @@ async def drill(
         settings or {},
     )
     only = [only] if isinstance(only, str) else only
-    if not only and (named := os.environ.get(ONLY_VARIABLE)):
+    if not only and (named := os.environ.get(_ONLY_VARIABLE)):
         only = [named]
-    report = await Drill(rig, compare, _pytest_command).run(dict(faults or {}), only, parallel)
+    report = await Drill(rig, compare, _pytest_command).run(dict(faults or {}), only)
     if not report.passed:
         raise DrillFailed(report)
     return report
@@ -95,11 +93,9 @@ class Drill:
         self._on_path = on_path
 
     async def run(
-        self, own: dict[str, Callable[[], Any]], only: Sequence[str], parallel: int
+        self, own: dict[str, Callable[[], Any]], only: Sequence[str], parallel: int = 1
     ) -> DrillReport:
         rig = self._rig
-        if parallel < 1 or (parallel > 1 and (own or rig.clock)):
-            raise SetupError("parallel must be at least 1, and just 1 with faults= or clock=")
         if taken := sorted(own.keys() & STEP_FAULTS.keys()):
             raise SetupError(f"the drill has a fault named {taken[0]}; give yours another name")
         with tapped():
@@ -171,4 +167,4 @@ def _pytest_command(path: str) -> str:
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
     if not test:
         return f"drill(..., only=[{path!r}])"
-    return f"{ONLY_VARIABLE}={shlex.quote(path)} pytest {shlex.quote(test)}"
+    return f"{_ONLY_VARIABLE}={shlex.quote(path)} pytest {shlex.quote(test)}"

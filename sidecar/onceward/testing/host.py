@@ -1,7 +1,8 @@
 """The production runtime on a store in memory, able to die and start again inside one process."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from onceward.app.backend import policy_of
@@ -11,6 +12,7 @@ from onceward.core.change import Change, LeaseLost
 from onceward.core.record import Record
 from onceward.core.rules.attempts import Brake
 from onceward.core.states import State
+from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.effects import Effect
 from onceward.runtime.brakes import Brakes, Permit
@@ -41,13 +43,13 @@ class Host:
     node: Node
 
     def __init__(self, catalog: Catalog, settings: Settings, clock: Clock, real_time: bool) -> None:
-        self.catalog = catalog
+        self._catalog = catalog
         self.policy = policy_of(settings)
         self.clock = clock
         self.hooks = Hooks()
-        self.dead = False
+        self._dead = False
         self.published: list[dict[str, Any]] = []
-        self.options_of = options_of(settings)
+        self._options = options_of(settings)
         self._real_time = real_time
         self._store = _Store(None, wall=clock.now)
         self._outside = _Outside(self.published)
@@ -66,8 +68,17 @@ class Host:
 
     def kill(self) -> None:
         """From this moment the process stores, sends and publishes nothing."""
-        self.dead = True
+        self._dead = True
         self.node.abort()
+
+    @contextmanager
+    def clients(self) -> Iterator[None]:
+        """For calling plugin code from outside the worker."""
+        token = resources.opened.set(self.node.clients)
+        try:
+            yield
+        finally:
+            resources.opened.reset(token)
 
     async def _boot(self) -> None:
         clock, observers = self.clock, [self._known, self.hooks]
@@ -75,19 +86,19 @@ class Host:
             self._store, self.policy, observers, wall=clock.now, monotonic=clock._monotonic
         )
         outside = self._outside
-        node = self.node = Node(engine, self.catalog, self.options_of, outside, lambda _: outside)
-        node.brakes = _Brakes(engine, self.options_of.limits, self.hooks.before_intent)
+        node = self.node = Node(engine, self._catalog, self._options, outside, lambda _: outside)
+        node.brakes = _Brakes(engine, self._options.limits, self.hooks.before_intent)
         writes_of = engine.committer.writes_of
 
         def writes_while_alive(changes: Sequence[Change]) -> list[Write]:
             for change in changes:
                 self.hooks.committing(change)
-            if self.dead or self.node is not node:
+            if self._dead or self.node is not node:
                 raise LeaseLost
             return writes_of(changes)
 
         engine.committer.writes_of = writes_while_alive
-        self.dead = False
+        self._dead = False
         await node.start()
 
     async def _restart(self) -> None:
@@ -103,7 +114,7 @@ class Host:
     async def rest(self) -> float | None:
         """Do all that is due now. Returns the time at which more is."""
         while True:
-            if self.dead:
+            if self._dead:
                 await self._restart()
             node = self.node
             await node.engine.committer.drain()
@@ -115,7 +126,7 @@ class Host:
             due_ms = (await self._store.claim(0, dict.fromkeys(lanes, 0), 0)).next_due_ms
             if due_ms is not None and due_ms <= self.clock.now() * 1000:
                 self._store.wake(lanes)
-            elif not (self.dead or (await self._store.depth([])).outbox):
+            elif not (self._dead or (await self._store.depth([])).outbox):
                 return None if due_ms is None else due_ms / 1000
             await asyncio.sleep(0.001)
 

@@ -2,24 +2,21 @@
 
 import secrets
 from collections.abc import Callable
-from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from onceward.core import jsonvalue
-from onceward.plugins import resources
-from onceward.plugins.catalog import Catalog
 from onceward.plugins.effects import Effect, Sending, sending
 from onceward.plugins.handlers import Handler
 from onceward.plugins.signals import Accepted, Duration, Rejected
 from onceward.runtime import calls
-from onceward.testing.faults import resolved
+from onceward.testing.faults import ACTION_FAULTS, resolved
 from onceward.testing.witness import ASK_TIMEOUT_MS, Witness
 
-TRIES = 3
+_TRIES = 3
 
 
-class Crash(BaseException):
+class _Crash(BaseException):
     """Unwinds the code of a process that has died."""
 
 
@@ -37,7 +34,7 @@ class _Context:
     ) -> Any:
         witness, name, key = self._witness, step or effect.name, secrets.token_hex(16)
         if witness.strikes("crash-before-intent", name):
-            raise Crash
+            raise _Crash
         witness.steps[key] = name
         await witness.before_send()
         timeout_ms = effect._terms.timeout_ms
@@ -50,12 +47,12 @@ class _Context:
             )
         except Exception:
             if self.dead:
-                raise Crash from None
+                raise _Crash from None
             raise
         finally:
             sending.reset(token)
         if witness.strikes("crash-after-reply", name):
-            raise Crash
+            raise _Crash
         return effect._result.load(effect._result.dump(result))
 
     async def remember(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -74,7 +71,7 @@ def _sender(effect: Effect[Any, Any]) -> Callable[..., Any]:
 
 async def retry_loop(handler: Handler, payload: Any, key: str, scope: str, witness: Witness) -> str:
     """Returns what the caller believes in the end."""
-    for _ in range(TRIES):
+    for _ in range(_TRIES):
         ctx = _Context(witness, key, scope)
         try:
             await handler._function(ctx, handler._payload.load(jsonvalue.dumps(payload)))
@@ -83,14 +80,8 @@ async def retry_loop(handler: Handler, payload: Any, key: str, scope: str, witne
             belief = "succeeded"
         except Rejected:
             belief = "failed"
-        except (Exception, Crash):
+        except (Exception, _Crash):
             continue
-        again = ("crash-before-receipt", "crash-after-receipt", "redelivery")
-        if not any(witness.strikes(kind) for kind in again):
+        if not any(witness.strikes(kind) for kind in ACTION_FAULTS):
             return belief
     return "failed"
-
-
-async def open_resources(catalog: Catalog, stack: AsyncExitStack) -> None:
-    token = resources.opened.set(await catalog.open(stack))
-    stack.callback(resources.opened.reset, token)

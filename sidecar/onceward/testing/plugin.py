@@ -14,16 +14,9 @@ def onceward_drill() -> Callable[..., Any]:
     """`onceward.testing.drill`, without `await`."""
     import asyncio
 
-    from onceward.testing import DrillFailed, drill
+    from onceward.testing import drill
 
-    def run(*arguments: Any, **options: Any) -> Any:
-        __tracebackhide__ = True
-        try:
-            return asyncio.run(drill(*arguments, **options))
-        except DrillFailed as failure:
-            raise failure.with_traceback(None) from None
-
-    return run
+    return _blocking(asyncio.run, drill)
 
 
 @pytest.fixture
@@ -36,15 +29,32 @@ def onceward_sidecar() -> Iterator[Callable[..., Any]]:
     from onceward.testing import Sidecar
 
     class Blocking:
-        def __init__(self, *declared: Any, **options: Any) -> None:
-            self._sidecar = sidecar = runner.run(Sidecar(*declared, **options).__aenter__())
-            stack.callback(lambda: runner.run(sidecar.__aexit__()))
+        def __init__(self, sidecar: Sidecar) -> None:
+            self._sidecar = sidecar
 
         def __getattr__(self, name: str) -> Any:
             found = getattr(self._sidecar, name)
-            if not inspect.iscoroutinefunction(found):
-                return found
-            return lambda *arguments, **options: runner.run(found(*arguments, **options))
+            return _blocking(runner.run, found) if inspect.iscoroutinefunction(found) else found
+
+    async def start(*declared: Any, **options: Any) -> Blocking:
+        sidecar = await Sidecar(*declared, **options).__aenter__()
+        stack.callback(lambda: runner.run(sidecar.__aexit__()))
+        return Blocking(sidecar)
 
     with asyncio.Runner() as runner, ExitStack() as stack:
-        yield Blocking
+        yield _blocking(runner.run, start)
+
+
+def _blocking(run: Callable[[Any], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    from onceward.errors import OncewardError
+    from onceward.testing import DrillFailed
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return run(function(*arguments, **options))
+        except (DrillFailed, OncewardError) as error:
+            # Its message has the cause and the remedy, which the runtime's frames would bury.
+            raise error.with_traceback(None) from error.__cause__
+
+    return call

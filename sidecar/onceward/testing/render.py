@@ -1,6 +1,5 @@
 """A drill's report for a terminal, for scripts and for a CI server."""
 
-import re
 from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
@@ -10,15 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from onceward.core.printable import printable
 from onceward.testing.report import DrillReport, Outcome, Path, shown, told
 
 _STYLES = {"effect": "green", "no effect": "green", "unknown": "yellow", "duplicate": "bold red"}
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """A provider's error is data. It may neither move the cursor nor break the XML."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def table(report: DrillReport) -> RenderableType:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from onceward.core import jsonvalue
 from onceward.core.control import IncidentData, RepairData
@@ -11,15 +11,14 @@ from onceward.core.rules import approvals
 from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Decision, Finding
 from onceward.errors import BadInput, SetupError
-from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog, Declared
 from onceward.plugins.configured import Configuration
+from onceward.plugins.evidence import ANYTHING
 from onceward.plugins.handlers import Handler
 from onceward.plugins.loading import declared_in, load
 from onceward.plugins.receivers import Incoming, Report
 from onceward.plugins.signals import Duration, Repair, to_ms
 from onceward.runtime import calls
-from onceward.runtime.program import shape_of
 from onceward.settings.load import load_settings
 from onceward.testing.action import Action, snapshot
 from onceward.testing.clock import Clock
@@ -29,7 +28,7 @@ from onceward.transport.message import Event
 Source = Declared | ModuleType | Catalog
 
 _DECISION = Decision("tester", "the test says so")
-_RECEIVER_TIMEOUT_MS = 30_000
+_RECEIVER_TIMEOUT_MS = 10_000
 
 
 class Sidecar:
@@ -39,6 +38,7 @@ class Sidecar:
         declared: Handlers, plugins, verifiers, receivers, or modules of them. With none, the
             installed entry points.
         plugins: The `plugins` setting.
+        clock: The sidecar's clock, for a fake provider that reads it too.
         real_time: Really wait for backoffs and `settle`, as a real provider may need.
         settings: Other settings, such as `lanes` or `max_attempts`. The namespace is new each
             time, and so are the external keys.
@@ -113,8 +113,8 @@ class Sidecar:
         """Grant the approval that it awaits. Like each method below, it then calls `run`."""
         return await self._answer(action, by, approve=True)
 
-    async def deny(self, action: Action | str, *, by: str = "tester") -> Action:
-        return await self._answer(action, by, approve=False)
+    async def deny(self, action: Action | str) -> Action:
+        return await self._answer(action, _DECISION.by, approve=False)
 
     async def _answer(self, action: Action | str, by: str, approve: bool) -> Action:
         node = self._host.node
@@ -133,8 +133,8 @@ class Sidecar:
 
     async def resolve(self, action: Action | str, finding: Finding, result: Any = None) -> Action:
         """Decide as an operator: "applied", "not_applied", "unverifiable" or "recheck"."""
-        if finding not in ("applied", "not_applied", "unverifiable", "recheck"):
-            raise ValueError(f"{finding!r} is not applied, not_applied, unverifiable or recheck")
+        if finding not in get_args(Finding):
+            raise ValueError(f"{finding!r} is not one of {', '.join(get_args(Finding))}")
         node = self._host.node
         record = await node.engine.record(_id(action))
         step, decision = record.open_step, Decision(_DECISION.by, _DECISION.why, record.entries)
@@ -152,25 +152,22 @@ class Sidecar:
         told = await self._receive(report, provider) if isinstance(report, Incoming) else report
         if told is None:
             return None
-        result = shape_of(Any).dump(told.result)
+        result = ANYTHING.dump(told.result)
         callback = Callback(told.key, told.outcome, told.send, result, told.reason)
         operations = self._host.node.operations
-        record = await operations.report(callback, provider or "provider", provider=provider)
+        by = provider or "provider"
+        record = await operations.report(callback, by, provider=provider, any_result=True)
         return await self.run(record.id)
 
     async def _receive(self, request: Incoming, provider: str) -> Report | None:
-        node = self._host.node
-        receivers = node.catalog.receivers
+        receivers = self._host.node.catalog.receivers
         if provider not in receivers:
             known = ", ".join(receivers) or "none"
             raise BadInput("not_found", f"pass as provider= one that has a receiver: {known}")
-        token = resources.opened.set(node.clients)
-        try:
+        with self._host.clients():
             report: Report | None = await calls.read(
                 receivers[provider]._function, request, timeout_ms=_RECEIVER_TIMEOUT_MS
             )
-        finally:
-            resources.opened.reset(token)
         return report
 
     async def incident(
@@ -199,7 +196,7 @@ def catalog_of(sources: Iterable[Source], plugins: Mapping[str, Any] | None) -> 
         if not (found := declared_in(source)):
             raise SetupError(f"{source!r} is no @handler or @plugin, and no module that has one")
         declared += found
-    configuration = Configuration(plugins or {}, "the test")
+    configuration = Configuration(plugins or {}, "the argument plugins=")
     catalog = Catalog(declared, configuration) if declared else load([], configuration)
     if not catalog.handlers:
         raise SetupError("there is no handler: pass one, or configure a plugin with plugins=")
@@ -207,7 +204,7 @@ def catalog_of(sources: Iterable[Source], plugins: Mapping[str, Any] | None) -> 
 
 
 def as_json(value: Any) -> Any:
-    return jsonvalue.loads(shape_of(Any).dump(value), keep_scale=True)
+    return jsonvalue.loads(ANYTHING.dump(value), keep_scale=True)
 
 
 def _text(attribute: object) -> str:

@@ -26,7 +26,7 @@ from onceward.testing.host import Hooks, Host
 from onceward.testing.sidecar import Sidecar, as_json
 from onceward.testing.witness import ASK_TIMEOUT_MS, Counts, Sent, Witness
 
-FRESH = "{{fresh}}"
+_FRESH = "{{fresh}}"
 
 _MAX_WAITS = 200
 _LAG_PROBE_S = 86_400
@@ -54,7 +54,7 @@ class Rig:
         given = await resolved(self.payload(fresh)) if callable(self.payload) else self.payload
         text = jsonvalue.dumps([as_json(given), as_json(dict(self.attributes))])
         payload, attributes = jsonvalue.loads(
-            text.replace(FRESH.encode(), fresh.encode()),
+            text.replace(_FRESH.encode(), fresh.encode()),
             max_depth=jsonvalue.MAX_DEPTH + 1,
             keep_scale=True,
         )
@@ -129,7 +129,7 @@ async def with_onceward(rig: Rig, fault: Fault) -> tuple[Trial, bool]:
     host.hooks, witness.kill = _Hooks(witness), host.kill
     with _watched_by(witness):
         async with sidecar:
-            with _clients_of(host):
+            with host.clients():
                 await witness.begin()
             id = await sidecar._admit(rule.type, payload, attributes)
             belief = await _drive(rig, sidecar, id)
@@ -145,15 +145,6 @@ async def with_onceward(rig: Rig, fault: Fault) -> tuple[Trial, bool]:
             records, action = await host.records(), await host.node.engine.record(id)
             receipts = len(host.receipts(id))
     return Trial(action, records, belief, counts, witness.sends, receipts, missed), witness.struck
-
-
-@contextmanager
-def _clients_of(host: Host) -> Iterator[None]:
-    token = resources.opened.set(host.node.clients)
-    try:
-        yield
-    finally:
-        resources.opened.reset(token)
 
 
 async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:
@@ -200,7 +191,7 @@ async def _missed_keys(rig: Rig, host: Host, witness: Witness) -> dict[str, bool
     missed = [(step, sends[0]) for step, sends in steps if was_missed(step, sends)]
     if missed:
         await host.advance(_quiet_s([it for _, it in missed]) if rig.real_time else _LAG_PROBE_S)
-    with _clients_of(host):
+    with host.clients():
         return {sent.key: bool(await sent.look_up()) for _, sent in missed}
 
 
@@ -221,7 +212,7 @@ async def _resolve_applied(sidecar: Sidecar, witness: Witness) -> bool:
 
 async def _final_count(rig: Rig, host: Host, witness: Witness) -> Counts:
     """In real time it waits for stragglers only where the count may lag."""
-    with _clients_of(host):
+    with host.clients():
         counts = await witness.count()
     sent = {it.key for it in witness.sends if it.applied or it.outcome == "accepted"}
     if rig.real_time and rig.count and sum(counts.values()) >= len(sent):
@@ -229,7 +220,7 @@ async def _final_count(rig: Rig, host: Host, witness: Witness) -> Counts:
     steps = [step for record in await host.records() for step in record.steps]
     quiet_ms = max((reconciliation.quiet_at(host.policy, step) for step in steps), default=0)
     await host.advance(max(0.0, quiet_ms / 1000 - host.clock.now()))
-    with _clients_of(host):
+    with host.clients():
         return await witness.count()
 
 
@@ -246,7 +237,8 @@ async def without_onceward(rig: Rig, fault: Fault) -> tuple[str, Counts] | None:
     scope = rule.scope_of(payload, attributes.get("actionscope"))
     with _watched_by(witness):
         async with AsyncExitStack() as stack:
-            await plain.open_resources(rig.catalog, stack)
+            token = resources.opened.set(await rig.catalog.open(stack))
+            stack.callback(resources.opened.reset, token)
             await witness.begin()
             belief = await plain.retry_loop(rig.handler, payload, key, scope, witness)
             if rig.clock and not rig.real_time:

@@ -14,6 +14,7 @@ from click.core import ParameterSource
 from onceward.app.backend import load_catalog
 from onceward.cli.options import with_settings
 from onceward.cli.output import json_option, print_json, progress
+from onceward.cli.status import REFUSED
 from onceward.errors import BadInput, SetupError
 from onceward.observe.logs import configure_logs
 from onceward.plugins.loading import import_named
@@ -25,8 +26,6 @@ from onceward.transport.message import Event
 
 if TYPE_CHECKING:
     from onceward.testing.report import DrillReport
-
-FAILED = 1
 
 _TAKEN = {"lanes", "limits", "handler_timeout", "max_attempts", "backoff", "max_backoff"}
 """Of a deployment's settings, the drill takes these. It never reaches its Kafka or Redis."""
@@ -46,9 +45,7 @@ _PARALLEL = 12
 )
 @click.option("--only", metavar="PATH", multiple=True, help="Run this path, after the clean one.")
 @click.option(
-    "--compare/--no-compare",
-    default=True,
-    help="Also run each fault without Onceward, which makes duplicates. [default: compare]",
+    "--no-compare", is_flag=True, help="Leave out the runs without Onceward, which make duplicates."
 )
 @click.option("--skip-waits", is_flag=True, help="Skip `settle`, for a provider that never lags.")
 @click.option(
@@ -71,7 +68,7 @@ def command(
     count: str | None,
     callback: str | None,
     only: tuple[str, ...],
-    compare: bool,
+    no_compare: bool,
     skip_waits: bool,
     parallel: int | None,
     junit: Path | None,
@@ -110,7 +107,7 @@ def command(
         at_once = parallel or (1 if count or skip_waits else _PARALLEL)
         try:
             with progress("Drilling") as advance:
-                drill = Drill(rig, compare, _rerun(), lambda _: advance(1))
+                drill = Drill(rig, not no_compare, _rerun(), lambda _: advance(1))
                 report = asyncio.run(drill.run({}, only, at_once))
         except BadInput as error:
             raise SetupError(f"the sample event is refused: {error}") from None
@@ -120,7 +117,7 @@ def command(
         _print(report)
     _write(junit, render.as_junit(report))
     if not report.passed:
-        raise click.exceptions.Exit(FAILED)
+        raise click.exceptions.Exit(REFUSED)
 
 
 def _sample(given: str) -> Event:
@@ -172,7 +169,7 @@ def _rerun() -> Callable[[str], str]:
         if isinstance(parameter, click.Argument):
             words.append(value)
         elif isinstance(value, bool):
-            words.append(parameter.opts[0] if value else parameter.secondary_opts[0])
+            words.append(parameter.opts[0])
         else:
             for it in value if isinstance(value, tuple) else [value]:
                 words += [parameter.opts[0], str(it)]
