@@ -13,10 +13,10 @@ PATH = Path(__file__).with_name("onceward") / "values.schema.json"
 
 SET_BY_THE_CHART = {
     *("namespace", "durability", "handlers", "plugins", "lanes", "limits", "roles", "keyring"),
-    *("kafka", "kafka_create_topics", "kafka_tls", "kafka_tls_ca", "kafka_tls_cert"),
+    *("kafka", "kafka_tls", "kafka_tls_ca", "kafka_tls_cert"),
     *("kafka_tls_key", "kafka_sasl", "kafka_username", "kafka_password_file", "kafka_token_hook"),
-    *("redis", "redis_password_file", "redis_sentinel_password_file", "redis_ca_file"),
-    *("redis_cert_file", "redis_key_file", "http", "credentials", "receipt_key"),
+    *("redis", "redis_password_file", "redis_sentinel_password_file", "redis_tls_ca"),
+    *("redis_tls_cert", "redis_tls_key", "http", "credentials", "receipt_key"),
     *("start_timeout", "shutdown_timeout"),
 }
 UNFIT_FOR_A_FLEET = {"embedded", "data_dir", "config", "name", "kafka_instance_id"}
@@ -103,7 +103,6 @@ def build() -> Schema:
         ),
         kafka=closed(
             brokers=listed(text(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}")),
-            createTopics=BOOLEAN,
             tls=closed(enabled=BOOLEAN, **tls),
             sasl=closed(
                 mechanism=one_of("", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"),
@@ -159,7 +158,6 @@ def build() -> Schema:
         hub=closed(enabled=BOOLEAN, replicas=whole(1), resources=FREE),
         check=closed(enabled=BOOLEAN),
         pod=closed(
-            terminationGracePeriodSeconds=whole(0),
             serviceAccountName=text(),
             automountServiceAccountToken=BOOLEAN,
             labels=labels,

@@ -31,12 +31,11 @@ agent:
   previousTokenKey: ""
   # The only types that the agent may propose. A final * stands for any ending. Default: all.
   types: []
-  # How long the agent needs to exit after SIGTERM.
+  # How long the agent needs to exit after SIGTERM. It is added to the pod's grace period.
   shutdownSeconds: 20
 
 kafka:
   brokers: [] # Required: HOST:PORT.
-  createTopics: true
   tls:
     enabled: false
     ca: {}
@@ -121,8 +120,6 @@ check:
   enabled: true
 
 pod:
-  # Default: enough for the longest send and the agent's exit. A shorter one is refused.
-  terminationGracePeriodSeconds: 0
   serviceAccountName: ""
   automountServiceAccountToken: false
   labels: {}

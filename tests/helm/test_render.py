@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from helm import schema
+from onceward.settings.model import Settings
 from tests.helm.values import EVERYTHING, secret
 from tests.support.kubernetes import CHART
 from tests.support.sidecars import ROOT
@@ -39,7 +40,6 @@ def test_the_values_schema_is_current():
         ({"redis": {"url": "redis://:hunter2@redis"}}, "redis.url holds a password"),
         ({"kafka": {"sasl": {"mechanism": "PLAIN"}}}, "in the clear"),
         ({"sidecar": {"roles": ["worker"]}}, "hub.enabled is false"),
-        ({"longestSendSeconds": 100, "pod": {"terminationGracePeriodSeconds": 120}}, "least 172"),
         ({"agent": {"token": secret("shop-tokens", "on-call")}}, "agent.token would give"),
         (
             {"agent": {"volumes": [{"name": "all", "secret": {"secretName": "shop-tokens"}}]}},
@@ -54,10 +54,6 @@ def test_the_values_schema_is_current():
         ),
         ({"agent": {"volumeMounts": [{"name": "onceward-files"}]}}, "cannot mount onceward-files"),
         ({"plugins": {"psp": {"file": "/etc/onceward/secrets/psp"}}}, "secrets has no psp"),
-        (
-            {"settings": {"kafka_tls_key_password_file": "/etc/onceward/secrets/pem"}},
-            "secrets has no pem",
-        ),
         ({"plugins": {"email": {"timeout": 60.5}}}, "raise longestSendSeconds"),
         ({"sidecar": {"env": [{"name": "ONCEWARD_DURABILITY"}]}}, "cannot set ONCEWARD_DURABILITY"),
         (
@@ -83,6 +79,19 @@ def test_a_wrong_or_unsafe_value_fails_the_render_by_name(helm, values, said):
     done = helm("template", "shop", CHART, "--kube-version", "1.33.0", values=values)
     assert done.returncode != 0
     assert said in done.stderr
+
+
+def test_the_grace_period_covers_the_longest_send_and_the_agents_exit(helm):
+    spec = pod(helm.render({"longestSendSeconds": 100, "agent": {"shutdownSeconds": 50}}))
+    assert variables(spec["initContainers"][0])["ONCEWARD_SHUTDOWN_TIMEOUT"] == "142"
+    assert spec["terminationGracePeriodSeconds"] == 202
+
+
+def test_every_variable_of_the_sidecar_is_one_of_its_settings(helm):
+    objects = helm.render(EVERYTHING)
+    for container in (*pod(objects)["initContainers"], *pod(objects, HUB)["containers"]):
+        names = {name.removeprefix("ONCEWARD_").lower() for name in variables(container)}
+        assert names <= Settings.model_fields.keys()
 
 
 def test_an_older_cluster_needs_and_gets_a_plain_container(helm):

@@ -54,7 +54,7 @@ def main():
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         for layout in (["consumer,worker,relay"], ["worker", "consumer,relay"]):
             where = (kafka, redis.url, f"memory-{uuid.uuid4().hex[:8]}", folder, provider)
-            defaults = {"lease": None, "kafka_session_timeout_s": None, "kafka_partitions": 6}
+            defaults = {"lease": None, "kafka_session_timeout": None, "kafka_partitions": 6}
             with Fleet(*where, durability="journal", **defaults) as fleet:
                 measure(fleet, layout)
 

@@ -9,10 +9,6 @@ COMPONENT is agent, hub or check.
 {{ add (div (mul (int .Values.longestSendSeconds) 14) 10) 2 }}
 {{- end -}}
 
-{{- define "onceward.neededGraceSeconds" -}}
-{{ add (include "onceward.shutdownSeconds" . | int) (int .Values.agent.shutdownSeconds) 10 }}
-{{- end -}}
-
 {{- define "onceward.roles" -}}
 {{- $default := ternary (list "worker") (list "consumer" "worker" "relay") .Values.hub.enabled -}}
 {{ default $default .Values.sidecar.roles | join "," }}
@@ -36,9 +32,9 @@ COMPONENT is agent, hub or check.
   "kafka_password_file" .Values.kafka.sasl.password
   "redis_password_file" .Values.redis.password
   "redis_sentinel_password_file" .Values.redis.sentinelPassword
-  "redis_ca_file" .Values.redis.tls.ca
-  "redis_cert_file" .Values.redis.tls.cert
-  "redis_key_file" .Values.redis.tls.key
+  "redis_tls_ca" .Values.redis.tls.ca
+  "redis_tls_cert" .Values.redis.tls.cert
+  "redis_tls_key" .Values.redis.tls.key
   "receipt_key" .Values.receiptKey -}}
 {{- $given := dict -}}
 {{- range $name, $secret := $all }}{{ if $secret }}{{ $_ := set $given $name $secret }}{{ end }}{{ end -}}
@@ -85,7 +81,6 @@ COMPONENT is agent, hub or check.
 {{- $settings := dict
   "namespace" $values.namespace
   "kafka" (join "," $values.kafka.brokers)
-  "kafka_create_topics" $values.kafka.createTopics
   "kafka_tls" $values.kafka.tls.enabled
   "kafka_sasl" $values.kafka.sasl.mechanism
   "kafka_username" $values.kafka.sasl.username

@@ -20,7 +20,7 @@ The templates for adding the sidecar to a pod. In a chart that depends on this o
 {{- end -}}
 
 {{- define "onceward.gracePeriod" -}}
-{{ int .Values.pod.terminationGracePeriodSeconds | default (include "onceward.neededGraceSeconds" .) }}
+{{ add (include "onceward.shutdownSeconds" . | int) (int .Values.agent.shutdownSeconds) 10 }}
 {{- end -}}
 
 {{/* Items of the agent container's env. Onceward's client reads both. */}}

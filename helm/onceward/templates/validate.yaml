@@ -4,8 +4,6 @@
 {{- $sasl := $kafka.sasl -}}
 {{- $url := $values.redis.url -}}
 {{- $roles := include "onceward.roles" . | splitList "," -}}
-{{- $needed := include "onceward.neededGraceSeconds" . | int -}}
-{{- $grace := int $values.pod.terminationGracePeriodSeconds -}}
 {{- $byPassword := and $sasl.mechanism (ne $sasl.mechanism "OAUTHBEARER") -}}
 {{- $checks := list
   (list (not $values.namespace) "namespace is required")
@@ -29,7 +27,6 @@
   (list (not (has "worker" $roles)) "sidecar.roles lacks worker, so nothing would run an action")
   (list (and (not $values.hub.enabled) (not (and (has "consumer" $roles) (has "relay" $roles)))) "sidecar.roles lacks consumer or relay, and hub.enabled is false, so nothing would do that")
   (list (and $values.sidecar.native (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version)) "sidecar.native needs Kubernetes 1.29; set it to false")
-  (list (and $grace (lt $grace $needed)) (printf "pod.terminationGracePeriodSeconds would cut a send short; with longestSendSeconds and agent.shutdownSeconds it must be at least %d" $needed))
   (list (and $values.monitoring.podMonitor $values.networkPolicy.enabled (not $values.networkPolicy.from)) "monitoring.podMonitor is set, but networkPolicy.from admits nobody; list Prometheus there")
   (list (or (hasKey $values.credentials "agent") (hasKey $values.credentials "drain")) "credentials cannot be named agent or drain; the agent's is agent.token")
 -}}
@@ -66,7 +63,7 @@
   {{- end -}}
   {{- with dig "valueFrom" "secretKeyRef" dict . }}{{ $_ := set $files (print "sidecar.env " $variable.name) . }}{{ end -}}
 {{- end -}}
-{{- range $path, $secret := omit $files "tokens/agent" "previous-tokens/agent" "settings/kafka_tls_ca" "settings/redis_ca_file" -}}
+{{- range $path, $secret := omit $files "tokens/agent" "previous-tokens/agent" "settings/kafka_tls_ca" "settings/redis_tls_ca" -}}
   {{- $given := dict "agent.token" $values.agent.token -}}
   {{- range $values.agent.env -}}
     {{- $_ := set $given (print "agent.env " .name) (dig "valueFrom" "secretKeyRef" dict .) -}}
@@ -89,11 +86,9 @@
   {{- end -}}
 {{- end -}}
 
-{{- range $where, $it := pick $values "plugins" "settings" -}}
-  {{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $it) -1 -}}
-    {{- if not (hasKey $values.secrets (base .)) -}}
-      {{- $problems = append $problems (printf "%s refers to %s, but secrets has no %s" $where . (base .)) -}}
-    {{- end -}}
+{{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $values.plugins) -1 -}}
+  {{- if not (hasKey $values.secrets (base .)) -}}
+    {{- $problems = append $problems (printf "plugins refers to %s, but secrets has no %s" . (base .)) -}}
   {{- end -}}
 {{- end -}}
 
