@@ -100,3 +100,20 @@ async def test_a_worker_lets_go_of_an_action_that_was_lost_before_it_was_journal
     assert not (stage.watch.records or stage.provider.sends)
     stage.pods[1].ready = True
     assert await stage.outcome() == ("succeeded", ["a/0"])
+
+
+@schedule(pods=0, retention_ms=1000)
+async def test_an_action_is_not_retired_before_its_receipt_is_published(stage):
+    journal = Journal(stage)
+    await stage.start(relay=False)
+    stage.faults.at("succeeded", lambda pod: pod.crash())
+    await stage.submit("lookup")
+    await stage.until("succeeded")
+    stage.faults.trips["read_outbox"] = Trip(arrives=False, gives_up_s=0.1)
+    await stage.start()
+    await asyncio.sleep(4)
+    journal.lose()
+    stage.faults.trips.clear()
+    await asyncio.sleep(6)
+    assert stage.receipts[stage.id]["state"] == "succeeded"
+    assert stage.reached["retired: tombstone"] == 1

@@ -7,6 +7,9 @@ from onceward.core.rules import endings
 from onceward.core.states import TERMINAL
 from onceward.runtime.engine import Engine
 
+_LONGEST_COMMIT_MS = 60_000
+"""An ending is timed when it is decided, and its receipt when it is stored."""
+
 
 async def keep_sweeping(engine: Engine, me: str) -> None:
     period_ms = min(60_000, max(1000, engine.policy.retention_ms // 10))
@@ -17,14 +20,26 @@ async def keep_sweeping(engine: Engine, me: str) -> None:
 
 
 async def sweep(engine: Engine) -> None:
-    ended_before_ms = engine.clock.now_ms() - engine.policy.retention_ms
+    expired_ms = engine.clock.now_ms() - engine.policy.retention_ms
     types = [it.rule.type for it in await engine.key_rules.types()]
     names = [indexes.by_state(state, type) for type in types for state in TERMINAL]
     for index, size in zip(names, await engine.store.count(names), strict=True):
         if not size:
             continue
         async for page in engine.pages(index):
-            old = [it.id for it in page if it.score <= ended_before_ms]
+            if page[0].score > expired_ms:
+                break
+            until_ms = min(expired_ms, await _published_until_ms(engine))
+            old = [it.id for it in page if it.score <= until_ms]
             await asyncio.gather(*[engine.submit(id, endings.retire) for id in old])
             if len(old) < len(page):
                 break
+
+
+async def _published_until_ms(engine: Engine) -> int:
+    """Stored endings up to this time have had their receipts published.
+
+    Until then a record is kept, since a recovery may have to write its receipt again.
+    """
+    now_ms, depth = engine.clock.now_ms(), await engine.store.depth([])
+    return now_ms - depth.outbox_age_ms - _LONGEST_COMMIT_MS if depth.outbox else now_ms
