@@ -5,6 +5,7 @@ import multiprocessing
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from time import process_time
 
 from tests.sim.scenario import Scenario
@@ -28,13 +29,13 @@ class Tally:
             setattr(self, name, getattr(self, name) + value)
 
 
-def run(seeds: range) -> Tally:
+def run(seeds: range, having=()) -> Tally:
     tally, began = Tally(len(seeds)), process_time()
     # The collector's passes over a world that is still in use would take a fifth of the time.
     gc.disable()
     try:
         for seed in seeds:
-            world = Scenario(seed)
+            world = Scenario(seed, having)
             if violations := world.play():
                 tally.failures.append((seed, violations[0]))
             tally.actions += len(world.watch.records)
@@ -49,10 +50,11 @@ def run(seeds: range) -> Tally:
     return tally
 
 
-def run_in_chunks(seeds: range, jobs: int) -> Iterator[Tally]:
+def run_in_chunks(seeds: range, jobs: int, having=()) -> Iterator[Tally]:
     chunks = [seeds[start : start + _CHUNK] for start in range(0, len(seeds), _CHUNK)]
+    run_chunk = partial(run, having=having)
     if jobs == 1:
-        yield from map(run, chunks)
+        yield from map(run_chunk, chunks)
     else:
         with multiprocessing.Pool(jobs) as pool:
-            yield from pool.imap(run, chunks)
+            yield from pool.imap(run_chunk, chunks)

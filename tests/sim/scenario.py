@@ -34,16 +34,23 @@ FEATURES = {
     "store_loss": 0.08,
 }
 """Each with the share of the seeds that have it."""
+_CROWDED = 0.25
 
 _OPERATOR = Decision("operator", "looked at the provider")
 _MAX_DECISIONS = 12
 
 
 class Scenario(World):
-    def __init__(self, seed):
+    def __init__(self, seed, having=()):
+        """With `having`, it has those features, and each other one more often than usual."""
         super().__init__(seed)
         random = self.random
-        self.features = [name for name, share in FEATURES.items() if random.random() < share]
+        least = _CROWDED if having else 0
+        self.features = [
+            name
+            for name, share in FEATURES.items()
+            if random.random() < max(share, least) or name in having
+        ]
         self.faults = Chaos(self)
         self.keeps_cursor = random.random() < 0.7
         self.stormy_s = random.choice((1, 1, 2, 4))

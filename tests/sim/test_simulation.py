@@ -97,3 +97,8 @@ def test_every_rule_has_a_mutation_that_still_fits_the_code():
 @pytest.mark.parametrize("seed", [4542, 4632, 7985, 8005, 11373, 12127, 16544, 20890, 24531])
 def test_a_seed_that_once_failed(seed):
     assert Scenario(seed).play() == []
+
+
+@pytest.mark.parametrize("seed", [2000121, 2000972, 2002121])
+def test_a_seed_that_once_failed_with_the_loss_of_the_store(seed):
+    assert Scenario(seed, ["store_loss"]).play() == []
