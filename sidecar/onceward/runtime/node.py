@@ -74,6 +74,7 @@ class Node:
         """Set `resources.opened` to this to call a plugin from outside the worker."""
         self._publisher_for = publisher_for
         self._relay: Relay | None = None
+        self._relaying: list[asyncio.Task[None]] = []
         self._duties: dict[str, asyncio.Task[None]] = {}
         self._stack = AsyncExitStack()
 
@@ -119,7 +120,7 @@ class Node:
             self._relay = relay = Relay(engine, self._publisher_for, options.instance)
             self._supervise("outbox", relay.listen)
             for shard in range(engine.store.shards):
-                self._supervise(f"relay/{shard}", partial(relay.run, shard))
+                self._relaying.append(self._supervise(f"relay/{shard}", partial(relay.run, shard)))
             self._supervise("retention", partial(retention.keep_sweeping, engine, options.instance))
 
     def lanes(self) -> list[str]:
@@ -129,8 +130,9 @@ class Node:
             lanes += derived if handler._rule.lane else [type]
         return lanes
 
-    def _supervise(self, name: str, duty: Callable[[], Awaitable[None]]) -> None:
+    def _supervise(self, name: str, duty: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         self._duties[name] = asyncio.create_task(self._keep_doing(name, duty), name=name)
+        return self._duties[name]
 
     async def _keep_doing(self, name: str, duty: Callable[[], Awaitable[None]]) -> None:
         """Every duty can start again from what the store says, so that is the cure for anything."""
@@ -175,7 +177,7 @@ class Node:
                 await committer.drain()
                 if self._relay:
                     self._relay.finish()
-                    await asyncio.wait([it for name, it in self._duties.items() if "/" in name])
+                    await asyncio.wait(self._relaying)
         if tasks := self.abort():
             await asyncio.wait(tasks, timeout=deadline_s * 0.025)
         with suppress(TimeoutError):
