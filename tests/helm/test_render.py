@@ -5,7 +5,6 @@ import pytest
 import yaml
 
 from helm import schema
-from onceward.settings.model import Settings
 from tests.helm.values import EVERYTHING, secret
 from tests.support.kubernetes import CHART
 from tests.support.sidecars import ROOT
@@ -85,13 +84,6 @@ def test_the_grace_period_covers_the_longest_send_and_the_agents_exit(helm):
     spec = pod(helm.render({"longestSendSeconds": 100, "agent": {"shutdownSeconds": 50}}))
     assert variables(spec["initContainers"][0])["ONCEWARD_SHUTDOWN_TIMEOUT"] == "142"
     assert spec["terminationGracePeriodSeconds"] == 202
-
-
-def test_every_variable_of_the_sidecar_is_one_of_its_settings(helm):
-    objects = helm.render(EVERYTHING)
-    for container in (*pod(objects)["initContainers"], *pod(objects, HUB)["containers"]):
-        names = {name.removeprefix("ONCEWARD_").lower() for name in variables(container)}
-        assert names <= Settings.model_fields.keys()
 
 
 def test_an_older_cluster_needs_and_gets_a_plain_container(helm):

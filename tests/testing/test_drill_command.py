@@ -73,8 +73,9 @@ def shop(tmp_path):
     return Shop()
 
 
-def test_the_report_shows_belief_ledger_and_verdict_with_and_without_onceward(shop):
-    done = shop.drill(*COUNTED)
+@pytest.mark.parametrize("parallel", ["1", "12"])
+def test_the_report_shows_belief_ledger_and_verdict_with_and_without_onceward(shop, parallel):
+    done = shop.drill(*COUNTED, "--parallel", parallel)
 
     assert done.returncode == 0, done.stderr
     row = r"charge:reply-lost +succeeded +2 +duplicate +succeeded +1 +effect +ok"

@@ -51,7 +51,7 @@ class Host:
         self.published: list[dict[str, Any]] = []
         self._options = options_of(settings)
         self._real_time = real_time
-        self._store = _Store(None, wall=clock.now)
+        self._store = SqliteStore(None, wall=clock.now)
         self._outside = _Outside(self.published)
         self._known = _Known()
 
@@ -124,8 +124,8 @@ class Host:
                 continue
             lanes = node.lanes()
             due_ms = (await self._store.claim(0, dict.fromkeys(lanes, 0), 0)).next_due_ms
-            if due_ms is not None and due_ms <= self.clock.now() * 1000:
-                self._store.wake(lanes)
+            if node.worker and due_ms is not None and due_ms <= self.clock.now() * 1000:
+                node.worker.wake()  # It sleeps on the event loop's clock, which does not skip.
             elif not (self._dead or (await self._store.depth([])).outbox):
                 return None if due_ms is None else due_ms / 1000
             await asyncio.sleep(0.001)
@@ -171,12 +171,6 @@ def _will_move(record: Record) -> bool:
 def _run_out_lease(change: Change) -> None:
     # Waiting for it would take real time at a real provider, and show nothing about a handler.
     change.record.due_ms, change.lease = change.now_ms, "drop"
-
-
-class _Store(SqliteStore):
-    def wake(self, lanes: list[str]) -> None:
-        """Workers sleep on the event loop's clock, which does not skip."""
-        self._signal("due", lanes)
 
 
 class _Known(Observer):
