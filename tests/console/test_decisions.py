@@ -1,11 +1,14 @@
 """What people do in the console, in Chromium, judged by the provider's ledger."""
 
 import json
+import subprocess
+import sys
 
 from playwright.sync_api import expect
 
 from tests.console.desk import new_key
 from tests.support.provider import Act
+from tests.support.sidecars import environment
 from tests.support.sidecars_topics import event
 
 
@@ -102,8 +105,13 @@ def test_a_result_that_is_wrong_can_be_corrected_without_a_second_send(desk, vis
     assert submit(page, "resolve", "Resolve", "on the statement").status == 400
     expect(page.get_by_role("alert")).to_contain_text("must be JSON")
     page.locator("#result").fill("")
-    submit(page, "resolve", "Resolve", "on the statement")
+    assert submit(page, "resolve", "Resolve", "on the statement").status == 400
+    expect(page.get_by_role("alert")).to_contain_text("not what the effect transfer returns")
 
+    # A process that lacks the handler cannot check the result.
+    bare = environment({name: desk.fleet.settings[name] for name in ("redis", "namespace")})
+    decision = ("resolve", action["id"], "--applied", "--result", "7", "--why", "on the statement")
+    subprocess.run([sys.executable, "-m", "onceward", *decision], env=bare, check=True)
     desk.fleet.until(lambda: "does not fit" in desk.view(action["id"])["reason"])
     page.reload()
     page.get_by_label("Correct the last result").check()

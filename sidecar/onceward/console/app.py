@@ -28,7 +28,7 @@ HEADERS = {
 }
 _OWN_PATH = re.compile(r"/(?:[a-z]+(?:/[0-9a-f]+)?)?(?:\?[\w=&%+.~-]*)?", re.ASCII)
 
-Handler = Callable[[Visit], Awaitable[Response]]
+View = Callable[[Visit], Awaitable[Response]]
 
 
 def build_console(backend: Backend) -> Starlette:
@@ -64,11 +64,11 @@ class _Console:
         self._backend = backend
         self._sessions = Sessions(backend.settings)
 
-    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
+    def route(self, method: str, path: str, view: View, *, public: bool = False) -> Route:
         async def endpoint(request: Request) -> Response:
             visit = Visit(request, self._backend)
             try:
-                response = await self._guarded(visit, handler, public)
+                response = await self._guarded(visit, view, public)
             except BadInput as refusal:
                 response = _trouble(visit, status_of(refusal), str(refusal))
             except OncewardError as error:
@@ -83,7 +83,7 @@ class _Console:
 
         return Route(path, endpoint, methods=[method])
 
-    async def _guarded(self, visit: Visit, handler: Handler, public: bool) -> Response:
+    async def _guarded(self, visit: Visit, view: View, public: bool) -> Response:
         request = visit.request
         self._sessions.access.check_host(request.headers)
         posted = request.method == "POST"
@@ -99,7 +99,7 @@ class _Console:
             visit.form = await read_form(request)
             if visit.session:
                 visit.session.check_form(visit.typed("csrf"))
-        return await handler(visit)
+        return await view(visit)
 
     def _session(self, request: Request) -> Session | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -132,7 +132,7 @@ class _Console:
         return response
 
 
-def _asset(name: str, media_type: str) -> Handler:
+def _asset(name: str, media_type: str) -> View:
     async def serve(_: Visit) -> Response:
         content = files("onceward.console").joinpath("static", name).read_bytes()
         return Response(content, media_type=media_type)

@@ -19,7 +19,7 @@ from onceward.core.rules.operator import Decision, Finding
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
 from onceward.runtime import pauses
-from onceward.runtime.search import MAX_PAGE
+from onceward.runtime.paging import MAX_PAGE
 
 _FOLLOW_S = (0.05, 0.1, 0.15, 0.3, 0.4, 0.5, 0.5)
 

@@ -1,6 +1,5 @@
 """Values as the console's pages spell them."""
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -11,11 +10,10 @@ import msgspec
 from markupsafe import Markup
 
 from onceward.core.history import Entry
+from onceward.core.printable import printable
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.times import iso
 
-# Control characters, and those that reorder the text around them, so that 100 reads as 001.
-_HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_INDENTED_BYTES = 4_000_000
 
 ALARMS = {
@@ -51,7 +49,7 @@ def visible(value: Any) -> Any:
     """Applied to all that a template prints, before it is escaped."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
-    return _HIDDEN.sub(lambda found: f"\\u{ord(found[0]):04x}", value)
+    return printable(value, keep="\t\n\r")
 
 
 def tone(word: str) -> str:

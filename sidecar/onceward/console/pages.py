@@ -12,7 +12,8 @@ from onceward.core.history import history_of
 from onceward.core.rules import approvals, reconciliation
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput, SetupError, Unavailable
-from onceward.runtime.search import NEEDS, Page, Query
+from onceward.runtime.paging import Page
+from onceward.runtime.search import NEEDS, Query
 from onceward.transport.message import DeadLetter
 
 PAGE = 50
@@ -61,7 +62,7 @@ async def actions(visit: Visit) -> Response:
             key=asked("key"),
             scope=asked("scope"),
             correlation=asked("correlation"),
-            held_on=asked("held_on"),
+            held_on=asked("dependency"),
             type=asked("type"),
             state=state,
             oldest_first=asked("order") == "oldest",

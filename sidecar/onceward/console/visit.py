@@ -20,7 +20,7 @@ from onceward.core.narration import narrate
 from onceward.core.record import Record
 from onceward.errors import BadInput
 from onceward.runtime.pauses import Halts
-from onceward.runtime.search import Search, needs_of, waiting_since_ms
+from onceward.runtime.search import Search, waiting_since_ms
 
 MAX_FORM_BYTES = 1024 * 1024
 _MAX_FORM_FIELDS = 1000
@@ -69,16 +69,14 @@ class Visit:
                     del decisions[target]
         return halts
 
-    def url(self, path: str, **query: object) -> str:
+    def url(self, path: str, /, **query: object) -> str:
         given = urlencode({name: it for name, it in query.items() if it}, errors="replace")
         return f"{self.request.scope.get('root_path', '')}{path}{'?' if given else ''}{given}"
 
     def here(self, **changes: object) -> str:
         """This page with another query."""
         path = self.request.url.path.removeprefix(self.url(""))
-        query = {**self.request.query_params, **changes}
-        given = urlencode({name: it for name, it in query.items() if it}, errors="replace")
-        return f"{self.url(path)}{'?' if given else ''}{given}"
+        return self.url(path, **{**self.request.query_params, **changes})
 
     def redirect(self, path: str, **query: object) -> Response:
         return RedirectResponse(self.url(path, **query), 303)
@@ -120,7 +118,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    for function in (*formats.FILTERS, narrate, needs_of, waiting_since_ms):
+    for function in (*formats.FILTERS, narrate, waiting_since_ms):
         templates.filters[function.__name__] = function
     templates.globals.update(external_key=external_key, ALARMS=formats.ALARMS, SENDS=formats.SENDS)
     return templates
