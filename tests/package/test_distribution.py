@@ -61,7 +61,8 @@ def test_the_wheel_states_its_licence_and_every_extra_that_a_message_or_page_nam
 
     texts = [it for name in SOURCES for it in (ROOT / name).rglob("*.py")]
     texts += [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    found = re.findall(r"onceward\[([a-z,-]+)\]", "".join(it.read_text() for it in texts))
+    text = "".join(it.read_text() for it in texts)
+    found = re.findall(r"(?:onceward|'\.)\[([a-z,-]+)\]", text)
     assert set() < set(",".join(found).split(",")) <= set(metadata.get_all("Provides-Extra"))
 
 

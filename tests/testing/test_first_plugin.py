@@ -2,14 +2,18 @@
 
 import os
 import re
+import signal
 import site
 import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from tests.support.ports import free_port
 
 PAGE = Path(__file__).parents[2] / "docs" / "first-plugin.md"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -34,27 +38,50 @@ def environment_of_a_reader(folder):
     }
 
 
+def run(commands, folder, environment, log):
+    """What they printed. A sidecar that they leave running is stopped."""
+    with log.open("w") as output:
+        shell = subprocess.Popen(
+            ["bash", "-e", "-c", commands],
+            cwd=folder,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        assert shell.wait() == 0, commands + log.read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    return log.read_text()
+
+
 @pytest.mark.slow
-def test_the_page_leads_from_an_empty_folder_to_a_tested_plugin(tmp_path):
+def test_the_page_leads_from_an_empty_folder_to_a_plugin_on_kafka_and_redis(
+    kafka, redis_url, namespace, tmp_path
+):
+    page = PAGE.read_text()
+    for there, here in {
+        "127.0.0.1:9092": kafka,
+        "redis://127.0.0.1:6379": redis_url,
+        "127.0.0.1:8473": f"127.0.0.1:{free_port()}",
+        "namespace: parcels": f"namespace: {namespace}",
+    }.items():
+        assert there in page
+        page = page.replace(there, here)
     environment = environment_of_a_reader(tmp_path / "venv")
     folder, printed, checked = tmp_path, "", 0
-    for language, title, text in BLOCK.findall(PAGE.read_text()):
+    for language, title, text in BLOCK.findall(page):
         if title:
             (folder / title).write_text(text)
         elif language == "sh":
-            done = subprocess.run(
-                ["bash", "-e", "-c", f"{text}pwd"],
-                cwd=folder,
-                env=environment,
-                capture_output=True,
-                text=True,
-            )
-            assert done.returncode == 0, text + done.stdout + done.stderr
-            printed, folder = done.stdout, Path(done.stdout.splitlines()[-1])
-        else:
+            printed = run(f"{text}pwd", folder, environment, tmp_path / "printed")
+            folder = Path(printed.splitlines()[-1])
+        elif language != "console":  # The reader's environment, which is made above.
             assert language == "text"
             for line in text.splitlines():
                 assert line.strip() in printed, printed
             checked += 1
-    assert checked == 4
+    assert checked == 5
     assert not list(Path(sys.prefix).glob("lib/*/site-packages/parcels*"))
