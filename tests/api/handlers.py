@@ -46,6 +46,11 @@ async def concealed(ctx: Context, order: Order) -> dict:
     return await ctx.perform(charge, order)
 
 
+@handler("shop.refund", key="order")
+async def refund(ctx: Context, order: Order) -> dict:
+    return {"refund": 1}
+
+
 @handler("desk.echo")
 async def echo(ctx: Context, value: Any) -> Any:
     return value

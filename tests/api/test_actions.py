@@ -169,16 +169,18 @@ def test_a_cancel_stops_an_action_that_has_not_been_sent(desk):
     assert desk.effects(order) == 0
 
 
-@pytest.mark.parametrize("as_event", [False, True])
-def test_a_cancel_that_comes_first_is_remembered(desk, as_event):
+def test_a_cancel_that_comes_first_is_remembered(desk):
     order = new_order()
     name = {"type": "shop.lookup", "key": order["order"], "scope": "c"}
-    if as_event:
-        desk.propose("onceward.cancel", name)
-    else:
-        desk.ask("POST", "/v1/cancellations", json=name)
+    assert desk.propose("onceward.cancel", name).status_code == 202
     assert desk.propose("shop.lookup", order, wait=60).json()["state"] == "canceled"
     assert desk.effects(order) == 0
+
+
+def test_a_replayed_cancel_of_a_forgotten_action_is_refused_as_on_kafka(desk):
+    name = {"type": "desk.low", "key": new_order()["order"]}
+    response = desk.propose("onceward.cancel", name, attributes={"time": "2001-01-01T00:00:00Z"})
+    assert problem_of(response) == (422, "too_old")
 
 
 def test_the_types_come_with_their_schemas(desk):

@@ -22,7 +22,6 @@ WHO_MAY = {
     ("GET", "/v1/types"): READERS,
     ("GET", "/v1/changes?wait=0"): READERS,
     ("POST", f"/v1/actions/{NO_ID}/cancel"): AGENTS | OPERATORS,
-    ("POST", "/v1/cancellations"): AGENTS | OPERATORS,
     ("POST", f"/v1/actions/{NO_ID}/approval"): {"manager"},
     ("POST", f"/v1/actions/{NO_ID}/resolution"): OPERATORS,
     ("POST", "/v1/outcomes"): {"writeonly", "lookup"},
@@ -64,7 +63,6 @@ def test_a_limited_credential_neither_sees_nor_touches_other_types(guarded):
         guarded.ask("GET", "/v1/actions", "clerk", params=name),
         guarded.ask("GET", f"/v1/changes?id={id}&wait=0", "clerk"),
         guarded.ask("POST", f"/v1/actions/{id}/cancel", "clerk"),
-        guarded.ask("POST", "/v1/cancellations", "clerk", json=name),
     ]
     assert {it.status_code for it in refused} == {403}
     assert guarded.ask("GET", f"/v1/actions/{id}", "bot").json()["state"] == "pending"
@@ -89,12 +87,12 @@ def test_a_limited_credential_reads_a_tombstone_only_by_a_type_that_it_has(tmp_p
         assert found.json()["state"] == "succeeded"
 
 
-def test_an_operator_says_why_also_in_a_cancel_by_key(guarded):
-    name = {"type": "desk.keyless", "key": new_order()["order"]}
-    assert guarded.ask("POST", "/v1/cancellations", "oncall", json=name).is_client_error
-    assert guarded.ask("GET", "/v1/actions", "oncall", params=name).status_code == 404
-    told = guarded.ask("POST", "/v1/cancellations", "oncall", json=name | {"reason": "fraud"})
-    assert told.json()["reason"] == "fraud"
+def test_an_operator_says_why_in_a_cancel(guarded):
+    later = {"notbefore": "2999-01-01T00:00:00Z"}
+    id = guarded.propose("shop.lookup", new_order(), "bot", attributes=later).json()["id"]
+    assert guarded.ask("POST", f"/v1/actions/{id}/cancel", "oncall").is_client_error
+    told = guarded.ask("POST", f"/v1/actions/{id}/cancel", "oncall", json={"reason": "fraud"})
+    assert (told.json()["state"], told.json()["reason"]) == ("canceled", "fraud")
 
 
 def test_an_approver_releases_what_an_agent_proposed_under_its_own_name(guarded):
@@ -150,6 +148,17 @@ def test_a_providers_own_callback_is_kept_as_evidence_whatever_its_result(guarde
     mended = {"finding": "applied", "reason": "seen in the ledger", "result": {"id": 7}}
     assert guarded.ask("POST", f"{path}/resolution", "oncall", json=mended).is_success
     assert guarded.ending(action["id"], "bot")["result"] == {"id": 7}
+
+
+def test_so_is_any_callback_without_which_no_match_could_bring_another_send(guarded):
+    order = new_order("hold")
+    path = f"/v1/actions/{guarded.propose('shop.lookup', order, 'bot').json()['id']}"
+    guarded.held(order)
+    (effect,) = guarded.ask("GET", path, "bot").json()["effects"]
+    outcome = {"key": effect["key"], "outcome": "applied", "result": "7"}
+    assert guarded.ask("POST", "/v1/outcomes", "lookup", json=outcome).status_code == 204
+    assert guarded.ask("GET", path, "bot").json()["effects"][0]["state"] == "applied"
+    guarded.release(order)
 
 
 def test_a_monitor_reports_an_incident(guarded):

@@ -60,7 +60,7 @@ def test_schemathesis_finds_no_fault_in_a_real_sidecar(tmp_path):
         config += f'[[operations]]\ninclude-operation-id = "{operation}"\n'
         config += f'headers = {{ Authorization = "Bearer {token_of(name)}" }}\n'
     # Whether a payload or a key is valid depends on its type's handler, which the file cannot know.
-    for operation in ("propose_action", "find_action", "cancel_by_key"):
+    for operation in ("propose_action", "find_action"):
         config += f'[[operations]]\ninclude-operation-id = "{operation}"\n'
         config += 'checks.positive_data_acceptance.expected-statuses = ["2xx", 404, 409, 422]\n'
     (tmp_path / "schemathesis.toml").write_text(config)

@@ -77,3 +77,9 @@ def test_installed_plugins_can_be_left_out():
         SetupError, match="no plugin or resource is named 'webhook'; there are: none"
     ):
         load_catalog(load_settings(flags, {}))
+
+
+def test_a_missing_extra_is_named_with_a_command_that_works_in_a_checkout(monkeypatch):
+    monkeypatch.setattr("onceward.cli.commands.mcp.find_spec", lambda _name: None)
+    told = CliRunner().invoke(main, ["mcp"])
+    assert (told.exit_code, "pip install '.[mcp]'" in told.stderr) == (2, True)

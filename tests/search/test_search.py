@@ -180,6 +180,7 @@ async def test_related_actions_are_linked_either_way_or_share_a_correlation(shel
     ]
 
 
+@pytest.mark.slow
 async def test_a_damaged_record_is_named_and_hides_no_other(shelf):
     await shelf.put("good")
     bad, store = await shelf.put("bad"), shelf.engine.store
@@ -187,6 +188,8 @@ async def test_a_damaged_record_is_named_and_hides_no_other(shelf):
     await store.commit(shard_of(bad.id, store.shards), [write])
     page = await shelf.search.find(Query())
     assert ([it.key for it in page.records], page.unreadable) == (["good"], [bad.id])
+    listed = shelf.run()
+    assert (listed.returncode, "good" in listed.stdout, bad.id in listed.stderr) == (3, True, True)
 
 
 async def test_a_search_that_cannot_be_meant_is_refused(shelf):

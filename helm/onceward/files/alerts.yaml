@@ -72,6 +72,12 @@ groups:
         annotations:
           summary: "Redis or Kafka lost or damaged data: {{ $labels.code }}."
           runbook: docs/runbooks.md#oncewarddatalost
+      - alert: OncewardJournalGrowing
+        expr: sum by (namespace, job) (increase(onceward_alarms_total{code="checkpoint_failed"}[15m])) >= 5
+        labels: {severity: warning}
+        annotations:
+          summary: Checkpoints of the journal keep failing.
+          runbook: docs/runbooks.md#oncewardjournalgrowing
       - alert: OncewardStoreDown
         expr: count by (namespace, job) (onceward_store_up == 0)
         for: 2m

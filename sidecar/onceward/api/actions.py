@@ -14,7 +14,7 @@ from onceward.api.watch import Follower, is_newer
 from onceward.core import jsonvalue
 from onceward.core.control import Cancel
 from onceward.core.record import Record
-from onceward.core.rules.operator import Decision, require_author
+from onceward.core.rules.operator import Decision
 from onceward.core.states import State
 from onceward.core.view import ActionView
 from onceward.errors import Unavailable
@@ -32,11 +32,12 @@ async def propose_action(call: Call, query: Waiting) -> Response:
     The body is a short event, a CloudEvent in structured mode, or the payload of one in binary
     mode with its attributes in `ce-` headers. The answer is 202 once the action is durable, or
     with `wait` 200 as soon as it has ended. The header `Onceward-Answer` is `accepted`,
-    `duplicate`, `replaced` or `stale`.
+    `duplicate`, `replaced` or `stale`. An `onceward.cancel` event cancels an action by its type,
+    key and scope, also one that has not arrived yet.
     """
     sidecar, event = call.api.sidecar, await _read_event(call)
     if event.type == "onceward.cancel":
-        return call.show(await _cancel_by_name(call, convert(event.data, Cancel, "data")), 202)
+        return call.show(await _cancel_by_name(call, event), 202)
     if event.type.startswith("onceward."):
         raise Denied(403, "of the control events, an agent can send only onceward.cancel")
     call.caller.require_type(event.type)
@@ -81,12 +82,6 @@ async def cancel_action(call: Call, body: Cancellation) -> Response:
     return call.show(await call.operations.cancel_by_id(id, caller.name, body.reason))
 
 
-@route("POST", "/v1/cancellations", "cancel", {200: ActionView})
-async def cancel_by_key(call: Call, body: Cancel) -> Response:
-    """Cancel an action by its type, key and scope, also one that has not arrived yet."""
-    return call.show(await _cancel_by_name(call, body))
-
-
 @route("GET", "/v1/types", "read", {200: Types})
 async def list_types(call: Call) -> Response:
     """The types that the caller may use, with the schemas of their payloads."""
@@ -119,12 +114,12 @@ async def _read_event(call: Call) -> Event:
     return decode_http(headers, body)
 
 
-async def _cancel_by_name(call: Call, it: Cancel) -> Record:
+async def _cancel_by_name(call: Call, event: Event) -> Record:
+    it = convert(event.data, Cancel, "data")
     call.caller.require_type(it.type)
-    by = call.caller.name
-    if call.caller.may("operate"):
-        require_author(Decision(by, it.reason))
-    return await call.operations.cancel_by_name(it.type, it.key, it.scope, by, it.reason)
+    return await call.operations.cancel_by_name(
+        it.type, it.key, it.scope, call.caller.name, it.reason, event.time_ms
+    )
 
 
 async def _read(call: Call, record: Record, query: Waiting) -> Response:
@@ -162,4 +157,4 @@ def _is_answer(record: Record, query: Waiting) -> bool:
     return record.terminal or (query.until == "blocked" and record.state in _BLOCKED)
 
 
-ROUTES = [propose_action, find_action, get_action, cancel_action, cancel_by_key, list_types]
+ROUTES = [propose_action, find_action, get_action, cancel_action, list_types]

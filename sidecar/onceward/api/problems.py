@@ -41,7 +41,8 @@ def answer_to(error: Exception) -> Response:
         case Unavailable():
             return _problem(503, "unavailable", f"{error}; it is safe to send this again")
         case HTTPException(status_code=404):
-            return _problem(404, "no_route", "there is no such route; actions go to /v1/actions")
+            where = "actions go to /v1/actions, and the console is at /console/"
+            return _problem(404, "no_route", f"there is no such route; {where}")
         case HTTPException(status_code=405):
             return _problem(405, "no_route", "use a method that `Allow` lists", error.headers)
     log.error("a request failed", exc_info=error)

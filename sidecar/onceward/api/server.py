@@ -10,6 +10,7 @@ from onceward.api.application import build_app
 from onceward.api.routing import Api
 from onceward.app.serving import config_of, listen
 from onceward.app.sidecar import Sidecar
+from onceward.runtime.telemetry import log
 
 
 class _Server(uvicorn.Server):
@@ -23,6 +24,7 @@ async def serve(sidecar: Sidecar) -> AsyncIterator[None]:
     listener, api = listen(sidecar.settings.http_address), Api(sidecar)
     server = _Server(config_of(build_app(api)))
     serving = asyncio.create_task(server.serve([listener]))
+    log.info("listening", http=sidecar.settings.http)
     try:
         yield
     finally:

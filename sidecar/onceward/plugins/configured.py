@@ -58,4 +58,6 @@ class Configuration:
             ".".join(["plugins", name, *map(str, problem["loc"])]) + ": " + problem["msg"]
             for problem in error.errors(include_input=False)
         ]
+        if name not in self.sections:
+            problems.append(f"set plugins.{name} in the file of --config, or with --plugins")
         return SetupError(scrub(f"{self.origin}: " + "; ".join(problems)))

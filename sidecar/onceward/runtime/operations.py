@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from onceward.core import incidents, indexes, jsonvalue
 from onceward.core.change import Change
 from onceward.core.control import CallbackData, IncidentData
-from onceward.core.identity import action_id, action_of, external_key, is_action_id, key_text
+from onceward.core.identity import action_id, action_of, external_key, is_action_id
 from onceward.core.record import Record, RepairRequest, Step
 from onceward.core.rules import admission, approvals, attempts, endings, evidence, gate, operator
 from onceward.core.rules.operator import Decision, Finding
@@ -34,9 +34,6 @@ class Operations:
         """With `catalog`, a result that its effect could not have returned is refused."""
         self._engine = engine
         self._catalog = catalog or Catalog()
-
-    def id_of(self, type: str, key: Any, scope: Any = None) -> str:
-        return action_id(self._engine.policy.namespace, type, *_scope_and_key(scope, key))
 
     async def id_by_name(self, type: str, key: Any, scope: Any = None) -> str:
         """A name that no action can have is refused, since "not found" reads as "never sent"."""
@@ -265,10 +262,6 @@ class Operations:
         if not is_action_id(id):
             raise BadInput("not_found", "an action's id is 24 lower-case hex digits")
         return (await self._engine.submit(id, once))[1]
-
-
-def _scope_and_key(scope: Any, key: Any) -> tuple[str, str]:
-    return "" if scope in (None, "") else key_text(scope, "the scope"), key_text(key, "the key")
 
 
 def _may_be_refuted(step: Step) -> bool:

@@ -5,7 +5,7 @@ from contextlib import suppress
 import click
 
 from onceward.app.backend import connect
-from onceward.cli.actions import user_name
+from onceward.cli.actions import catalog_at_hand, user_name
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import say
 from onceward.settings.model import Settings
@@ -14,7 +14,7 @@ _BESIDE_A_SIDECAR = "127.0.0.1:8474"
 
 
 @click.command("console")
-@with_settings(*CONNECTION, "http", "http_hosts")
+@with_settings(*CONNECTION, "handlers", "http", "http_hosts")
 def command(settings: Settings) -> None:
     """Serve the operators' console, without running any action.
 
@@ -31,7 +31,7 @@ def command(settings: Settings) -> None:
     settings = settings.model_copy(update={"credentials": made or settings.credentials})
 
     async def main() -> None:
-        async with connect(settings) as backend:
+        async with connect(settings, catalog_at_hand(settings)) as backend:
             with listen(settings.http_address) as listener:
                 host, port = settings.http.rpartition(":")[0], listener.getsockname()[1]
                 say(f"The console of {settings.namespace} is at http://{host}:{port}/console/")

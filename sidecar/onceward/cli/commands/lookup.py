@@ -1,5 +1,4 @@
 import asyncio
-import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -35,11 +34,10 @@ def command(settings: Settings, events: Path, as_json: bool) -> None:
 
 async def _look_up(settings: Settings, events: Path, as_json: bool) -> int:
     catalog, bad, unanswered = load_catalog(settings), False, False
-    entries = read_events(sys.stdin.buffer, "stdin") if str(events) == "-" else read_events(events)
     say(f"These keys are those of the namespace {settings.namespace}.", err=True)
     async with AsyncExitStack() as stack:
         resources.opened.set(await catalog.open(stack))
-        for entry in entries:
+        for entry in read_events(events):
             if isinstance(entry, BadLine):
                 say(str(entry), err=True)
                 bad = True

@@ -1,10 +1,8 @@
 import asyncio
 import io
 import os
-import sys
 import uuid
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import click
@@ -19,11 +17,9 @@ from onceward.core import jsonvalue
 from onceward.errors import BadInput
 from onceward.settings.model import Settings
 from onceward.transport.cloudevents import decode, encode
-from onceward.transport.files import BadLine, read_events
+from onceward.transport.files import BadLine, in_chunks, read_events
 from onceward.transport.message import Message
 from onceward.transport.signing import SigningKey, sign
-
-_BATCH = 500
 
 
 @click.command("send")
@@ -83,7 +79,7 @@ def _entries(
         return read_events(io.BytesIO(what.encode()), "the event")
     if what != "-" and not os.access(what, os.F_OK):
         raise click.UsageError(f"there is no file {what[:200]!r}; for a type, add --data JSON")
-    return read_events(sys.stdin.buffer, "stdin") if what == "-" else read_events(Path(what))
+    return read_events(Path(what))
 
 
 async def _send(
@@ -92,7 +88,7 @@ async def _send(
     sent = bad = 0
     async with open_inlet(settings) as put:
         with progress("Sending") as advance:
-            while chunk := list(islice(entries, _BATCH)):
+            for chunk in in_chunks(entries):
                 ready = [_prepared(entry, settings, key) for entry in chunk]
                 refused = await put([it for it in ready if isinstance(it, Message)])
                 problems = [(it.line, it.reason) for it in ready if isinstance(it, BadLine)]

@@ -54,7 +54,8 @@ def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> Non
     if not (count or checked["receipts"] or checked["actions"] or checked["histories"]):
         raise BadInput("refused", "there is no receipt, history or exported action to check")
     if as_json:
-        print_json({"problems": count, "checked": checked, "keyring": keyring is not None})
+        totals = {name: checked[name] for name in (*_COUNTED, "without_receipt")}
+        print_json({"problems": count, "checked": totals, "keyring": keyring is not None})
     else:
         counts = [f"{word}: {checked[name]}" for name, word in _COUNTED.items() if checked[name]]
         say(f"{'FAILED' if count else 'OK'}. " + ", ".join([f"Problems: {count}", *counts]) + ".")
