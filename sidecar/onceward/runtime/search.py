@@ -60,17 +60,6 @@ class Counts(Struct, frozen=True):
         return sum(states[state] for states in self.by_type.values())
 
 
-def needs_of(record: Record) -> list[Need]:
-    holds = record.quarantine.holds if record.quarantine else ()
-    found: dict[Need, bool] = {
-        "unknown": record.state is State.UNKNOWN,
-        "approval": record.state is State.AWAITING_APPROVAL,
-        "alarm": bool(record.alarms),
-        "hold": record.state is State.QUARANTINED and any(hold.owner for hold in holds),
-    }
-    return [need for need, applies in found.items() if applies]
-
-
 def waiting_since_ms(record: Record) -> int:
     """A hold counts from its start, however often the gate has tried since."""
     held = record.state is State.QUARANTINED
