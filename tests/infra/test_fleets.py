@@ -12,7 +12,7 @@ from tests.support.provider import Act, Hold
 
 
 def test_sidecars_join_and_leave(deploy, redis_url):
-    fleet, load = deploy(redis_url, kafka_instance_id=None, kafka_session_timeout_s=6)
+    fleet, load = deploy(redis_url, kafka_instance_id=None, kafka_session_timeout=6)
     leaving = fleet.start()
     load.start()
     for _ in range(3):

@@ -11,13 +11,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.support.kafka_server import KafkaServer
 
 PASSWORD = "correct-horse-battery"
-"""Of the super user `admin`, of `sidecar`, which starts with no rights, and of client.key."""
+"""Of the super user `admin`, of `sidecar`, which starts with no rights, and of locked.key."""
 SESSION_MS = 2000
 """After which the SASL listener wants a connection to authenticate again."""
 
 
 def secured_kafka(directory: Path) -> KafkaServer:
-    """Not yet started. It writes ca.pem, client.pem, client.key and password to `directory`."""
+    """Not yet started. It writes ca.pem, client.pem, client.key, locked.key and password."""
     _write_certificates(directory)
     (directory / "password").write_text(PASSWORD + "\n")
     modules = "org.apache.kafka.common.security"
@@ -86,4 +86,7 @@ def _write_certificates(directory: Path) -> None:
             certificate = key.private_bytes(pem, pkcs8, serialization.NoEncryption()) + certificate
         (directory / f"{name}.pem").write_bytes(certificate)
     locked = serialization.BestAvailableEncryption(PASSWORD.encode())
-    (directory / "client.key").write_bytes(keys["client"].private_bytes(pem, pkcs8, locked))
+    for name, encryption in (("locked", locked), ("client", serialization.NoEncryption())):
+        (directory / f"{name}.key").write_bytes(
+            keys["client"].private_bytes(pem, pkcs8, encryption)
+        )

@@ -116,7 +116,7 @@ class Fleet:
             "redis": redis_url,
             "namespace": namespace,
             "kafka_partitions": 2,
-            "kafka_session_timeout_s": 6,
+            "kafka_session_timeout": 6,
             "lease": 3,
             "backoff": 0.05,
             "max_backoff": 1,

@@ -1,6 +1,6 @@
 """Where the sidecar listens, and who may call it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from onceward.secrets import Secret
+from onceward.settings.work import Listed
 
 MIN_TOKEN_CHARS = 16
 
@@ -52,7 +53,7 @@ class Credential(BaseModel):
 
 class HttpSettings(BaseModel):
     http: str = Field(default="127.0.0.1:8473", description="HOST:PORT of the API and the probes.")
-    http_hosts: tuple[str, ...] = Field(
+    http_hosts: Annotated[tuple[str, ...], Listed] = Field(
         default=(),
         description="Host names by which callers reach the API and the console, beside localhost "
         "and IP addresses.",
@@ -79,14 +80,12 @@ class HttpSettings(BaseModel):
             raise ValueError("http must be HOST:PORT, such as 127.0.0.1:8473")
         return value
 
-    @field_validator("http_hosts", mode="before")
+    @field_validator("http_hosts")
     @classmethod
-    def _split_hosts(cls, value: Any) -> Any:
-        given = value if isinstance(value, list | tuple) else [value]
-        names = [name.strip().lower() for it in given for name in str(it).split(",")]
+    def _check_hosts(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         if any(char in name for name in names for char in ":/* "):
             raise ValueError("give whole host names, without a scheme, a port or a wildcard")
-        return tuple(filter(None, names))
+        return tuple(name.lower() for name in names)
 
     @field_validator("credentials")
     @classmethod

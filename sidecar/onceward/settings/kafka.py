@@ -70,10 +70,7 @@ class KafkaSettings(BaseModel):
         default=None, description="PEM file of the client certificate, for mutual TLS."
     )
     kafka_tls_key: Path | None = Field(
-        default=None, description="PEM file of the client certificate's key."
-    )
-    kafka_tls_key_password_file: Path | None = Field(
-        default=None, description="File that holds the password of an encrypted client key."
+        default=None, description="PEM file of its unencrypted key. Default: the certificate's."
     )
     kafka_sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = Field(
         default=None, description="SASL mechanism."
@@ -91,7 +88,7 @@ class KafkaSettings(BaseModel):
         default=None,
         description="Static group membership: an id unique to this pod that survives restarts.",
     )
-    kafka_session_timeout_s: float = Field(
+    kafka_session_timeout: float = Field(
         default=30,
         ge=1,
         le=1800,
@@ -129,6 +126,11 @@ class KafkaSettings(BaseModel):
             )
         return value
 
+    @field_validator("kafka", mode="before")
+    @classmethod
+    def _join_kafka_addresses(cls, value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, list) else value
+
     @field_validator("kafka")
     @classmethod
     def _check_kafka_addresses(cls, value: str | None) -> str | None:
@@ -164,9 +166,7 @@ class KafkaSettings(BaseModel):
         for name, needed in (
             ("kafka_tls_ca", "kafka_tls"),
             ("kafka_tls_cert", "kafka_tls"),
-            ("kafka_tls_cert", "kafka_tls_key"),
             ("kafka_tls_key", "kafka_tls_cert"),
-            ("kafka_tls_key_password_file", "kafka_tls_key"),
         ):
             if getattr(self, name) and not getattr(self, needed):
                 raise ValueError(f"{name} is set but {needed} is not; set both or neither")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -26,11 +26,12 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     given: dict[str, tuple[Any, str]] = {}
     for variable, text in environ.items():
         name = variable.removeprefix(PREFIX)
+        text = text.rstrip("\r\n")  # As an env file from Windows, or `echo` into a Secret, leaves.
         if name != variable and _is_set(name, text or None) and not _NOT_SETTINGS.fullmatch(name):
             given[name.lower()] = text, variable
     given |= {name: (value, flag_of(name)) for name, value in flags.items()}
     if "config" in given:
-        path = Path(given["config"][0])
+        path = Path(_value("config", *given["config"]))
         in_file = {str(key): value for key, value in read_yaml(path).items() if _is_set(key, value)}
         named = {key.replace("-", "_"): (it, f"{path}: {key}") for key, it in in_file.items()}
         if len(named) < len(in_file):
@@ -60,6 +61,11 @@ def _value(name: str, value: Any, origin: str) -> Any:
         close = get_close_matches(name, Settings.model_fields, n=1)
         hint = f"did you mean {close[0]}?" if close else "see `onceward run --help`"
         raise SetupError(f"{origin} is not a setting; {hint}")
+    if value is None and name == "namespace":
+        raise SetupError(f"{origin}: it is blank; give one, or remove it for the default")
+    if Path in (field.annotation, *get_args(field.annotation)) and isinstance(value, str | Path):
+        # Or a folder named ~ would hold the store. `Path.expanduser` can raise.
+        return os.path.expanduser(value)  # noqa: PTH111
     if get_origin(field.annotation) is dict and isinstance(value, str):
         try:
             return jsonvalue.loads(value)

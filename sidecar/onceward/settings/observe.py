@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 
 class ObserveSettings(BaseModel):
@@ -36,3 +36,8 @@ class ObserveSettings(BaseModel):
     relay_history: bool = Field(
         default=False, description="Publish each ended action's history to the history topic."
     )
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _fold_log_level(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value

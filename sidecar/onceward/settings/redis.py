@@ -19,15 +19,14 @@ class RedisSettings(BaseModel):
     redis_sentinel_password_file: Path | None = Field(
         default=None, description="A file that holds the Sentinels' own password, if they have one."
     )
-    redis_ca_file: Path | None = Field(
-        default=None, description="PEM certificates to trust for Redis, beside the system's."
+    redis_tls_ca: Path | None = Field(
+        default=None, description="PEM file of the servers' CA. Default: the system's."
     )
-    redis_cert_file: Path | None = Field(
-        default=None, description="The PEM client certificate for a Redis that asks for one."
+    redis_tls_cert: Path | None = Field(
+        default=None, description="PEM file of the client certificate, for mutual TLS."
     )
-    redis_key_file: Path | None = Field(
-        default=None,
-        description="The unencrypted PEM key of that certificate, unless its file holds the key.",
+    redis_tls_key: Path | None = Field(
+        default=None, description="PEM file of its unencrypted key. Default: the certificate's."
     )
     journal_checkpoint: float = Field(
         default=3600,
@@ -36,7 +35,7 @@ class RedisSettings(BaseModel):
         description="With durability journal: the least seconds between checkpoints.",
     )
     redis_timeout: float = Field(
-        default=10.0,
+        default=10,
         gt=0,
         le=300,
         description="Seconds that one Redis call may take, retries included.",

@@ -12,8 +12,8 @@ def _split(value: Any) -> Any:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         return value
-    parts = [it.split(",") if isinstance(it, str) else [it] for it in items]
-    return [it.strip() if isinstance(it, str) else it for part in parts for it in part if it != ""]
+    parts = [map(str.strip, it.split(",")) if isinstance(it, str) else [it] for it in items]
+    return [it for part in parts for it in part if it != ""]
 
 
 Listed = BeforeValidator(_split)

@@ -17,6 +17,8 @@ _CONSTANTS = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
+_NO_BREAK_SPACE = re.compile(r"^ *(?:-|[\w-]+:)?\xa0", re.MULTILINE)
+_RETYPE = "there is a no-break space, as in text copied from a web page; type a plain one"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # A leading zero keeps digits as text: 0123 is an account or a mode, never 83 or 123.
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
@@ -42,9 +44,18 @@ def read_limited(path: Path) -> bytes:
 
 def parse_yaml(data: bytes, name: str) -> dict[str, Any]:
     """As `read_yaml`. Errors never quote a value, since these files hold secrets."""
+    text = _decode(data, name)
+    try:
+        return _parse(text, name)
+    except SetupError:
+        if found := _NO_BREAK_SPACE.search(text):  # It looks right, so the error would baffle.
+            _fail(name, text.count("\n", 0, found.start()) + 1, _RETYPE)
+        raise
+
+
+def _parse(text: str, name: str) -> dict[str, Any]:
     import yaml
 
-    text = _decode(data, name)
     try:
         return _Builder(yaml.parse(text, Loader=yaml.SafeLoader), name).document()
     except yaml.reader.ReaderError as error:
@@ -53,8 +64,11 @@ def parse_yaml(data: bytes, name: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark
         problem = re.split(r", but | ['\"]", error.problem or "")[0]
-        if at and text[at.index : at.index + 1] == "\t":
+        found = text[at.index : at.index + 1] if at else ""
+        if found == "\t":
             problem = "there is a tab; use spaces"
+        elif found in ("`", "@", "%"):
+            problem = "text that starts with `, @ or % needs quotes"
         elif error.context_mark and error.context:
             problem += f" {error.context} from line {error.context_mark.line + 1}"
         _fail(name, at.line + 1 if at else 1, f"not valid YAML: {problem}")
@@ -141,6 +155,8 @@ class _Builder:
         for key in self._until("MappingEnd"):
             if _kind(key) != "Scalar":
                 self._fail(key, "a key must be plain text; quote a value that starts with {{")
+            if not key.style and "\xa0" in key.value:
+                self._fail(key, _RETYPE)
             self._value(key, depth)
             if key.value in lines:
                 self._fail(key, f"{key.value[:60]!r} is also on line {lines[key.value]}; keep one")

@@ -1,15 +1,16 @@
 """Connections to one server: credentials, TLS, and sending several commands at once."""
 
-import ssl
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import hiredis
 from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, ResponseError
 
 from onceward.errors import SetupError
 from onceward.settings.redis import RedisSettings
+from onceward.settings.secretfiles import read_password, tls_context
 from onceward.store.redis.url import Address, parse_url
 
 Command = Sequence[bytes | str | int]
@@ -36,7 +37,8 @@ class Link:
         connection = self.connection
         if not connection.is_connected:
             raise ConnectionResetError("the connection was closed")
-        packed = [part for command in commands for part in connection.pack_command(*command)]
+        # redis-py's own packer would first look at each of a batch's arguments in Python.
+        packed = [hiredis.pack_command(tuple(it)) for it in commands]  # type: ignore[arg-type]
         await connection.send_packed_command(b"".join(packed), check_health=False)
 
     async def read(self) -> Any:
@@ -67,10 +69,11 @@ class Dialer:
         self._secrets = {self.url.password} if self.url.password else set()
         if self.url.password and settings.redis_password_file:
             raise SetupError("Both --redis and --redis-password-file give a password. Keep one.")
+        self._tls_files = settings.redis_tls_ca, settings.redis_tls_cert, settings.redis_tls_key
         self._check_tls_files()
 
     async def dial(self, address: Address, *, sentinel: bool = False) -> Link:
-        settings, url = self._settings, self.url
+        url = self.url
         options: dict[str, Any] = {
             "host": address.host,
             "port": address.port,
@@ -80,22 +83,13 @@ class Dialer:
             "socket_connect_timeout": None,
         }
         if sentinel:
-            options["password"] = self._read_secret(settings.redis_sentinel_password_file)
+            options["password"] = self._read_password("redis_sentinel_password_file")
         else:
-            password = url.password or self._read_secret(settings.redis_password_file)
+            password = url.password or self._read_password("redis_password_file")
             options.update(db=url.db, username=url.user, password=password)
             if url.user and not password:
                 options["password"] = ""  # A user with `nopass`.
-        connection = (
-            SSLConnection(
-                ssl_ca_certs=_text(settings.redis_ca_file),
-                ssl_certfile=_text(settings.redis_cert_file),
-                ssl_keyfile=_text(settings.redis_key_file),
-                **options,
-            )
-            if url.tls
-            else Connection(**options)
-        )
+        connection = self._secured(options) if url.tls else Connection(**options)
         try:
             await connection.connect()  # type: ignore[no-untyped-call]
         except AuthenticationError:
@@ -114,44 +108,31 @@ class Dialer:
             text = text.replace(secret, "***")
         return text.partition(", with args beginning")[0].rstrip(". ")
 
-    def _read_secret(self, path: Path | None) -> str | None:
-        if path is None:
+    def _read_password(self, setting: str) -> str | None:
+        if (path := getattr(self._settings, setting)) is None:
             return None
-        try:
-            secret = path.read_text(encoding="utf-8-sig").rstrip("\r\n")
-        except (OSError, UnicodeError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise SetupError(f"Cannot read the Redis password file {path}: {why}.") from None
-        if not secret:
-            raise SetupError(f"The Redis password file {path} is empty. Put the password in it.")
-        self._secrets.add(secret)
-        return secret
+        password = read_password(setting, path)
+        self._secrets.add(password)
+        return password
+
+    def _secured(self, options: dict[str, Any]) -> SSLConnection:
+        ca, cert, key = self._tls_files
+        connection = SSLConnection(
+            ssl_certfile=_text(cert), ssl_keyfile=_text(key), ssl_password="", **options
+        )
+        if ca:  # redis-py would trust the system's authorities too.
+            connection.ssl_context.context = tls_context("redis", ca, cert, key)
+        return connection
 
     def _check_tls_files(self) -> None:
-        settings = self._settings
-        ca, cert, key = settings.redis_ca_file, settings.redis_cert_file, settings.redis_key_file
+        ca, cert, key = self._tls_files
         if not (ca or cert or key):
             return
         if not self.url.tls:
             raise SetupError("Redis TLS files are set, but --redis has no TLS. Write rediss://.")
         if key and not cert:
-            raise SetupError("--redis-key-file is set without --redis-cert-file. Set both.")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            if ca:
-                context.load_verify_locations(ca)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot use --redis-ca-file {ca}: {error.strerror}. Give a PEM certificate."
-            ) from None
-        try:
-            if cert:
-                context.load_cert_chain(cert, key, password="")  # Else OpenSSL prompts for one.
-        except OSError as error:
-            raise SetupError(
-                f"Cannot use --redis-cert-file {cert} with its key: {error.strerror}. "
-                "Give a PEM certificate and its unencrypted PEM key."
-            ) from None
+            raise SetupError("redis_tls_key is set but redis_tls_cert is not. Set both.")
+        tls_context("redis", ca, cert, key)
 
 
 def refused_login(address: Address, *, sentinel: bool = False) -> SetupError:

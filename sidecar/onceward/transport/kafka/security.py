@@ -4,8 +4,6 @@ import asyncio
 import importlib
 import inspect
 import logging
-import ssl
-from pathlib import Path
 from typing import Any
 
 from aiokafka.abc import AbstractTokenProvider
@@ -13,6 +11,7 @@ from aiokafka.errors import KafkaConnectionError
 
 from onceward.errors import SetupError
 from onceward.settings.kafka import KafkaSettings
+from onceward.settings.secretfiles import read_password, tls_context
 
 TOKEN_TIMEOUT_S = 8
 
@@ -63,50 +62,13 @@ def connection_options(settings: KafkaSettings) -> dict[str, Any]:
         "security_protocol": f"SASL_{protocol}" if settings.kafka_sasl else protocol,
     }
     if settings.kafka_tls:
-        options["ssl_context"] = _tls_context(settings)
+        files = settings.kafka_tls_ca, settings.kafka_tls_cert, settings.kafka_tls_key
+        options["ssl_context"] = tls_context("kafka", *files)
     if settings.kafka_sasl:
         options["sasl_mechanism"] = settings.kafka_sasl
     if settings.kafka_token_hook:
         options["sasl_oauth_token_provider"] = _TokenHook(settings.kafka_token_hook)
-    if settings.kafka_password_file:
+    if file := settings.kafka_password_file:
         options["sasl_plain_username"] = settings.kafka_username
-        options["sasl_plain_password"] = _secret(
-            "kafka_password_file", settings.kafka_password_file
-        )
+        options["sasl_plain_password"] = read_password("kafka_password_file", file)
     return options
-
-
-def _secret(setting: str, path: Path) -> str:
-    # The path is not quoted, in case someone put the password itself in the setting.
-    try:
-        secret = path.read_text(encoding="utf-8-sig").rstrip("\r\n")
-    except OSError as error:
-        problem = f"cannot be read ({error.strerror})"
-    except UnicodeError:
-        problem = "is not UTF-8"
-    else:
-        if secret:
-            return secret
-        problem = "is empty"
-    raise SetupError(f"The file named by {setting} {problem}. It must hold just the password.")
-
-
-def _tls_context(settings: KafkaSettings) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=settings.kafka_tls_ca)
-    except OSError as error:
-        raise SetupError(
-            f"kafka_tls_ca cannot be loaded ({error.strerror}). Name a PEM file of certificates."
-        ) from None
-    if settings.kafka_tls_cert:
-        file = settings.kafka_tls_key_password_file
-        # Never None, which makes OpenSSL ask at the terminal.
-        password = _secret("kafka_tls_key_password_file", file) if file else ""
-        try:
-            context.load_cert_chain(settings.kafka_tls_cert, settings.kafka_tls_key, password)
-        except OSError as error:
-            raise SetupError(
-                f"kafka_tls_cert and kafka_tls_key cannot be loaded ({error.strerror}). Name a "
-                "matching pair of PEM files; an encrypted key needs kafka_tls_key_password_file."
-            ) from None
-    return context
