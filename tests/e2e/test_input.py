@@ -1,10 +1,13 @@
 """What producers put on the actions topic, good and bad, and the commands around it."""
 
+import asyncio
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
 
+from onceward.settings.kafka import KafkaSettings
 from tests.e2e.judge import judge
+from tests.support.kafka_clients import write_raw_header_names
 from tests.support.provider import Act
 from tests.support.sidecars_topics import Event, event, order
 
@@ -80,6 +83,19 @@ def test_bad_input_is_kept_as_it_came_and_blocks_nothing(fleet, provider):
             assert (kept.key, kept.value) == (sent.key, sent.value)
             assert list(kept.headers[: len(sent.headers)]) == sent.headers
     assert "cents" in next(it["reason"] for it in letters if it["code"] == "conflict")
+
+
+def test_a_header_name_that_is_not_utf8_decides_nothing(fleet, provider):
+    values = order("lookup", "taken").value, b"no event", order("lookup", "behind").value
+    records = zip((b"caf\xe9", b"caf\xe9", b"plain"), values, strict=True)
+    settings = KafkaSettings(kafka=fleet.settings["kafka"])
+    asyncio.run(write_raw_header_names(settings, fleet.topics.names.actions, records))
+    fleet.start()
+
+    assert set(fleet.receipts(2)) == {"taken", "behind"}
+    judge(fleet, provider, ["taken", "behind"])
+    [letter] = fleet.until(lambda: fleet.topics.dead)
+    assert (letter.value, letter.headers[0]) == (b"no event", ("caf\\xe9", b"v"))
 
 
 def succeeds(fleet, *arguments, **options):

@@ -5,10 +5,14 @@ import inspect
 from contextlib import asynccontextmanager
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import NewTopic
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka import Consumer, ensure_topics
 from onceward.transport.kafka.connection import administer
+from onceward.transport.kafka.topics import describe
 
 
 async def until(condition, timeout_s=60):
@@ -23,11 +27,38 @@ async def with_topics(bootstrap, namespace, **more):
     return settings
 
 
+async def create_topic(settings, name, config, partitions=2):
+    """As someone who makes the topics themselves."""
+    async with administer(settings) as admin:
+        await admin.create_topics([NewTopic(name, partitions, 1, topic_configs=config)])
+        await until(lambda: is_led(admin, name))
+
+
+async def is_led(admin, name):
+    return (await describe(admin, [name]))[name].led
+
+
 async def write(settings, topic, values, partition=0, **options):
     async with AIOKafkaProducer(
         bootstrap_servers=settings.kafka, enable_idempotence=True, **options
     ) as producer:
         await asyncio.gather(*[await producer.send(topic, v, partition=partition) for v in values])
+
+
+class _RawName(bytes):
+    def encode(self, *_):
+        return bytes(self)
+
+
+async def write_raw_header_names(settings, topic, records, codec=0):
+    """One batch of (header name, value) on partition 0, as from a client that takes any bytes."""
+    builder = _DefaultRecordBatchBuilderPy(2, codec, False, -1, -1, -1, 1 << 20)
+    for offset, (name, value) in enumerate(records):
+        builder.append(offset, None, None, value, [(_RawName(name), b"v")])
+    async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as producer:
+        request = ProduceRequest(None, -1, 10_000, [(topic, [(0, bytes(builder.build()))])])
+        response = await producer.client.send(producer.client.get_random_node(), request)
+    assert response.topics[0][1][0][1] == 0
 
 
 async def read_all(settings, topic, isolation="read_committed"):

@@ -1,26 +1,27 @@
 import asyncio
-import struct
 import time
 import tracemalloc
 
 import pytest
-from aiokafka import AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
-from aiokafka.record.util import calc_crc32c
+from aiokafka.consumer import fetcher
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from structlog.testing import capture_logs
 
 from onceward.errors import Unavailable
-from onceward.transport.kafka import Consumer, Producer, ensure_topics
+from onceward.transport.kafka import Consumer, Producer, internals, read_partition
 from onceward.transport.kafka.connection import administer
+from onceward.transport.kafka.records import Batches
 from tests.support.kafka_clients import (
     aiokafka_tasks,
     committed,
     consuming,
+    create_topic,
     until,
     with_topics,
     write,
+    write_raw_header_names,
 )
 
 
@@ -94,7 +95,7 @@ async def test_stop_lets_the_batch_in_hand_finish_and_commits_it(settings):
 
 
 async def test_a_store_outage_longer_than_the_session_retries_one_batch_in_the_group(settings):
-    settings.kafka_session_timeout_s = 3
+    settings.kafka_session_timeout = 3
     loop, tries = asyncio.get_running_loop(), []
 
     async def down(batch):
@@ -181,7 +182,7 @@ async def test_members_that_join_and_leave_under_load_lose_nothing(settings):
 
 
 async def test_a_member_frozen_past_its_session_rejoins_and_loses_nothing(settings):
-    settings.kafka_session_timeout_s = 2
+    settings.kafka_session_timeout = 2
     actions = settings.topics.actions
 
     async def freeze(batch):
@@ -222,7 +223,7 @@ async def test_aborted_records_never_arrive_and_commits_pass_their_holes(setting
 
 async def test_a_record_larger_than_a_fetch_is_not_skipped(settings, namespace):
     settings.topic_actions = topic = f"{namespace}.large"
-    await ensure_topics(settings, [topic], {topic: {"max.message.bytes": "9000000"}})
+    await create_topic(settings, topic, {"max.message.bytes": "9000000"})
     values = [b"before", b"x" * 3_000_000, b"after"]
     for partition in (0, 1):
         await write(settings, topic, values, partition, max_request_size=9_000_000)
@@ -245,21 +246,51 @@ async def test_offsets_that_fell_out_of_retention_raise_an_alarm(settings):
     assert code == "offsets_lost" and f"Offset 1 of {actions}/0" in detail
 
 
-async def write_header_name_that_is_not_utf8(settings, topic):
-    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 9999)
-    builder.append(0, None, None, b"unreadable", [("NAME", b"")])
-    batch = bytearray(builder.build().replace(b"NAME", b"\xff\xfe\xff\xfe"))
-    batch[17:21] = struct.pack(">I", calc_crc32c(bytes(batch[21:])))
-    async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as producer:
-        request = ProduceRequest(None, -1, 10_000, [(topic, [(0, bytes(batch))])])
-        response = await producer.client.send(producer.client.get_random_node(), request)
-    assert response.topics[0][1][0][1] == 0
+@pytest.mark.parametrize("codec", [0, 1, 2, 3, 4], ids=["none", "gzip", "snappy", "lz4", "zstd"])
+async def test_a_header_name_that_is_not_utf8_is_spelled_out_and_blocks_nothing(settings, codec):
+    actions = settings.topics.actions
+    values = [b"before", *(value * 99 for value in numbered(700)), b"behind"]
+    await write(settings, actions, values[:1])
+    names = [b"caf\xe9" if n in (3, 600) else "é".encode() for n in range(700)]
+    await write_raw_header_names(settings, actions, zip(names, values[1:], strict=False), codec)
+    await write(settings, actions, values[-1:])
+    async with consuming(settings) as intake:
+        await intake.gets(b"behind")
+    messages = [message for batch in intake.batches for message in batch]
+    assert intake.values == values and not intake.alarms
+    assert [it.offset for it in messages if it.headers == (("caf\\xe9", b"v"),)] == [4, 601]
+    assert sum(it.headers == (("é", b"v"),) for it in messages) == 698
+    assert await committed(settings, actions) == 702
+    assert [it async for page in read_partition(settings, actions, 0) for it in page] == messages
 
 
-async def test_an_unreadable_partition_is_isolated_and_costs_no_other_record(settings):
+async def test_a_session_timeout_that_the_broker_refuses_is_named(settings):
+    settings.kafka_session_timeout = 0.5
+    async with consuming(settings) as intake:
+        await until(lambda: intake.alarms)
+    [(code, detail)] = intake.alarms
+    assert code == "kafka_refused" and "kafka_session_timeout" in detail
+
+
+async def test_a_group_that_another_program_uses_is_named(settings):
+    other = AIOKafkaConsumer(
+        settings.topics.outbox,
+        bootstrap_servers=settings.kafka,
+        group_id=settings.group,
+        partition_assignment_strategy=[RangePartitionAssignor],
+    )
+    async with other, consuming(settings) as intake:
+        await until(lambda: intake.alarms)
+    [(code, detail)] = intake.alarms
+    assert code == "kafka_refused" and "another kafka_group" in detail
+
+
+async def test_an_unreadable_partition_is_isolated_and_costs_no_other_record(settings, monkeypatch):
+    # As if the broker's disk had flipped a bit, which the checksum then shows.
+    monkeypatch.setattr(fetcher, "MemoryRecords", lambda it: Batches(it.replace(b"rots", b"rotS")))
     actions = settings.topics.actions
     await write(settings, actions, numbered(700, b"before"))
-    await write_header_name_that_is_not_utf8(settings, actions)
+    await write(settings, actions, [b"rots"])
     await write(settings, actions, [b"behind"])
     await write(settings, actions, numbered(50, b"healthy"), partition=1)
     async with consuming(settings) as intake:
@@ -280,6 +311,16 @@ async def test_a_client_that_stops_fetching_is_replaced(settings):
             if "Fetcher." in task.get_coro().__qualname__:
                 task.cancel()
         await write(settings, settings.topics.actions, [b"x"])
+        await intake.gets(b"x")
+    assert [code for code, _ in intake.alarms] == ["partition_unreadable"]
+
+
+async def test_a_client_that_never_finds_its_offsets_is_replaced(settings, monkeypatch):
+    monkeypatch.setattr(internals, "start_from_earliest", lambda *_: None)
+    await write(settings, settings.topics.actions, [b"x"])
+    async with consuming(settings, stall_s=2) as intake:
+        await until(lambda: intake.alarms)
+        monkeypatch.undo()
         await intake.gets(b"x")
     assert [code for code, _ in intake.alarms] == ["partition_unreadable"]
 

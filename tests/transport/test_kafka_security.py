@@ -6,6 +6,7 @@ import time
 import traceback
 
 import pytest
+from aiokafka import AIOKafkaProducer
 from aiokafka.protocol.admin import CreateAclsRequest
 from structlog.testing import capture_logs
 
@@ -75,13 +76,7 @@ async def no_secret_is_logged(caplog):
     assert not [secret for secret in (PASSWORD, WRONG, *tokens) if secret in said]
 
 
-FILES = {
-    "kafka_tls_ca",
-    "kafka_tls_cert",
-    "kafka_tls_key",
-    "kafka_tls_key_password_file",
-    "kafka_password_file",
-}
+FILES = {"kafka_tls_ca", "kafka_tls_cert", "kafka_tls_key", "kafka_password_file"}
 TLS = {"kafka_tls": True, "kafka_tls_ca": "ca.pem"}
 CERT = TLS | {"kafka_tls_cert": "client.pem", "kafka_tls_key": "client.key"}
 
@@ -96,7 +91,7 @@ def oauth(hook):
 
 WAYS_IN = {
     "TLS": ("TLS", TLS),
-    "mutual TLS": ("MTLS", CERT | {"kafka_tls_key_password_file": "password"}),
+    "mutual TLS": ("MTLS", CERT),
     "PLAIN": ("SASL", TLS | sasl("PLAIN")),
     "PLAIN without TLS": ("BARE", sasl("PLAIN")),
     "SCRAM-SHA-256": ("SASL", TLS | sasl("SCRAM-SHA-256")),
@@ -134,7 +129,7 @@ async def test_every_client_gets_in(connect, listener, fields, no_secret_is_logg
 MISTAKES = {
     "wrong PLAIN password": ("SASL", TLS | sasl("PLAIN", "wrong"), "refused the credentials"),
     "wrong SCRAM password": ("SASL", TLS | sasl("SCRAM-SHA-512", "wrong"), "kafka_password_file"),
-    "password as the path": ("SASL", TLS | sasl("PLAIN", WRONG), "cannot be read"),
+    "password as the path": ("SASL", TLS | sasl("PLAIN", WRONG), "Cannot read the file"),
     "mechanism not offered": ("BARE", sasl("SCRAM-SHA-256"), "does not offer SASL"),
     "SASL not wanted": ("PLAINTEXT", sasl("PLAIN"), "does not offer SASL"),
     "SASL left out": ("SASL", TLS, r"kafka_sasl \(unset\)"),
@@ -143,7 +138,7 @@ MISTAKES = {
     "unknown CA": ("TLS", {"kafka_tls": True}, "not trusted.*kafka_tls_ca"),
     "CA is no PEM file": ("TLS", TLS | {"kafka_tls_ca": "wrong"}, "kafka_tls_ca cannot be loaded"),
     "no client certificate": ("MTLS", TLS, "kafka_tls_cert"),
-    "key left locked": ("MTLS", CERT, "kafka_tls_key_password_file"),
+    "key left locked": ("MTLS", CERT | {"kafka_tls_key": "locked.key"}, "unencrypted PEM key"),
     "expired token": ("SASL", oauth("expired_token"), "the token from kafka_token_hook"),
     "hook raises": ("SASL", oauth("failing_hook"), "raised RuntimeError"),
     "hook returns a pair": ("SASL", oauth("tuple_hook"), "as a string"),
@@ -210,7 +205,9 @@ async def test_the_documented_acls_suffice_and_each_missing_one_is_named(
     topics = settings.topics
 
     async def faults():
-        return {what: detail for what, ok, detail in await check_kafka(settings) if not ok}
+        return {
+            what: detail for what, ok, detail in await check_kafka(settings, topics[:4]) if not ok
+        }
 
     async def says(text, what):
         return text in (await faults()).get(what, "")
@@ -256,9 +253,21 @@ async def test_the_documented_acls_suffice_and_each_missing_one_is_named(
 
 async def test_looking_for_topics_never_has_the_broker_create_them(connect):
     settings = connect("PLAINTEXT", kafka_create_topics=False)
-    await check_kafka(settings)
+    await check_kafka(settings, settings.topics)
     with pytest.raises(SetupError):
         await ensure_topics(settings, settings.topics)
     await ensure_topics(connect("PLAINTEXT"), [settings.topics.history])
     async with administer(settings) as admin:
         assert set(await admin.list_topics()) & set(settings.topics) == {settings.topics.history}
+
+
+async def test_using_a_missing_topic_never_has_the_broker_create_it(connect, namespace):
+    settings = connect("PLAINTEXT")
+    async with consuming(settings):
+        with pytest.raises(Unavailable):
+            await Producer(settings, timeout_s=3).send(settings.topics.dead, [(None, b"x", ())])
+        async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as of_a_plugin:
+            await of_a_plugin.send_and_wait(f"{namespace}.theirs", b"x")
+    async with administer(settings) as admin:
+        ours = [name for name in await admin.list_topics() if name.startswith(namespace)]
+    assert ours == [f"{namespace}.theirs"]

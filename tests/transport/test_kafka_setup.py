@@ -9,9 +9,12 @@ from structlog.testing import capture_logs
 
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka import check_kafka, ensure_topics
+from onceward.transport.kafka import check_kafka, ensure_topics, wire
 from onceward.transport.kafka.connection import administer
+from onceward.transport.kafka.topics import describe
+from tests.support.kafka_clients import create_topic
 from tests.support.ports import free_port
+from tests.support.tcp_proxy import TcpProxy
 
 
 def test_names_default_to_the_namespace():
@@ -32,7 +35,7 @@ def test_names_default_to_the_namespace():
         ({"kafka": "kafka://broker:9092"}, "no scheme"),
         ({"topic_outbox": "onceward.actions"}, "topic_actions and topic_outbox"),
         ({"kafka_tls_ca": "ca.pem"}, "kafka_tls_ca is set but kafka_tls is not"),
-        ({"kafka_tls": True, "kafka_tls_cert": "c.pem"}, "kafka_tls_cert.*kafka_tls_key"),
+        ({"kafka_tls": True, "kafka_tls_key": "c.key"}, "kafka_tls_key.*kafka_tls_cert"),
         ({"kafka_sasl": "plain", "kafka_username": "u"}, "kafka_sasl.*kafka_password_file"),
         ({"kafka_sasl": "OAUTHBEARER"}, "kafka_sasl.*kafka_token_hook"),
         ({"kafka_username": "u"}, "kafka_username.*kafka_sasl"),
@@ -48,23 +51,35 @@ async def test_an_unreachable_broker_is_named():
     settings = KafkaSettings(kafka=f"127.0.0.1:{free_port()}")
     with pytest.raises(Unavailable, match=f"Cannot reach Kafka at {settings.kafka}.*refused"):
         await ensure_topics(settings, settings.topics)
-    [(_, ok, detail)] = await check_kafka(settings)
+    [(_, ok, detail)] = await check_kafka(settings, settings.topics)
     assert not ok and settings.kafka in detail
+
+
+async def test_a_proxy_whose_broker_is_down_is_an_outage_to_wait_for():
+    async with TcpProxy(free_port()) as proxy:
+        with pytest.raises(Unavailable, match="turned the connection away"):
+            await ensure_topics(KafkaSettings(kafka=f"127.0.0.1:{proxy.port}"), ["any"])
+
+
+async def test_a_broker_that_lacks_our_version_of_a_request_is_named(kafka, monkeypatch):
+    monkeypatch.setattr(wire._MetadataRequest, "API_VERSION", 999)
+    with pytest.raises(Unavailable, match="lacks a version of a request"):
+        await ensure_topics(KafkaSettings(kafka=kafka), ["any"])
 
 
 async def test_sidecars_that_start_together_all_get_their_topics(kafka, namespace):
     settings = KafkaSettings(kafka=f"127.0.0.1:{free_port()},{kafka}", namespace=namespace)
     topics = settings.topics
-    starts = [ensure_topics(settings, topics, partitions={topics.journal: 4}) for _ in range(3)]
-    for counts in await asyncio.gather(*starts):
-        assert list(counts.values()) == [6, 1, 6, 1, 4, 6]
+    await asyncio.gather(*[ensure_topics(settings, topics) for _ in range(3)])
     async with administer(settings) as admin:
+        states = await describe(admin, list(topics))
+        assert [states[name].partitions for name in topics] == [6, 1, 6, 1, 2, 6]
         [found] = await admin.describe_configs(
             [ConfigResource(ConfigResourceType.TOPIC, topics.dead)]
         )
     config = {name: value for name, value, *_ in found.resources[0][4]}
     assert config["retention.ms"] == "-1" and int(config["max.message.bytes"]) > 2 << 20
-    assert all(ok for _, ok, _ in await check_kafka(settings))
+    assert all(ok for _, ok, _ in await check_kafka(settings, settings.topics))
 
 
 async def test_missing_topics_are_named_where_they_may_not_be_created(kafka, namespace):
@@ -79,22 +94,26 @@ async def test_a_topic_that_the_broker_refuses_is_an_error(kafka, namespace):
     settings = KafkaSettings(kafka=kafka, namespace=namespace, kafka_replication=50)
     with pytest.raises(SetupError, match=f"{namespace}.dead.*kafka_replication"):
         await ensure_topics(settings, [settings.topics.dead])
-    assert sum(not ok for _, ok, _ in await check_kafka(settings)) == 4
+    assert sum(not ok for _, ok, _ in await check_kafka(settings, settings.topics)) == 6
 
 
 async def test_the_check_creates_nothing(kafka, namespace):
     settings = KafkaSettings(kafka=kafka, namespace=namespace)
     for _ in range(2):
-        assert (f"topic {namespace}.dead", True, "will be created") in await check_kafka(settings)
+        assert (f"topic {namespace}.dead", True, "will be created") in await check_kafka(
+            settings, settings.topics
+        )
 
 
 async def test_a_dead_topic_that_forgets_is_reported(kafka, namespace):
     settings = KafkaSettings(kafka=kafka, namespace=namespace)
     dead = settings.topics.dead
-    await ensure_topics(settings, [dead], {dead: {"retention.ms": "60000"}})
+    await create_topic(settings, dead, {"retention.ms": "60000"})
     with capture_logs() as logs:
         await ensure_topics(settings, [dead])
-    [(what, _, detail)] = [finding for finding in await check_kafka(settings) if not finding.ok]
+    [(what, _, detail)] = [
+        finding for finding in await check_kafka(settings, settings.topics) if not finding.ok
+    ]
     assert what == f"topic {dead}" and "Set retention.ms=-1" in detail
     assert [entry["detail"] for entry in logs] == [detail]
 
@@ -102,6 +121,6 @@ async def test_a_dead_topic_that_forgets_is_reported(kafka, namespace):
 async def test_a_journal_topic_that_cannot_take_a_large_action_is_refused(kafka, namespace):
     settings = KafkaSettings(kafka=kafka, namespace=namespace)
     journal = settings.topics.journal
-    await ensure_topics(settings, [journal], {journal: {"max.message.bytes": "1048588"}})
+    await create_topic(settings, journal, {"max.message.bytes": "1048588"})
     with pytest.raises(SetupError, match=r"Set max\.message\.bytes=8388608"):
         await ensure_topics(settings, [journal])

@@ -15,12 +15,11 @@ from onceward.transport.kafka import (
     DeadTopic,
     KafkaPublisher,
     Producer,
-    ensure_topics,
     read_partition,
 )
 from onceward.transport.kafka.connection import administer
 from onceward.transport.message import DeadLetter, Message
-from tests.support.kafka_clients import aiokafka_tasks, read_all, with_topics, write
+from tests.support.kafka_clients import aiokafka_tasks, create_topic, read_all, with_topics, write
 
 
 @pytest.fixture
@@ -192,7 +191,7 @@ async def test_a_reason_of_any_size_or_text_is_no_obstacle(dead):
 async def test_no_letter_is_too_large(settings, namespace, limit):
     if limit:
         settings.topic_dead = topic = f"{namespace}.small"
-        await ensure_topics(settings, [topic], {topic: {"max.message.bytes": limit}})
+        await create_topic(settings, topic, {"max.message.bytes": limit})
     letters = [
         letter(b"small"),
         letter(os.urandom(1 << 20), [("h", b"v")], b"k"),

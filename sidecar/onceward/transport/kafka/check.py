@@ -32,11 +32,10 @@ class Finding(NamedTuple):
 
 
 async def check_kafka(
-    settings: KafkaSettings, names: Iterable[str] | None = None, *, checkpoints: bool = False
+    settings: KafkaSettings, names: Iterable[str], *, checkpoints: bool = False
 ) -> list[Finding]:
-    """One finding for each thing tested. `names` defaults to the topics that are always used."""
-    topics = settings.topics
-    wanted = list(names or (topics.actions, topics.control, topics.outbox, topics.dead))
+    """One finding for each thing tested, the named topics among them."""
+    wanted = list(names)
     findings = []
     try:
         async with administer(settings) as admin:
@@ -93,8 +92,7 @@ async def _judge_topic(
 async def _refusal_to_create(
     settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str
 ) -> str | None:
-    brokers = len(client_of(admin).cluster.brokers())
-    topic = new_topic(settings, name, brokers, {}, {})
+    topic = new_topic(settings, admin, name)
     [(_, code, message)] = (await admin.create_topics([topic], validate_only=True)).topic_errors
     return (message or errors.for_code(code).__name__).rstrip(".") if code else None
 

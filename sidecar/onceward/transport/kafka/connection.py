@@ -14,14 +14,15 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from onceward.errors import OncewardError, SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka.internals import client_of
+from onceward.transport.kafka.internals import client_of, start_without_creating
 from onceward.transport.kafka.security import TokenHookFailed, connection_options
 
 REQUEST_TIMEOUT_S = 10
 ADMIN_TIMEOUT_S = 45
 
-FAILURES = (errors.KafkaError, OSError)
-"""What a call to aiokafka raises when the fault is not ours. `TimeoutError` is an `OSError`."""
+FAILURES = (errors.KafkaError, OSError, NotImplementedError)
+"""What a call to aiokafka raises when the fault is not ours. `TimeoutError` is an `OSError`, and
+the last stands for a request of which the broker lacks our version."""
 
 DENIED = (
     errors.TopicAuthorizationFailedError,
@@ -29,6 +30,25 @@ DENIED = (
     errors.ClusterAuthorizationFailedError,
     errors.TransactionalIdAuthorizationFailed,
 )
+
+GROUP_REFUSALS = {
+    errors.InvalidSessionTimeoutError: "the broker does not allow this kafka_session_timeout; keep "
+    "it within group.min.session.timeout.ms and group.max.session.timeout.ms",
+    errors.InconsistentGroupProtocolError: "another program uses the consumer group; choose "
+    "another kafka_group",
+    errors.FencedInstanceIdError: "another sidecar has this kafka_instance_id; give each its own",
+}
+_CLAUSES = GROUP_REFUSALS | {
+    errors.UnknownTopicOrPartitionError: "the topic does not exist; check the namespace, or start "
+    "a sidecar so that it creates the topic",
+    errors.MessageSizeTooLargeError: "a record is too large; raise the topic's max.message.bytes",
+    errors.UnknownError: "the broker refused it with an unfamiliar code; see the broker's log",
+    NotImplementedError: "the broker lacks a version of a request; use Kafka 2.5 to 4",
+}
+
+
+class TurnedAway(SetupError, Unavailable):
+    """A broker hangs up on wrong settings. So does a proxy whose broker is down, hence a retry."""
 
 
 def explain(error: BaseException) -> str:
@@ -39,11 +59,7 @@ def explain(error: BaseException) -> str:
         return "no answer in time"
     if isinstance(error, DENIED):
         return f"{error}; grant the ACLs listed in docs/kafka.md"
-    if isinstance(error, errors.UnknownTopicOrPartitionError):
-        return "the topic does not exist; create it"
-    if isinstance(error, errors.MessageSizeTooLargeError):
-        return "a record is too large; raise the topic's max.message.bytes"
-    return str(error).rstrip(".") or type(error).__name__
+    return _CLAUSES.get(type(error)) or str(error).rstrip(".") or type(error).__name__
 
 
 async def probe(settings: KafkaSettings) -> None:
@@ -103,9 +119,9 @@ async def _try(
             # aiokafka takes a refused token for success. The broker then answers with nothing.
             if answer.brokers:
                 return None
-    return SetupError(
-        f"{where} turned the connection away. Check that it is a Kafka listener, and that it "
-        f"agrees with kafka_tls ({'on' if settings.kafka_tls else 'off'}), "
+    return TurnedAway(
+        f"{where} turned the connection away. Check that it is a running Kafka listener, and that "
+        f"it agrees with kafka_tls ({'on' if settings.kafka_tls else 'off'}), "
         f"kafka_sasl ({settings.kafka_sasl or 'unset'}) and {_credentials(settings)}."
     )
 
@@ -121,7 +137,7 @@ async def start(settings: KafkaSettings, client: Any) -> None:
     if settings.kafka_token_hook:
         await probe(settings)  # A refused token would not fail the start, only hang it.
     try:
-        await client.start()
+        await start_without_creating(client)
     except errors.KafkaConnectionError:
         await probe(settings)
         raise

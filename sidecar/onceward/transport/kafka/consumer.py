@@ -11,13 +11,19 @@ from aiokafka import TopicPartition
 
 from onceward.errors import OncewardError, SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka.connection import DENIED, FAILURES, REQUEST_TIMEOUT_S, explain
+from onceward.transport.kafka.connection import (
+    DENIED,
+    FAILURES,
+    GROUP_REFUSALS,
+    REQUEST_TIMEOUT_S,
+    explain,
+)
 from onceward.transport.kafka.member import Member
 from onceward.transport.message import Message
 
 log = structlog.get_logger()
 
-Handle = Callable[[list[Message]], Awaitable[None]]
+Handle = Callable[[list[Message]], Awaitable[object]]
 
 LEAVE_S = 2
 MEASURE_GAP_S = 2
@@ -103,9 +109,10 @@ class Consumer:
             try:
                 await self._be_member(handle, accepting)
             except (OncewardError, *FAILURES) as error:
-                if isinstance(error, (SetupError, *DENIED)):
-                    self._alarm("kafka_refused", f"Cannot consume: {explain(error)}.")
-                log.warning("not consuming; will try again", reason=explain(error))
+                reason = explain(error)
+                if isinstance(error, (SetupError, *DENIED, *GROUP_REFUSALS)):
+                    self._alarm("kafka_refused", f"Cannot consume: {reason}.")
+                log.warning("not consuming; will try again", reason=reason)
                 failures = failures + 1 if time.monotonic() - began < 30 else 1
                 await self._back_off(failures + 3)
 
@@ -164,7 +171,7 @@ class Consumer:
     async def _watch(self, member: Member) -> None:
         """Keep `lag` and `ready` true, and raise if the client needs replacing."""
         healthy_at = time.monotonic()
-        still: dict[tuple[TopicPartition, int], float] = {}
+        still: dict[tuple[TopicPartition, int | None], float] = {}
         while True:
             await asyncio.sleep(MEASURE_GAP_S)
             try:
@@ -187,9 +194,10 @@ class Consumer:
             for (partition, offset), since in still.items():
                 if now - max(since, self._held_up_at) > self._stall_s:
                     # aiokafka only logs most errors that a broker reports for a fetch.
+                    at = "its group's offset" if offset is None else f"offset {offset}"
                     detail = (
                         f"{partition.topic}/{partition.partition} has more records, but none "
-                        f"arrives at offset {offset}. Check the broker's log."
+                        f"arrives at {at}. Check the broker's log."
                     )
                     self._alarm("partition_unreadable", detail)
                     raise Unavailable(detail)

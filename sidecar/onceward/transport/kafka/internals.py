@@ -1,16 +1,40 @@
-"""Every use of aiokafka's private parts, each with the reason. Review it on an upgrade."""
+"""Every use of aiokafka's private parts, with records.py. Review both on an upgrade."""
 
 import asyncio
+from contextvars import ContextVar
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.consumer.fetcher import OffsetResetStrategy
+from aiokafka import client as client_module
+from aiokafka.consumer import fetcher
 from aiokafka.errors import ProducerClosed
 from aiokafka.producer import sender
+from aiokafka.protocol.metadata import MetadataRequest
+
+from onceward.transport.kafka.records import Batches
 
 # A transaction that closely follows another is told to wait until the first one's markers are
 # written. That takes a millisecond or two; aiokafka would sleep for twenty.
 sender.BACKOFF_OVERRIDE = 0.002
+
+fetcher.MemoryRecords = Batches
+
+# aiokafka has no option for this. A context variable leaves a plugin's own clients as they are.
+_may_create = ContextVar("may_create", default=True)
+client_module.MetadataRequest = lambda topics: MetadataRequest(topics, _may_create.get())
+
+
+async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> None:
+    """Start a client whose questions about a missing topic never make the broker create it.
+
+    Such a topic has the broker's defaults: it would discard dead letters or the journal, or take
+    in a mistyped namespace's events for nobody.
+    """
+    token = _may_create.set(False)  # The task that keeps the metadata fresh inherits it.
+    try:
+        await owner.start()
+    finally:
+        _may_create.reset(token)
 
 
 def client_of(owner: Any) -> Any:
@@ -107,4 +131,6 @@ def position(consumer: AIOKafkaConsumer, partition: TopicPartition) -> int | Non
 
 def start_from_earliest(consumer: AIOKafkaConsumer, partition: TopicPartition) -> None:
     """`seek_to_beginning`, without holding up the other partitions for the broker's answer."""
-    consumer._subscription._assigned_state(partition).await_reset(OffsetResetStrategy.EARLIEST)
+    consumer._subscription._assigned_state(partition).await_reset(
+        fetcher.OffsetResetStrategy.EARLIEST
+    )

@@ -31,7 +31,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._settings = settings
         self._topics = settings.topics
         self._alarm = alarm
-        session_ms = int(settings.kafka_session_timeout_s * 1000)
+        session_ms = int(settings.kafka_session_timeout * 1000)
         self._consumer = AIOKafkaConsumer(
             **connection_options(settings),
             group_id=settings.group,
@@ -167,8 +167,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 del self._uncommitted[partition]
         return True
 
-    async def measure(self) -> tuple[int, dict[TopicPartition, int]]:
-        """The lag, and the position of each partition that ought to be moving.
+    async def measure(self) -> tuple[int, dict[TopicPartition, int | None]]:
+        """The lag, and the position, if known, of each partition that ought to be moving.
 
         It asks the brokers, because fetches say nothing of a paused partition.
         """
@@ -177,8 +177,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         for partition in ends.keys() & (self.assigned or ()):
             taken = self._taken.get(partition)
             position = taken[0] if taken else internals.position(self._consumer, partition)
-            if position is not None and position < ends[partition]:
-                lag += ends[partition] - position
+            if (position or 0) < ends[partition]:
+                lag += 0 if position is None else ends[partition] - position
                 if partition not in self._paused:
                     behind[partition] = position
         return lag, behind

@@ -69,7 +69,7 @@ async def read_partition(
                     position = await consumer.position(place)
             if messages := to_messages(r for r in found.get(place, ()) if r.offset < end):
                 yield messages
-    except (*connection.FAILURES, UnicodeError) as error:
+    except connection.FAILURES as error:
         kind = SetupError if isinstance(error, connection.DENIED) else Unavailable
         raise kind(f"Cannot read the Kafka topic {topic}: {connection.explain(error)}.") from None
     finally:

@@ -1,7 +1,7 @@
 """Finds the namespace's topics, and creates those that are missing."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import structlog
@@ -35,17 +35,10 @@ class TopicState(NamedTuple):
     """A bit for each ACL operation that we are allowed."""
 
 
-async def ensure_topics(
-    settings: KafkaSettings,
-    names: Iterable[str],
-    configs: Mapping[str, Mapping[str, str]] | None = None,
-    *,
-    partitions: Mapping[str, int] | None = None,
-) -> dict[str, int]:
-    """See that the named topics exist, and return their partition counts.
+async def ensure_topics(settings: KafkaSettings, names: Iterable[str]) -> None:
+    """See that the named topics exist. One that does is never changed.
 
-    `configs` and `partitions` override, by topic, what a new topic gets. An existing topic is
-    never changed. Raises `Unavailable` if Kafka cannot be reached, else `SetupError`.
+    Raises `Unavailable` if Kafka cannot be reached, else `SetupError`.
     """
     wanted = list(dict.fromkeys(names))
     async with administer(settings) as admin:
@@ -61,11 +54,7 @@ async def ensure_topics(
                     f"These Kafka topics do not exist: {', '.join(missing)}. "
                     "Create them, or turn on kafka_create_topics."
                 )
-            brokers = len(client_of(admin).cluster.brokers())
-            await _create(
-                admin,
-                [new_topic(settings, n, brokers, configs or {}, partitions or {}) for n in missing],
-            )
+            await _create(admin, [new_topic(settings, admin, name) for name in missing])
             while not all(found[name].led for name in missing):  # `administer` has a deadline.
                 await asyncio.sleep(0.05)
                 found = await describe(admin, wanted)
@@ -76,7 +65,6 @@ async def ensure_topics(
         existed = journal in wanted and journal not in missing
         if existed and (fault := await journal_fault(admin, journal, found[journal])):
             raise SetupError(fault)
-    return {name: found[name].partitions for name in wanted}
 
 
 async def journal_fault(admin: AIOKafkaAdminClient, name: str, state: TopicState) -> str | None:
@@ -125,15 +113,9 @@ async def loss_risk(admin: AIOKafkaAdminClient, topic: str) -> str | None:
     return f"{topic} discards records ({has}). Set {needs}."
 
 
-def new_topic(
-    settings: KafkaSettings,
-    name: str,
-    brokers: int,
-    configs: Mapping[str, Mapping[str, str]],
-    partitions: Mapping[str, int],
-) -> NewTopic:
+def new_topic(settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str) -> NewTopic:
     topics = settings.topics
-    replicas = settings.kafka_replication or min(3, brokers)
+    replicas = settings.kafka_replication or min(3, len(client_of(admin).cluster.brokers()))
     config: dict[str, str] = {}
     if replicas >= 3:
         config["min.insync.replicas"] = "2"  # Or acks=all can mean one broker.
@@ -142,8 +124,8 @@ def new_topic(
     if name in (topics.dead, topics.journal):
         config |= _KEEP
     fixed = {topics.control: 1, topics.dead: 1, topics.journal: JOURNAL_PARTITIONS}
-    count = partitions.get(name, fixed.get(name, settings.kafka_partitions))
-    return NewTopic(name, count, replicas, topic_configs={**config, **configs.get(name, {})})
+    count = fixed.get(name, settings.kafka_partitions)
+    return NewTopic(name, count, replicas, topic_configs=config)
 
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[NewTopic]) -> None:
@@ -152,7 +134,7 @@ async def _create(admin: AIOKafkaAdminClient, topics: list[NewTopic]) -> None:
     for name, code, message in response.topic_errors:  # aiokafka does not raise these.
         error = errors.for_code(code)
         if error is errors.NoError:
-            log.info("created topic", topic=name)
+            log.info("created topic", topic=name, replicas=topics[0].replication_factor)
         elif issubclass(error, DENIED):
             refused.setdefault("we lack the Create ACL", []).append(name)
         elif error in (errors.RequestTimedOutError, errors.NotControllerError):

@@ -1,0 +1,63 @@
+"""Lets aiokafka read a header name that is not UTF-8, which brokers accept from any producer.
+
+Its parser raises on one at every fetch, so the partition would never move again. Here the bytes
+that do not decode are spelled out, as `\\xff`, and the record is judged like any other.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from aiokafka.errors import CorruptRecordException
+from aiokafka.record.default_records import _DefaultRecordBatchPy
+from aiokafka.record.memory_records import MemoryRecords
+
+_LENGTH = slice(8, 12)
+_MAGIC = 16
+_FIRST_MAGIC_WITH_HEADERS = 2
+
+
+class Batches:
+    """What one fetch brought from one partition. It stands in for `MemoryRecords`."""
+
+    def __init__(self, data: bytes) -> None:
+        self._batches = MemoryRecords(data)
+        self._rest = memoryview(data)
+        self.has_next = self._batches.has_next
+        self.size_in_bytes = self._batches.size_in_bytes
+
+    def next_batch(self) -> Any:
+        batch = self._batches.next_batch()
+        end = _LENGTH.stop + int.from_bytes(self._rest[_LENGTH])
+        data, self._rest = self._rest[:end], self._rest[end:]
+        if data[_MAGIC] < _FIRST_MAGIC_WITH_HEADERS or batch.is_control_batch:
+            return batch
+        return _Batch(batch, data)
+
+
+class _Batch:
+    def __init__(self, batch: Any, data: memoryview) -> None:
+        self._batch = batch
+        self._data = data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batch, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._batch
+        except (UnicodeDecodeError, CorruptRecordException):
+            # From the start, in Python. aiokafka passes over the offsets that it has handed out.
+            again = iter(_DefaultRecordBatchPy(self._data))  # `iter` decompresses the buffer.
+            again._buffer = _Lenient(again._buffer)
+            yield from again
+
+
+class _Lenient(bytearray):
+    """A buffer whose slices always decode. The parser decodes nothing but header names."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _Lenient(found) if isinstance(index, slice) else found
+
+    def decode(self, encoding: str = "utf-8", errors: str = "backslashreplace") -> str:
+        return super().decode(encoding, errors)
