@@ -35,6 +35,7 @@ class Servers:
         self._seeds = list(self.dialer.url.seeds)
         self._routes: list[_Route] = []
         self._finding = asyncio.Lock()
+        self._failing: set[Address] = set()
         self._idle: defaultdict[Address, list[Link]] = defaultdict(list)
         self._turns: defaultdict[Address, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(MAX_LINKS)
@@ -51,11 +52,9 @@ class Servers:
         if address := self._route(slot):
             return address
         async with self._finding:
-            if self._route(slot) is None:
-                self._routes = await self._find_routes()
-        if address := self._route(slot):
-            return address
-        raise ClusterDownError(f"no node of the Cluster serves slot {slot}")
+            while (address := self._route(slot)) is None:
+                self._routes = await self._find_routes(slot)
+        return address
 
     def _route(self, slot: int) -> Address | None:
         return next((to for first, last, to in self._routes if first <= slot <= last), None)
@@ -65,10 +64,16 @@ class Servers:
 
         Calls to other servers go on meanwhile.
         """
-        if address is not None:
-            self._routes = [route for route in self._routes if route[2] != address]
-            for link in self._idle.pop(address, ()):
-                await link.close()
+        if address is None:
+            return
+        others = [route for route in self._routes if route[2] != address]
+        if address in self._failing and others != self._routes:
+            # It was named again, and failed again. That seed may have missed a failover.
+            self._seeds.append(self._seeds.pop(0))
+        self._routes = others
+        self._failing.add(address)
+        for link in self._idle.pop(address, ()):
+            await link.close()
 
     def forget_routes(self) -> None:
         """Ask anew who the primaries are. One that was deposed may still answer."""
@@ -95,6 +100,7 @@ class Servers:
 
     async def give_back(self, link: Link) -> None:
         self._turns[link.address].release()
+        self._failing.discard(link.address)
         if self.closed:
             await link.close()
         else:
@@ -116,14 +122,15 @@ class Servers:
             self._warned.add(advice)
             structlog.get_logger().warning(advice, redis=str(self))
 
-    async def _find_routes(self) -> list[_Route]:
+    async def _find_routes(self, slot: int) -> list[_Route]:
+        """From the first seed that knows who serves this slot."""
         failure: Exception = ConnectionError()
         for seed in list(self._seeds):
             # Go to the back first, so that a seed that hangs is not the first one asked next time.
             self._seeds.sort(key=seed.__eq__)
             try:
                 async with asyncio.timeout(self.timeout_s / min(2 * len(self._seeds), 8)):
-                    routes = await self._ask_seed(seed)
+                    routes = await self._ask_seed(seed, slot)
             except (RedisError, OSError, SetupError) as error:
                 if not isinstance(failure, SetupError):
                     failure = error
@@ -132,7 +139,7 @@ class Servers:
                 return routes
         raise failure
 
-    async def _ask_seed(self, seed: Address) -> list[_Route]:
+    async def _ask_seed(self, seed: Address, slot: int) -> list[_Route]:
         service = self.dialer.url.service
         link = await self.dialer.dial(seed, sentinel=bool(service))
         try:
@@ -147,7 +154,7 @@ class Servers:
                 return [(0, SLOTS - 1, await _ask_sentinel(link, service))]
             if info.get("cluster_enabled") == "1":
                 self.cluster = True
-                return await self._ask_cluster(link)
+                return await self._ask_cluster(link, slot)
             if self.cluster:
                 raise SetupError(f"Redis at {seed} is not a Cluster. Write redis://{seed}.")
             return [(0, SLOTS - 1, seed)]
@@ -156,7 +163,7 @@ class Servers:
         finally:
             await link.close()
 
-    async def _ask_cluster(self, link: Link) -> list[_Route]:
+    async def _ask_cluster(self, link: Link, slot: int) -> list[_Route]:
         routes = []
         members = list(self.dialer.url.seeds)
         for first, last, *nodes in await link.ask("CLUSTER", "SLOTS"):
@@ -169,6 +176,8 @@ class Servers:
             ]
             routes.append((first, last, addresses[0]))
             members += addresses
+        if not any(first <= slot <= last for first, last, _ in routes):
+            raise ClusterDownError(f"no node of the Cluster serves slot {slot}")
         staying = [seed for seed in self._seeds if seed in members]
         self._seeds = list(dict.fromkeys(staying + members))
         return routes
