@@ -7,6 +7,7 @@ import msgspec
 
 from onceward.app.backend import connect
 from onceward.core.history import history_of
+from onceward.core.identity import action_id
 from onceward.settings.load import load_settings
 from tests.support.checker import check
 
@@ -27,7 +28,7 @@ def records(fleet, type, keys, scope="c"):
     """The records of those of these actions that have been admitted, by key."""
 
     async def load(backend):
-        ids = [backend.operations.id_of(type, key, scope) for key in keys]
+        ids = [action_id(backend.settings.namespace, type, scope, key) for key in keys]
         return await backend.engine.records(ids)
 
     return {it.key: it for it in operate(fleet, load) if it}

@@ -25,10 +25,13 @@ DEAD_FILE = "dead.jsonl"
 
 
 class Backend:
-    def __init__(self, settings: Settings, observers: Sequence[Observer] = ()) -> None:
+    def __init__(
+        self, settings: Settings, observers: Sequence[Observer] = (), catalog: Catalog | None = None
+    ) -> None:
+        """With `catalog`, an operator's result is checked against its effect."""
         self.settings = settings
         self.engine = Engine(make_store(settings), policy_of(settings), [Logs(), *observers])
-        self.operations = Operations(self.engine)
+        self.operations = Operations(self.engine, catalog)
         self.notary = Notary(settings)
         self._stack = AsyncExitStack()
         self._stack.push_async_callback(self.engine.store.close)
@@ -53,11 +56,11 @@ class Backend:
 
 
 @asynccontextmanager
-async def connect(settings: Settings) -> AsyncIterator[Backend]:
+async def connect(settings: Settings, catalog: Catalog | None = None) -> AsyncIterator[Backend]:
     """Open a namespace for one command. It does no work of its own, and publishes nothing."""
     if settings.embedded and not (settings.data_dir / STORE_FILE).exists():
         raise SetupError(f"{settings.data_dir} holds no store; pass the --data-dir of the sidecar")
-    backend = Backend(settings)
+    backend = Backend(settings, catalog=catalog)
     try:
         await backend.engine.store.open()
         await backend.notary.open(backend.engine, sidecar=False)

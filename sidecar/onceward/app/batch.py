@@ -2,8 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -13,13 +12,15 @@ from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
 from onceward.core.change import lapses_at
 from onceward.core.explanation import explain
+from onceward.core.printable import printable
 from onceward.core.record import Record
 from onceward.core.states import TRANSITIONS, State
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.admit import Admitted
 from onceward.settings.model import Settings
 from onceward.store.protocol import OutboxEvent
-from onceward.transport.files import BadLine, read_events
+from onceward.transport.files import BadLine, in_chunks, read_events
+from onceward.transport.linefile import LineFile, with_lock
 from onceward.transport.message import DeadLetter, Message
 
 HORIZON_MS = 600_000
@@ -45,10 +46,9 @@ class Batch:
 
     async def run(self) -> int:
         """Returns the exit status."""
-        entries = read_events(sys.stdin.buffer, "stdin") if str(self._path) == "-" else None
-        await self._feed(entries or read_events(self._path))
+        await self._feed()
         waiting = await self._work()
-        self._print_earlier_receipts()
+        await self._print_earlier_receipts()
         waiting = [
             record for record in waiting if record.id in self._asked or record.kind != "action"
         ]
@@ -58,9 +58,11 @@ class Batch:
             _say(f"{record.type} {record.key} ({record.id}): {told.summary}{needed}")
         return BAD_LINES if self._bad_lines else UNFINISHED if waiting else 0
 
-    async def _feed(self, entries: Iterator[Message | BadLine]) -> None:
-        node = self.sidecar.node
-        while chunk := await asyncio.to_thread(lambda: list(islice(entries, 256))):
+    async def _feed(self) -> None:
+        node, chunks = self.sidecar.node, in_chunks(read_events(self._path))
+        empty = True
+        while chunk := await asyncio.to_thread(lambda: next(chunks, None)):
+            empty = False
             now_ms = node.engine.clock.now_ms()
             letters = [
                 DeadLetter(it.message, it.code, it.reason, now_ms)
@@ -74,6 +76,8 @@ class Batch:
             for letter in sorted(letters, key=lambda letter: letter.message.offset):
                 _say(f"{letter.message.topic}, line {letter.message.offset}: {letter.reason}")
             self._bad_lines += len(letters)
+        if empty:
+            _say(f"{self._path} holds no event")
 
     async def _work(self) -> list[Record]:
         """Wait until nothing more will happen without a person, and return what is unfinished."""
@@ -119,15 +123,16 @@ class Batch:
             sys.stdout.buffer.write(event.value + b"\n")
             sys.stdout.buffer.flush()
 
-    def _print_earlier_receipts(self) -> None:
-        outbox = self.sidecar.settings.data_dir / OUTBOX_FILE
-        if not self._asked - self._printed or not outbox.exists():
-            return
-        with outbox.open("rb") as lines:
-            for line in lines:
-                it = msgspec.json.decode(line, type=_Published)
-                if it.type == "onceward.receipt" and it.subject in self._asked:
-                    self._print(OutboxEvent(it.subject, "receipt", line.rstrip()))
+    async def _print_earlier_receipts(self) -> None:
+        def print_asked(outbox: LineFile) -> None:
+            for _, line in outbox.lines(0):
+                with suppress(msgspec.DecodeError):  # Such as a blank line from an editor.
+                    it = msgspec.json.decode(line, type=_Published)
+                    if it.type == "onceward.receipt" and it.subject in self._asked:
+                        self._print(OutboxEvent(it.subject, "receipt", line))
+
+        if self._asked - self._printed:
+            await with_lock(self.sidecar.settings.data_dir / OUTBOX_FILE, print_asked)
 
 
 def _repairs_of(record: Record) -> list[str]:
@@ -139,4 +144,4 @@ def _repairs_of(record: Record) -> list[str]:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr)
+    print(printable(text), file=sys.stderr)

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from typing import cast
 
 from onceward.app.backend import load_catalog, require_kafka
-from onceward.app.sidecar import topics_in_use
+from onceward.app.sidecar import check_handlers, topics_in_use
 from onceward.app.stores import STORE_FILE, make_redis, make_store
 from onceward.errors import OncewardError, SetupError, StoreLost
 from onceward.plugins.catalog import Catalog
@@ -65,11 +65,7 @@ class Checker:
 
     def _check_plugins(self) -> None:
         self._catalog = catalog = load_catalog(self._settings)
-        if "worker" in self._settings.roles and not catalog.handlers:
-            raise SetupError(
-                "There is no handler. Pass --handlers MODULE, configure a plugin, or leave worker "
-                "out of --roles."
-            )
+        check_handlers(self._settings, catalog)
         self._ok("plugins", ", ".join(catalog.handlers) or "no handler, and no worker role")
 
     def _check_keys(self) -> None:
@@ -108,10 +104,8 @@ class Checker:
 
     def _check_clock(self, reading: Reading) -> None:
         skew_s = abs(time.time() - reading.store_ms / 1000)
-        if (
-            skew_s - (asyncio.get_running_loop().time() - reading.asked_at)
-            > self._settings.max_skew
-        ):
+        age_s = asyncio.get_running_loop().time() - reading.asked_at
+        if skew_s - age_s > self._settings.max_skew:
             raise SetupError(
                 f"This clock and Redis's differ by {skew_s:.1f} s, which is more than max_skew, so "
                 "nothing would be sent. Synchronize them."
@@ -120,17 +114,17 @@ class Checker:
 
     async def _check_store(self, found: Condition) -> None:
         settings = self._settings
-        topic = next(
-            (it for it in self._findings if it.what.endswith(settings.topics.journal)), None
-        )
+        what = f"topic {settings.topics.journal}"
+        topic = next((it for it in self._findings if it.what == what), None)
         if topic is None or not topic.ok:
             raise SetupError("It cannot be compared with the journal's topic. Mend Kafka first.")
         markers = Markers([], 0)
         if topic.detail != WILL_BE_CREATED:
-            async with AsyncExitStack() as stack:
-                log = KafkaLog(settings)
-                stack.push_async_callback(log.close)
+            log = KafkaLog(settings)
+            try:
                 markers = await read_markers(log)
+            finally:
+                await log.close()
 
         detail = "open" if found.identity else "will be created"
         if settings.durability == "journal":

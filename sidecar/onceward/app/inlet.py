@@ -42,9 +42,9 @@ async def open_inlet(settings: Settings, backend: Backend | None = None) -> Asyn
 
 
 def _intake(backend: Backend) -> Intake:
-    engine = backend.engine
-    admitter = Admitter(engine, load_catalog(backend.settings))
-    return Intake(engine, admitter, Controller(engine, backend.keyring), backend.dead)
+    engine, catalog = backend.engine, load_catalog(backend.settings)
+    controller = Controller(engine, backend.keyring, catalog)
+    return Intake(engine, Admitter(engine, catalog), controller, backend.dead)
 
 
 async def _take(intake: Intake, messages: Sequence[Message]) -> list[DeadLetter]:

@@ -18,7 +18,7 @@ from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
 from onceward.settings.work import LimitSettings
 from onceward.store.protocol import OutboxEvent
-from onceward.transport.message import Message, Publisher
+from onceward.transport.message import Publisher
 from onceward.transport.outboxfile import FilePublisher
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ class Sidecar:
         """Made inside the event loop. `on_event` sees what an embedded sidecar publishes."""
         self.settings = settings
         self.metrics = Metrics()
-        self.backend = backend = Backend(settings, [self.metrics])
+        self.backend = backend = Backend(settings, [self.metrics], catalog)
         self.engine = backend.engine
         self._tracing = _tracing(settings)
         if self._tracing:
             self.engine.observer.add(self._tracing)
         if not settings.embedded:
             require_kafka(settings)
-        _check_handlers(settings, catalog)
+        check_handlers(settings, catalog)
         self.node = Node(
             self.engine,
             catalog,
@@ -75,13 +75,13 @@ class Sidecar:
             from onceward.transport.kafka import Consumer
 
             self.consumer = Consumer(settings, on_alarm=self.engine.observer.alarm)
-            work = self.consumer.run(self._take, lambda: not self.node.backlog.overload)
+            work = self.consumer.run(self.node.intake.take, lambda: not self.node.backlog.overload)
             self._consuming = asyncio.create_task(work, name="consumer")
         self.started = True
         log.info("started", namespace=settings.namespace, types=list(self.node.catalog.handlers))
 
     async def _reach_servers(self) -> None:
-        settings, loop = self.settings, asyncio.get_running_loop()
+        settings, engine, loop = self.settings, self.engine, asyncio.get_running_loop()
         give_up_at = loop.time() + (settings.start_timeout or float("inf"))
         while True:
             try:
@@ -89,8 +89,8 @@ class Sidecar:
                     from onceward.transport.kafka import ensure_topics
 
                     await ensure_topics(settings, topics_in_use(settings))
-                await open_to_serve(settings, self.engine.store, self.engine.policy)
-                await self.backend.notary.open(self.engine, sidecar=True)
+                await open_to_serve(settings, engine.store, engine.policy, engine.observer.alarm)
+                await self.backend.notary.open(engine, sidecar=True)
                 return
             except Unavailable as error:
                 if isinstance(error, StoreLost) or loop.time() >= give_up_at:
@@ -98,9 +98,6 @@ class Sidecar:
                 if not settings.start_timeout:
                     log.warning("waiting for a server", error=str(error))
             await asyncio.sleep(1)
-
-    async def _take(self, messages: list[Message]) -> None:
-        await self.node.intake.take(messages)
 
     def _publisher(self, shard: int) -> Publisher:
         if self.settings.embedded:
@@ -162,7 +159,7 @@ def _tracing(settings: Settings) -> "Tracing | None":
     return Tracing.exporting_to(settings.otlp_endpoint, settings.namespace, settings.trace_ratio)
 
 
-def _check_handlers(settings: Settings, catalog: Catalog) -> None:
+def check_handlers(settings: Settings, catalog: Catalog) -> None:
     if "worker" not in settings.roles:
         return
     if not catalog.handlers:

@@ -1,8 +1,7 @@
 """Choosing the store, and what a sidecar does for it at each durability."""
 
 import secrets
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, cast
 
 from onceward.core.policy import Policy
@@ -47,7 +46,9 @@ def make_redis(settings: Settings) -> "RestorableRedis":
     return RestorableRedis(settings, settings.namespace, durability=settings.durability)
 
 
-async def open_to_serve(settings: Settings, store: Store, policy: Policy) -> None:
+async def open_to_serve(
+    settings: Settings, store: Store, policy: Policy, alarm: Callable[[str, str], None]
+) -> None:
     """Open a store from `make_store` as a sidecar, which also guards against its loss (R13)."""
     if settings.embedded:
         await store.open()
@@ -63,18 +64,20 @@ async def open_to_serve(settings: Settings, store: Store, policy: Policy) -> Non
             secrets.token_hex(8),
             settings.journal_checkpoint if "relay" in settings.roles else 0,
             lambda facts: _notarized(settings, facts),
+            alarm=alarm,
         )
         await store.open()
         return
-    async with AsyncExitStack() as stack:
-        witness = KafkaLog(settings)
-        stack.push_async_callback(witness.close)
+    witness = KafkaLog(settings)
+    try:
         if settings.durability == "fsync":
             await open_witnessed(cast("RestorableRedis", store), witness, policy.where)
         elif (await read_markers(witness)).durability == "journal":
             raise switch_error("journal")
         else:
             await store.open()
+    finally:
+        await witness.close()
 
 
 def _notarized(settings: Settings, facts: Mapping[str, Fact]) -> "WritesOf":

@@ -1,7 +1,8 @@
 """Events from a file: JSON Lines, a JSON array or pretty-printed objects."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,8 @@ from onceward.transport.message import Message
 FILE_SOURCE = "/onceward/file"
 """The `source` of short forms. It leaves out the file's name, so a renamed file repeats nothing."""
 
+_CHUNK_ENTRIES = 256
+_CHUNK_BYTES = 2 << 20
 _HEADERS = (("content-type", STRUCTURED.encode()),)
 _PACKED = ("\x1f\udc8b", "PK\x03\x04")  # How gzip and zip files start.
 
@@ -41,8 +44,11 @@ class BadLine(Struct, frozen=True, gc=False):
 def read_events(path: Path | BinaryIO, name: str | None = None) -> Iterator[Message | BadLine]:
     """Each entry in turn, as a structured-mode message whose offset is the line it starts on.
 
-    `name` is the messages' topic, by default the path. An unreadable file is a `SetupError`.
+    `name` is the messages' topic, by default the path. The path `-` is standard input. An
+    unreadable file is a `SetupError`.
     """
+    if path == Path("-"):
+        path, name = sys.stdin.buffer, name or "stdin"
     name = name or (str(path) if isinstance(path, Path) else "input")
     try:
         if isinstance(path, Path):
@@ -52,6 +58,20 @@ def read_events(path: Path | BinaryIO, name: str | None = None) -> Iterator[Mess
             yield from _read(path, name)
     except OSError as error:
         raise SetupError(f"cannot read {name}: {error.strerror or error}") from None
+
+
+def in_chunks(entries: Iterable[Message | BadLine]) -> Iterator[list[Message | BadLine]]:
+    """Entries in lists that take little memory, however large each entry is."""
+    chunk: list[Message | BadLine] = []
+    size = 0
+    for entry in entries:
+        chunk.append(entry)
+        size += len(entry.raw if isinstance(entry, BadLine) else entry.value or b"")
+        if len(chunk) == _CHUNK_ENTRIES or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def _read(stream: BinaryIO, name: str) -> Iterator[Message | BadLine]:

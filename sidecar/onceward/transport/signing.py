@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
+from onceward.core.times import iso
 from onceward.errors import BadInput, SetupError
 from onceward.settings.yamlfile import parse_yaml, read_limited, read_yaml
-from onceward.transport.cloudevents import format_time, parse_time
+from onceward.transport.cloudevents import parse_time
 from onceward.transport.message import Event
 
 Role = Literal["operator", "approver", "provider", "monitor", "receipts"]
@@ -86,7 +87,7 @@ def sign(event: Event, key: SigningKey, namespace: str) -> Event:
         event = replace(event, time_ms=time.time_ns() // 1_000_000)
     assert event.time_ms is not None
     added = {
-        "time": format_time(event.time_ms),
+        "time": iso(event.time_ms),
         "signer": key.name,
         "signature": key.signature(_message(event, namespace, key.name)),
     }
@@ -142,11 +143,11 @@ class Keyring:
             )
         # By our clock, not the event's: whoever holds a retired key can write any time.
         if entry.not_after_ms is not None and now_ms > entry.not_after_ms:
-            ended = format_time(entry.not_after_ms)
+            ended = iso(entry.not_after_ms)
             raise _refused(f"key retired: this key of {name!r} ended at {ended}; use a newer one")
         if entry.roles.isdisjoint(roles):
             raise _refused(f"wrong role: this event needs {wanted}, which {name!r} does not have")
-        signed_at = format_time(event.time_ms)
+        signed_at = iso(event.time_ms)
         if now_ms - event.time_ms > max_age_ms:
             raise _refused(
                 f"too old: signed at {signed_at}, over {max_age_ms / 1000:g} s ago; sign it again"
@@ -166,7 +167,7 @@ class Keyring:
         if role not in entry.roles:
             return f"the key of {name!r} lacks the role {role}"
         if entry.not_after_ms is not None and at_ms > entry.not_after_ms:
-            return f"the key of {name!r} ended at {format_time(entry.not_after_ms)}, before it"
+            return f"the key of {name!r} ended at {iso(entry.not_after_ms)}, before it"
         return ""
 
     def _refresh(self) -> None:

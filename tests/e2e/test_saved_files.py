@@ -1,0 +1,90 @@
+"""Settings and event files as people save and type them."""
+
+import json
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from onceward.errors import SetupError
+from onceward.settings.load import load_settings
+from onceward.transport.files import in_chunks, read_events
+from tests.support.sidecars import PATIENCE_S, ROOT, environment
+
+
+def from_file(folder, text):
+    (path := folder / "settings.yaml").write_text(text, encoding="utf-8")
+    return load_settings({"config": path}, {})
+
+
+def test_settings_are_read_as_people_write_them(tmp_path):
+    text = "log_level: INFO\nkafka: [a:1, b:2]\nlanes: 'a, b, '\nkeyring: ~/keys.yaml\n"
+    settings = from_file(tmp_path, text)
+    assert (settings.log_level, settings.kafka, settings.lanes) == ("info", "a:1,b:2", ("a", "b"))
+    assert settings.keyring == Path.home() / "keys.yaml"
+
+
+def test_the_line_end_of_an_env_file_is_no_part_of_a_setting():
+    settings = load_settings({}, {"ONCEWARD_KAFKA_GROUP": "shop\r", "ONCEWARD_NAME": "\r\n"})
+    assert (settings.group, settings.name) == ("shop", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lease: 1\nname:\xa0a\n", "line 2: there is a no-break space"),
+        ("plugins:\n  psp:\n  \xa0\xa0url: a\n", "line 3: there is a no-break space"),
+        ("```yaml\nlease: 1\n```\n", "line 1: .* needs quotes"),
+        ("name: @pod\n", "line 1: .* needs quotes"),
+        ("namespace:\n", "namespace: it is blank"),
+    ],
+)
+def test_what_looks_right_and_is_not_is_named(tmp_path, text, message):
+    with pytest.raises(SetupError, match=message):
+        from_file(tmp_path, text)
+
+
+def test_a_no_break_space_in_a_value_is_kept(tmp_path):
+    settings = from_file(tmp_path, "plugins:\n  text: |\n    Total:\xa05\n")
+    assert settings.plugins == {"text": "Total:\xa05\n"}
+
+
+def test_many_oversized_entries_take_little_memory(tmp_path):
+    (path := tmp_path / "events.jsonl").write_bytes((b"x" * 1_100_000 + b"\n") * 40)
+    tracemalloc.start()
+    try:
+        assert sum(map(len, in_chunks(read_events(path)))) == 40
+        assert tracemalloc.get_traced_memory()[1] < 15_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def run(folder, text):
+    settings = {"embedded": True, "data_dir": folder, "handlers": "tests.e2e.exact"}
+    return subprocess.run(
+        [sys.executable, "-m", "onceward", "run", "--input", "-"],
+        env=environment(settings),
+        cwd=ROOT,
+        input=text,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=PATIENCE_S,
+    )
+
+
+def test_an_earlier_receipt_is_found_in_an_outbox_that_was_edited_or_torn(tmp_path):
+    data = {"name": "a", "count": 1, "amount": 1, "anything": None}
+    line = json.dumps({"type": "exact.report", "data": data})
+    first = run(tmp_path, line)
+    outbox = tmp_path / "outbox.jsonl"
+    outbox.write_bytes(b"\n" + outbox.read_bytes() + b'{"type": "oncew')
+    second = run(tmp_path, line)
+    assert (second.returncode, second.stdout) == (0, first.stdout), second.stderr
+    assert json.loads(first.stdout)["data"]["state"] == "succeeded"
+
+
+def test_an_empty_file_is_pointed_out(tmp_path):
+    done = run(tmp_path, "\n")
+    assert done.returncode == 0 and "holds no event" in done.stderr
