@@ -64,7 +64,9 @@ class Change:
     def dirty(self) -> bool:
         if self.before is not None and self.before.tombstone:
             return False
-        return self.lease != "keep" or self.retire != "no" or self.after != self.before
+        if self.entries or self.lease != "keep" or self.retire != "no":
+            return True
+        return self.after != self.before
 
     def require_lease(self, fence: Fence) -> Record:
         record = self.after

@@ -3,8 +3,11 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from onceward.core.change import Change, LeaseLost
 from onceward.core.policy import Policy
@@ -24,34 +27,32 @@ Committed = asyncio.Future[tuple[T, Record]]
 MAX_BATCH = 256
 MAX_BATCH_BYTES = 8 * 1024 * 1024
 _MAX_ROUNDS = 100
+_ENOUGH_TO_JUDGE = 8
 _INSIST_FOR_S = 3600
+_NO_CHANGE: Any = None
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
 
 
-class _Job:
-    __slots__ = ("error", "future", "rule", "value")
-
-    def __init__(self, rule: Rule[Any], future: Committed[Any]) -> None:
-        self.rule = rule
-        self.future = future
-        self.value: Any = None
-        self.error: Exception | None = None
+class _Job(Struct):
+    rule: Rule[Any]
+    future: Committed[Any]
+    value: Any = None
+    error: Exception | None = None
 
 
-class _Pending:
+class _Pending(Struct):
     """The rules that wait for one action, and the best guess at its record."""
 
+    id: str
+    jobs: list[_Job]
     base: Record | None = None
-    fresh = False
+    fresh: bool = False
     """The base was just read from the store, and so is more than a guess."""
     refusal: Verdict | None = None
-    behind_full = False
-    rounds = 0
-    change: Change
-
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self.jobs: list[_Job] = []
+    behind_full: bool = False
+    rounds: int = 0
+    change: Change = _NO_CHANGE
+    dirty: bool = False
 
     def fail(self, error: Exception) -> None:
         for job in self.jobs:
@@ -74,7 +75,8 @@ class Committer:
     """Runs rules on a guess at each record, and again on the truth where the store disagrees.
 
     The guess is the record as this process last wrote it, if it holds the lease, and otherwise
-    that there is none. So a new action is admitted without a read.
+    that there is none. So a new action is admitted without a read. While that guess is mostly
+    wrong, as when a topic is replayed, a read comes first, which costs less than a refused write.
     """
 
     def __init__(self, store: Store, clock: Clock, policy: Policy, observer: Observer) -> None:
@@ -85,6 +87,7 @@ class Committer:
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, dict[str, _Pending]] = {}
         self._tasks: dict[asyncio.Task[None], None] = {}
+        self._mostly_known = False
         self.leased: dict[str, Record] = {}
         """The latest known record of each action that a worker of this process holds."""
         self.writes_of: Callable[[Sequence[Change]], list[Write]] = _writes_of
@@ -96,22 +99,21 @@ class Committer:
         if queue is None:
             queue = self._waiting[shard] = {}
             self._spawn(self._flush(shard, queue))
-        pending = queue.get(action_id)
-        if pending is None:
-            pending = queue[action_id] = _Pending(action_id)
         job = _Job(rule, self._loop.create_future())
-        pending.jobs.append(job)
-        pending.fresh = False
+        if pending := queue.get(action_id):
+            pending.jobs.append(job)
+            pending.fresh = False
+        else:
+            queue[action_id] = _Pending(action_id, [job])
         return job.future
 
     def insist(self, action_id: str, rule: Rule[None]) -> None:
         """Commit evidence in the background, through an outage. The rule may be applied twice."""
+        self.submit(action_id, rule).add_done_callback(partial(self._follow_up, action_id, rule))
 
-        def check(future: Committed[None]) -> None:
-            if not future.cancelled() and isinstance(future.exception(), Unavailable):
-                self._spawn(self._keep_trying(action_id, rule))
-
-        self.submit(action_id, rule).add_done_callback(check)
+    def _follow_up(self, action_id: str, rule: Rule[None], future: Committed[None]) -> None:
+        if not future.cancelled() and isinstance(future.exception(), Unavailable):
+            self._spawn(self._keep_trying(action_id, rule))
 
     async def _keep_trying(self, action_id: str, rule: Rule[None]) -> None:
         until = self._loop.time() + _INSIST_FOR_S
@@ -161,17 +163,32 @@ class Committer:
     async def _round(
         self, shard: int, batch: list[_Pending], behind: dict[str, _Pending]
     ) -> list[_Pending]:
-        """Make one store call, and return what needs another."""
-        unsure = [it for it in batch if not self._evaluate(it) and not it.fresh]
-        if unsure:  # An answer that writes nothing has no guard, so it needs a real read.
-            found = await self._store.load([it.id for it in unsure])
-            for pending, stored in zip(unsure, found, strict=True):
-                self._learn(pending, stored, None)
+        """Make one commit, and return what needs another."""
+        unseen = [it for it in batch if not (it.rounds or it.fresh or it.id in self.leased)]
+        many = len(unseen) >= _ENOUGH_TO_JUDGE
+        if many and self._mostly_known:
+            await self._read(unseen)
+        # An answer that writes nothing has no guard, so it needs a real read.
+        if unsure := [it for it in batch if not self._evaluate(it) and not it.fresh]:
+            await self._read(unsure)
+            for pending in unsure:
                 self._evaluate(pending)
+        again = await self._write(shard, batch, behind)
+        if many:
+            self._mostly_known = 2 * sum([it.base is not None for it in unseen]) > len(unseen)
+        return again
 
+    async def _read(self, batch: list[_Pending]) -> None:
+        found = await self._store.load([it.id for it in batch])
+        for pending, stored in zip(batch, found, strict=True):
+            self._learn(pending, stored, None)
+
+    async def _write(
+        self, shard: int, batch: list[_Pending], behind: dict[str, _Pending]
+    ) -> list[_Pending]:
         writing, later, size = [], [], 0
         for pending in batch:
-            if not pending.change.dirty:
+            if not pending.dirty:
                 pending.finish()
             elif pending.behind_full and pending.change.intake:
                 pending.fail(_full())
@@ -184,7 +201,7 @@ class Committer:
         if not writing:
             return later
         outcomes = await self._store.commit(shard, writes)
-        if any(outcome.verdict is Verdict.FULL for outcome in outcomes):
+        if Verdict.FULL in [outcome.verdict for outcome in outcomes]:
             for pending in (*later, *behind.values()):
                 pending.behind_full = True
         again = [it for it, got in zip(writing, outcomes, strict=True) if self._settle(it, got)]
@@ -221,7 +238,8 @@ class Committer:
                         job.error = error
                         break
             else:
-                return change.dirty
+                pending.dirty = change.dirty
+                return pending.dirty
 
     def _settle(self, pending: _Pending, outcome: Outcome) -> bool:
         """Take the store's verdict. True if the rules must run again."""
