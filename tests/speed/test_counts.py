@@ -1,5 +1,6 @@
 """What an action costs in round trips, commits and bytes. Unlike a time, a count can be tested."""
 
+import asyncio
 import json
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -11,7 +12,7 @@ from onceward import Context, effect, handler
 from onceward.app.backend import Backend
 from onceward.core.states import State
 from onceward.plugins.catalog import Catalog
-from onceward.runtime import retention
+from onceward.runtime import intake, retention
 from onceward.runtime.node import Node, Options
 from onceward.runtime.telemetry import Observer
 from onceward.settings.load import load_settings
@@ -134,6 +135,38 @@ async def test_a_duplicate_takes_one_commit_and_its_batch_two_round_trips(meter)
     assert (cost["commits"], cost["scripts"]) == (BATCH, 2)
 
 
+async def test_a_replay_reads_first_until_new_actions_come_again(meter):
+    def written():
+        return meter.redis.call("INFO", "stats")["total_net_input_bytes"]
+
+    async def cost_of(numbers):
+        before = written()
+        return (await meter.run("shop.plain", numbers))["scripts"], written() - before
+
+    old, new, newer = (range(1 + n * BATCH, 1 + (n + 1) * BATCH) for n in range(3))
+    await cost_of(old)
+    (_, guessing), (scripts, reading) = await cost_of(old), await cost_of(old)
+    assert scripts == 2
+    assert reading < guessing / 2
+    assert [(await cost_of(it))[0] for it in (new, newer)] == [4, 3]
+
+
+async def test_a_look_for_older_actions_does_not_make_new_ones_wait_for_a_claim(meter, monkeypatch):
+    monkeypatch.setattr(intake, "_PATIENCE_S", 60)
+    worker = meter.node.worker
+    worker.wake()
+    cost, _ = await asyncio.gather(
+        meter.run("shop.plain", range(1, 1 + BATCH)), look_a_moment_later(worker)
+    )
+    assert (cost["commits"], cost["scripts"]) == (3 * BATCH, 4)
+    assert {it.stamp.version for it in meter.records} == {3}
+
+
+async def look_a_moment_later(worker):
+    await asyncio.sleep(0)
+    await worker._claim_from(0)
+
+
 async def test_a_finished_record_takes_at_most_600_bytes_and_its_result(meter):
     await meter.run("shop.plain", range(1, 1 + BATCH))
     assert meter.record_bytes() <= 600 + len(json.dumps({"charge": "0" * 32}))
@@ -142,6 +175,8 @@ async def test_a_finished_record_takes_at_most_600_bytes_and_its_result(meter):
 async def test_a_retired_action_leaves_at_most_100_bytes(own_redis, tmp_path):
     async with metered(own_redis, tmp_path, retention=1) as meter:
         await meter.run("shop.plain", range(1, 21))
+        store = meter.node.engine.store
+        await store.advance_outbox(0, (await store.read_outbox(0, 100)).cursor)
 
         async def retired():
             await retention.sweep(meter.node.engine)

@@ -51,6 +51,8 @@ class Worker:
         self._slots = Slots(lanes, concurrency)
         self._backlog = [set(lanes) for _ in range(engine.store.shards)]
         """By shard, the lanes that may have due actions."""
+        self._behind: set[str] = set()
+        """The lanes in which actions are known to wait for a slot."""
         self._look_at = [0.0] * engine.store.shards
         self._wake = asyncio.Event()
         self._freed = asyncio.Event()
@@ -59,23 +61,28 @@ class Worker:
 
     def reserve(self, lane: str) -> bool:
         """Keep a slot for an action that is being admitted, unless older ones wait for it."""
-        if not (self._slots.room(lane) and self._is_next(lane)):
+        if self._brakes.draining or not self._slots.room(lane):
             return False
+        for lanes in self._backlog:
+            if lane in lanes:
+                return False
         self._slots.take(lane)
         return True
 
     async def reserve_by(self, lane: str, until: float) -> bool:
-        """As `reserve`, but wait until a loop time for a busy slot, which saves a claim."""
+        """As `reserve`, but wait until a loop time for a busy slot or a look for older actions,
+        which saves a claim. In a lane that is behind, the action must join the line anyway."""
         loop = asyncio.get_running_loop()
-        while lane in self._lanes and self._is_next(lane) and loop.time() < until:
+        while lane in self._lanes and lane not in self._behind and not self._brakes.draining:
+            if loop.time() >= until:
+                if until:
+                    self._behind.add(lane)
+                break
             self._freed.clear()
             await wait_for(self._freed, max(0.001, until - loop.time()))
             if self.reserve(lane):
                 return True
         return False
-
-    def _is_next(self, lane: str) -> bool:
-        return not (self._brakes.draining or any(lane in lanes for lanes in self._backlog))
 
     def unreserve(self, lane: str) -> None:
         self._slots.take(lane, -1)
@@ -138,6 +145,8 @@ class Worker:
                 self._slots.take(lane, -count)
         full = [lane for lane, count in unused.items() if not count]
         backlog.update(full)
+        self._behind = self._behind.difference(wanted).union(full)
+        self._freed.set()
         if claimed.next_due_ms is not None:
             wait_s = (claimed.next_due_ms - engine.clock.now_ms()) / 1000
             if full and wait_s <= 0:  # That is a full lane's backlog, which hides the others' time.
