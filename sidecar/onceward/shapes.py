@@ -5,6 +5,7 @@ import dataclasses
 import math
 import re
 from collections import deque
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
@@ -52,12 +53,18 @@ class Shape(Generic[T]):
         self._plain = self._kinds <= _EXACT_IN_PYDANTIC and not self._untyped
         self._any_object = annotation in (Any, dict, dict[str, Any])
         # Where a field is read and written under different aliases, only its name can round-trip.
-        self._by_alias = all(
+        by_alias = all(
             node.get("validation_alias") == node.get("serialization_alias")
             for node in nodes
             if node["type"] != "computed-field"
         )
-        self._by_name = None if self._by_alias else True
+        self._by_name = None if by_alias else True
+        self._options: dict[str, Any] = {
+            "by_alias": by_alias,
+            "round_trip": True,
+            "warnings": "error",
+        }
+        self._validate: Callable[..., T] = self._adapter.validator.validate_json
         self._decode = msgspec.json.Decoder(float_hook=self._number).decode
         self._probe = msgspec.json.Decoder(float_hook=self._probe_number).decode
 
@@ -71,7 +78,7 @@ class Shape(Generic[T]):
             except (ValueError, msgspec.DecodeError, RecursionError):
                 raw = jsonvalue.dumps(jsonvalue.loads(raw))  # Names the cause, or drops a BOM.
                 return self._load_exactly(raw)
-            return self._adapter.validate_json(raw, by_name=self._by_name)
+            return self._validate(raw, by_name=self._by_name)
         except ValidationError as error:
             raise BadInput("invalid_payload", _explain(error)) from None
         except ArithmeticError:
@@ -81,32 +88,31 @@ class Shape(Generic[T]):
         """Write JSON that `load` reads back as an equal value, or raise `ValueError`."""
         if self._any_object and _is_flat(value):
             return jsonvalue.dumps(value)  # The usual result, which needs nothing of pydantic.
-        options: dict[str, Any] = {
-            "by_alias": self._by_alias,
-            "round_trip": True,
-            "warnings": "error",
-        }
-        write = self._adapter.serializer
         try:
-            written = write.to_python(value, mode="json", **options)
-            if not self._plain:
-                # Pydantic's JSON has null for NaN, strings for Decimals, and sets in any order.
-                try:
-                    original = write.to_python(value, **options)
-                except TypeError:  # A set of models cannot become a set of dicts.
-                    listed, options["warnings"] = _sets_as_lists(value), False
-                    written = write.to_python(listed, mode="json", **options)
-                    original = write.to_python(listed, **options)
-                written = self._mend(written, original)
-            raw = jsonvalue.dumps(written)
-            if raw.count(b"{") + raw.count(b"[") > jsonvalue.MAX_DEPTH:
-                jsonvalue.loads(raw)
+            if self._plain:
+                raw = self._adapter.serializer.to_json(value, **self._options)
+            else:
+                raw = jsonvalue.dumps(self._exact(value))
+            if len(raw) > jsonvalue.MAX_DIGITS or (
+                raw.count(b"{") + raw.count(b"[") > jsonvalue.MAX_DEPTH
+            ):
+                jsonvalue.loads(raw)  # It may be past a limit.
             if b"null" in raw:
                 self.load(raw)  # Pydantic writes None for any type, but would not read it back.
         except (ValueError, TypeError, BadInput, RecursionError) as error:
             cause = re.sub(r"input_value=.*input_type=", "got ", str(error), flags=re.DOTALL)
             raise ValueError(f"cannot be stored as JSON: {' '.join(cause.split())}") from None
         return raw
+
+    def _exact(self, value: T) -> Any:
+        """Pydantic's JSON has null for NaN, strings for Decimals, and sets in any order."""
+        write, options = self._adapter.serializer.to_python, self._options
+        written = write(value, mode="json", **options)
+        try:
+            return self._mend(written, write(value, **options))
+        except TypeError:  # A set of models cannot become a set of dicts.
+            listed, options = _sets_as_lists(value), options | {"warnings": False}
+            return self._mend(write(listed, mode="json", **options), write(listed, **options))
 
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of what `load` accepts."""

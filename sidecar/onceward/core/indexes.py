@@ -1,5 +1,7 @@
 """The lists that an action appears in. They follow from its record, and so never drift from it."""
 
+from functools import lru_cache
+
 from onceward.core.identity import digest
 from onceward.core.record import Record
 from onceward.core.states import State
@@ -10,6 +12,7 @@ OWNED = "owned"
 """Held actions that the gate cannot get further with, so that a named owner must act."""
 
 
+@lru_cache(maxsize=1024)
 def by_state(state: State, type: str) -> str:
     return f"state:{state}:{type}"
 

@@ -2,32 +2,34 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar, get_type_hints
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
-from onceward.core import jsonvalue
 from onceward.core.change import Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
-from onceward.core.policy import MAX_CONTENT_BYTES, MAX_STEPS
-from onceward.core.record import Send, SendStatus, Step
+from onceward.core.policy import MAX_STEPS
+from onceward.core.record import Send, SendStatus
 from onceward.core.rules import approvals, attempts, evidence, sends
+from onceward.core.rules.gate import Clearance
 from onceward.errors import BadInput, Unavailable
 from onceward.plugins.effects import Effect
 from onceward.plugins.signals import Duration, Rejected, to_ms
-from onceward.runtime import sending
+from onceward.runtime import sending, steps
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
 from onceward.runtime.gate import Gate
 from onceward.runtime.lease import Lease
-from onceward.runtime.program import Program, shape_of
+from onceward.runtime.program import Program
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe, scrub
 
 T = TypeVar("T")
 
 _MAX_FACT_ROUNDS = 10
+_UNCONFIRMED = sending.never_started("its intent was not confirmed")
 
 
 class AttemptOver(BaseException):
@@ -63,41 +65,30 @@ class Attempt:
                 await self._commit(ending)
 
     async def _call_handler(self) -> Rule[None]:
-        fence = self._fence
         try:
             value = await self._program.run(self)
             if self._unstarted:
                 raise RuntimeError("the handler returned without awaiting ctx.perform")
             result = self._program.result(value)
         except Rejected as error:
-            reason = scrub(str(error)) or "rejected"
-            return self._unless_diverged(lambda change: attempts.reject(change, fence, reason))
+            return partial(self._unless_diverged, attempts.reject, scrub(str(error)) or "rejected")
         except GeneratorExit:
             raise
         except BaseException as error:
             cause = self._cause(error)
             if not (self._over or self._lease.abandoned):
                 log.warning("handler failed", action=self.action_id, error=cause)
-            return lambda change: attempts.fail(change, fence, cause)
-        return self._unless_diverged(lambda change: attempts.succeed(change, fence, result))
+            return lambda change: attempts.fail(change, self._fence, cause)
+        return partial(self._unless_diverged, attempts.succeed, result)
 
     def _cause(self, error: BaseException) -> str:
         return "the sidecar stopped" if self._lease.abandoned else describe(error)
 
-    def _unless_diverged(self, ending: Rule[None]) -> Rule[None]:
-        def rule(change: Change) -> None:
-            if skipped := self._skipped(change.require_lease(self._fence).steps):
-                attempts.diverge(change, self._fence, skipped)
-            else:
-                ending(change)
-
-        return rule
-
-    def _skipped(self, steps: tuple[Step, ...]) -> str:
-        for step in steps:
-            if step.name not in self._performed and not step.void:
-                return f"the step {step.name!r} was skipped or renamed"
-        return ""
+    def _unless_diverged(self, ending: Callable[..., None], outcome: Any, change: Change) -> None:
+        if skipped := steps.skipped(change.require_lease(self._fence).steps, self._performed):
+            attempts.diverge(change, self._fence, skipped)
+        else:
+            ending(change, self._fence, outcome)
 
     def stop_if_overdue(self, limit_s: float) -> bool:
         """End an attempt whose handler has run too long since its last step."""
@@ -147,22 +138,22 @@ class Attempt:
         if name in self._performed:
             await self._end(attempts.diverge, f"the step {name!r} was performed twice; use step=")
         self._performed.add(name)
-        raw = _within_limit(effect._request.dump(request), f"the request of {name!r}")
+        raw = steps.within_limit(effect._request.dump(request), "the request of", name)
 
         record = self._lease.record
         known = record.step(name)
         if known and not known.void:
-            if known.effect != effect.name or not _same_request(effect, known.request, raw):
+            if known.effect != effect.name or not steps.same_request(effect, known.request, raw):
                 await self._end(attempts.diverge, f"the step {name!r} has another request now")
             if known.matches:
                 return await self._result(effect, name, known.result)
             if known.rejection is not None and not known.open:
                 raise Rejected(known.rejection)
-        if skipped := self._skipped(record.steps):
+        if skipped := steps.skipped(record.steps, self._performed):
             await self._end(attempts.diverge, skipped)
         if known is None:
-            _check_room(self.action_id, record.steps, name)
-            self._check_size(raw)
+            steps.check_room(record, name)
+            steps.check_size(record, self._unsaved, raw)
 
         intent = sends.Intent(name, effect.name, effect.provider, effect._terms, raw)
         reply = await self._send(effect, intent)
@@ -191,7 +182,7 @@ class Attempt:
         if isinstance(permit, attempts.Brake):
             await self._end(attempts.postpone, permit)
         self._probed = permit.probe
-        reply: evidence.Reply | None = sending.never_started("its intent was not confirmed")
+        reply: evidence.Reply | None = _UNCONFIRMED
         started = False
         try:
             send, deadline = await self._intend(effect, intent, key)
@@ -223,13 +214,8 @@ class Attempt:
             clearance = await self._gate.inspect(record, self._program, effect, intent, key)
             if brake := self._brakes.halt(record.handler_type, effect.provider):
                 await self._end(attempts.postpone, brake)
-
-            def rule(change: Change, seen: Any = clearance) -> tuple[Send | None, sending.Deadline]:
-                deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)
-                return sends.intend(change, self._fence, intent, seen), deadline
-
             try:
-                send, deadline = await self._commit(rule)
+                send, deadline = await self._commit(partial(self._timed, intent, clearance))
             except FactsChanged:
                 continue
             if send is None:
@@ -237,6 +223,12 @@ class Attempt:
                 raise AttemptOver
             return send, deadline
         raise RuntimeError("its dependencies kept changing")
+
+    def _timed(
+        self, intent: sends.Intent, clearance: Clearance | None, change: Change
+    ) -> tuple[Send | None, sending.Deadline]:
+        deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)
+        return sends.intend(change, self._fence, intent, clearance), deadline
 
     async def _result(self, effect: Effect[Any, Any], name: str, result: bytes) -> Any:
         try:
@@ -253,29 +245,19 @@ class Attempt:
         if not isinstance(name, str) or len(name) > 200 or len(self._recalled) >= MAX_STEPS:
             raise ValueError(f"remember takes {MAX_STEPS} names of up to 200 characters")
         self._recalled.add(name)
-        shape = shape_of(_returns(compute))
+        shape = steps.shape_returned_by(compute)
         raw = self._lease.record.remembered.get(name)
         if raw is None:
             try:
                 value = compute()
                 value = await value if inspect.isawaitable(value) else value
-                raw = _within_limit(shape.dump(value), f"the value {name!r}")
-                self._check_size(raw)
+                raw = steps.within_limit(shape.dump(value), "the value", name)
+                steps.check_size(self._lease.record, self._unsaved, raw)
                 self._unsaved[name] = raw
             except BaseException:
                 self._recalled.discard(name)  # The handler may try again.
                 raise
         return shape.load(raw)
-
-    def _check_size(self, more: bytes) -> None:
-        record = self._lease.record
-        size = len(more) + sum(map(len, (record.remembered | self._unsaved).values()))
-        size += sum([len(step.request) + len(step.result) for step in record.steps])
-        if size > MAX_CONTENT_BYTES:
-            raise ValueError(
-                f"an action can keep {MAX_CONTENT_BYTES} bytes of requests, results and "
-                "remembered values; split it into several actions"
-            )
 
     def approval(self, summary: str, *, expires: Duration) -> Coroutine[Any, Any, str]:
         expires_in_ms = to_ms(expires, "expires")
@@ -301,10 +283,11 @@ class Attempt:
                 await self._commit(lambda change: rule(change, self._fence, *arguments))
         raise AttemptOver
 
-    async def _commit(self, rule: Rule[T]) -> T:
+    def _commit(self, rule: Rule[T]) -> Awaitable[T]:
+        return self._commit_with_values(rule) if self._unsaved else self._lease.commit(rule)
+
+    async def _commit_with_values(self, rule: Rule[T]) -> T:
         """Remembered values ride along, so they are durable no later than the next intent."""
-        if not self._unsaved:
-            return await self._lease.commit(rule)
         values = dict(self._unsaved)
 
         def with_values(change: Change) -> T:
@@ -314,37 +297,3 @@ class Attempt:
         result = await self._lease.commit(with_values)
         self._unsaved = {name: raw for name, raw in self._unsaved.items() if name not in values}
         return result
-
-
-def _within_limit(raw: bytes, what: str) -> bytes:
-    if len(raw) > jsonvalue.MAX_BYTES:
-        raise ValueError(f"{what} is larger than {jsonvalue.MAX_BYTES} bytes")
-    return raw
-
-
-def _same_request(effect: Effect[Any, Any], stored: bytes, raw: bytes) -> bool:
-    """Both are read with today's model, so a field added with a default is no difference."""
-    if stored == raw:
-        return True
-    try:
-        both = [effect._request.dump(effect._request.load(it)) for it in (stored, raw)]
-    except BadInput:
-        return False
-    return len({jsonvalue.canonical(jsonvalue.loads(it)) for it in both}) == 1
-
-
-def _check_room(action_id: str, steps: tuple[Step, ...], name: str) -> None:
-    if len(steps) >= MAX_STEPS:
-        raise ValueError(f"an action can have {MAX_STEPS} steps")
-    for step in steps:
-        if external_key(action_id, step.name) == external_key(action_id, name):
-            raise ValueError(f"the steps {step.name!r} and {name!r} share a key; rename one")
-
-
-def _returns(compute: Callable[[], Any]) -> Any:
-    if not inspect.isroutine(compute):
-        return Any
-    try:
-        return get_type_hints(compute, include_extras=True).get("return", Any)
-    except (NameError, TypeError):
-        return Any

@@ -1,6 +1,6 @@
 """The code behind one action: its handler, or for a compensation the undo of one effect."""
 
-from functools import lru_cache
+from collections.abc import Awaitable
 from typing import Any
 
 from onceward.core import jsonvalue
@@ -9,13 +9,8 @@ from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.context import Context
 from onceward.plugins.effects import Effect
+from onceward.plugins.evidence import ANYTHING
 from onceward.plugins.signals import Rejected
-from onceward.shapes import Shape
-
-
-@lru_cache(maxsize=256)
-def shape_of(annotation: Any) -> Shape[Any]:
-    return Shape(annotation)
 
 
 class Program:
@@ -26,20 +21,20 @@ class Program:
         self._undoing = record.kind == "compensation"
         self.policy = "" if self._undoing else self._handler._policy
 
-    async def run(self, ctx: Context) -> Any:
+    def run(self, ctx: Context) -> Awaitable[Any]:
         if self._undoing:
             undo = self.effect("undo")
             if undo is None:
                 raise LookupError(f"the effect {self._record.target!r} no longer has an undo")
-            return await ctx.perform(undo, jsonvalue.loads(self._record.payload))
+            return ctx.perform(undo, jsonvalue.loads(self._record.payload))
         try:
             payload = self._handler._payload.load(self._record.payload)
         except BadInput as error:  # It was admitted by a sidecar that lacks this handler.
             raise Rejected(f"invalid payload: {error}") from None
-        return await self._handler._function(ctx, payload)
+        return self._handler._function(ctx, payload)
 
     def result(self, value: Any) -> bytes:
-        raw = (shape_of(Any) if self._undoing else self._handler._result).dump(value)
+        raw = (ANYTHING if self._undoing else self._handler._result).dump(value)
         if len(raw) > jsonvalue.MAX_BYTES:
             raise ValueError(f"the handler's result is larger than {jsonvalue.MAX_BYTES} bytes")
         return raw
