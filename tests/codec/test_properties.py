@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from onceward.core.jsonvalue import canonical, dumps, fingerprint, loads
+from onceward.core.times import iso
 from onceward.errors import BadInput, SetupError
 from onceward.settings.yamlfile import parse_yaml
 from onceward.shapes import Shape
-from onceward.transport.cloudevents import decode, decode_http, encode, format_time, parse_time
+from onceward.transport.cloudevents import decode, decode_http, encode, parse_time
 from onceward.transport.files import BadLine, read_events
 from onceward.transport.message import Event, Message
 
@@ -194,7 +195,7 @@ def test_a_damaged_event_is_refused_or_can_be_encoded(body, binary, headers):
 @given(st.datetimes().filter(lambda at: 1 < at.year < 9999), st.integers(-1439, 1439))
 def test_times_agree_with_the_standard_library(moment, minutes):
     moment = moment.replace(tzinfo=timezone(timedelta(minutes=minutes)))
-    behind = moment - moment.fromisoformat(format_time(parse_time(moment.isoformat())))
+    behind = moment - moment.fromisoformat(iso(parse_time(moment.isoformat())))
     assert timedelta(0) <= behind < timedelta(milliseconds=1)
 
 
@@ -202,7 +203,7 @@ def test_times_agree_with_the_standard_library(moment, minutes):
 def test_a_damaged_time_is_refused_or_can_be_written(text):
     with suppress(BadInput):
         time_ms = parse_time(text.decode("latin-1"))
-        assert format_time(time_ms).endswith("Z")
+        assert iso(time_ms).endswith("Z")
 
 
 @given(

@@ -5,8 +5,9 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec.structs import replace
 
+from onceward.core.times import iso
 from onceward.errors import BadInput, SetupError
-from onceward.transport.cloudevents import decode, decode_http, encode, format_time
+from onceward.transport.cloudevents import decode, decode_http, encode
 from onceward.transport.message import Event, Message
 from onceward.transport.signing import Keyring, SigningKey, sign
 
@@ -91,7 +92,7 @@ def test_an_empty_keyring_trusts_nobody():
 
 def test_keys_rotate_without_a_restart(path):
     keyring, new = Keyring.load(path), SigningKey.generate("desk")
-    write(path, ENTRY | {"not_after": format_time(NOW)}, new.keyring_entry(["approver"]))
+    write(path, ENTRY | {"not_after": iso(NOW)}, new.keyring_entry(["approver"]))
     assert verify(keyring, SIGNED) == verify(keyring, sign(EVENT, new, "shop"), now_ms=NOW + 1)
     with pytest.raises(BadInput, match="key retired"):
         verify(keyring, SIGNED, now_ms=NOW + 1)

@@ -81,12 +81,10 @@ def split(entry: Entry, secret: bytes) -> tuple[dict[str, Any], dict[str, Any] |
 
 def chain_of(record: Record, secret: bytes, *, with_text: bool = False) -> list[Chained]:
     """`secret` is the action's own."""
-    chain, previous, at_ms, at = [], record.id, -1, ""
+    chain, previous = [], record.id
     for n, entry in enumerate(history_of(record), 1):
-        if entry.at_ms != at_ms:
-            at_ms, at = entry.at_ms, iso(entry.at_ms)
         detail, text = split(entry, secret)
-        link = Chained(n, at, entry.what, entry.who, entry.where, detail)
+        link = Chained(n, iso(entry.at_ms), entry.what, entry.who, entry.where, detail)
         link.hash = previous = next_hash(previous, link)
         if with_text:
             link.text = text

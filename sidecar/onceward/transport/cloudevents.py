@@ -3,13 +3,14 @@
 import base64
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from onceward.core import jsonvalue
 from onceward.core.jsonvalue import MAX_BYTES, MAX_DEPTH
+from onceward.core.times import iso
 from onceward.errors import BadInput
 from onceward.transport.message import Event, Message
 
@@ -23,8 +24,6 @@ _REQUIRED = ("specversion", "id", "source", "type")
 _VERSIONS = ("1.0", "0.3")
 _PREFIXES = ("ce_", "ce-")
 _QUOTED_BY_SPRING = ("source", "time", "dataschema")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MS = timedelta(milliseconds=1)
 _TIME_RANGE_MS = range(-62_135_596_800_000, 253_402_300_800_000)  # The years 1 to 9999.
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[0-5]\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _TIME = re.compile(
@@ -80,7 +79,7 @@ def encode(event: Event) -> bytes:
     if event.time_ms is not None:
         given = event.attributes.get("time", "")
         fits = _RFC_3339.fullmatch(given) and _time_or_none(given) == event.time_ms
-        envelope["time"] = given if fits else format_time(event.time_ms)
+        envelope["time"] = given if fits else iso(event.time_ms)
     for name, value in event.attributes.items():
         if name not in ("time", "data"):
             envelope.setdefault(name, value)
@@ -109,11 +108,6 @@ def parse_time(text: str) -> int:
     if time_ms is None:
         raise _not_event(f"{text[:60]!r} is not a time with an offset, like 2026-01-31T09:30:00Z")
     return time_ms
-
-
-def format_time(time_ms: int) -> str:
-    """RFC 3339 in UTC, with milliseconds."""
-    return (_EPOCH + time_ms * _MS).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _time_or_none(text: str) -> int | None:
