@@ -11,6 +11,7 @@ import pytest
 from onceward.errors import SetupError
 from onceward.settings.load import load_settings
 from onceward.transport.files import in_chunks, read_events
+from tests.support.ports import free_port
 from tests.support.sidecars import PATIENCE_S, ROOT, environment
 
 
@@ -61,8 +62,8 @@ def test_many_oversized_entries_take_little_memory(tmp_path):
         tracemalloc.stop()
 
 
-def run(folder, text):
-    settings = {"embedded": True, "data_dir": folder, "handlers": "tests.e2e.exact"}
+def run(folder, text, **more):
+    settings = {"embedded": True, "data_dir": folder, "handlers": "tests.e2e.exact"} | more
     return subprocess.run(
         [sys.executable, "-m", "onceward", "run", "--input", "-"],
         env=environment(settings),
@@ -88,3 +89,12 @@ def test_an_earlier_receipt_is_found_in_an_outbox_that_was_edited_or_torn(tmp_pa
 def test_an_empty_file_is_pointed_out(tmp_path):
     done = run(tmp_path, "\n")
     assert done.returncode == 0 and "holds no event" in done.stderr
+
+
+def test_a_run_says_once_why_it_tries_again(tmp_path):
+    lines = [{"type": "shop.lookup", "data": {"order": it, "customer": "c"}} for it in "ab"]
+    nobody = {"shop": {"url": f"http://127.0.0.1:{free_port()}"}}
+    settings = {"handlers": "tests.support.shop", "plugins": nobody, "max_attempts": 3}
+    done = run(tmp_path, json.dumps(lines), **settings)
+    [said] = [line for line in done.stderr.splitlines() if "is tried again" in line]
+    assert "the connection was refused" in said

@@ -27,6 +27,7 @@ HORIZON_MS = 600_000
 """What is not due within this time is left for a later run."""
 
 BAD_LINES, UNFINISHED = 1, 3
+_MAX_REASONS = 20
 
 
 class _Published(msgspec.Struct):
@@ -42,6 +43,7 @@ class Batch:
         self._path = path
         self._asked: set[str] = set()
         self._printed: set[str] = set()
+        self._reasons_said: set[str] = set()
         self._bad_lines = 0
 
     async def run(self) -> int:
@@ -87,11 +89,21 @@ class Batch:
             if worker and worker.tasks:
                 continue
             unfinished = await self._unfinished()
+            self._say_why_retried(unfinished)
             stuck = {record.id for record in unfinished if not self._will_move(record)}
             if any(it.id not in stuck and stuck.isdisjoint(_repairs_of(it)) for it in unfinished):
                 await asyncio.sleep(0.2)
             elif not (worker and worker.tasks) and not (await engine.store.depth([])).outbox:
                 return unfinished
+
+    def _say_why_retried(self, unfinished: list[Record]) -> None:
+        """Or a provider that is down would mean minutes of silence."""
+        said = self._reasons_said
+        for it in unfinished:
+            retried = it.state is State.PENDING and it.failures
+            if retried and it.reason not in said and len(said) < _MAX_REASONS:
+                said.add(it.reason)
+                _say(f"{it.type} {it.key} ({it.id}) is tried again: {it.reason}")
 
     async def _unfinished(self) -> list[Record]:
         engine, found = self.sidecar.engine, []
