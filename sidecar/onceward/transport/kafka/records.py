@@ -35,12 +35,15 @@ class Batches:
 
 
 class _Batch:
+    is_control_batch = False
+
     def __init__(self, batch: Any, data: memoryview) -> None:
         self._batch = batch
         self._data = data
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._batch, name)
+        # All that the fetcher reads. `__getattr__` would cost more than parsing a small batch.
+        self.validate_crc, self.is_transactional = batch.validate_crc, batch.is_transactional
+        self.base_offset, self.next_offset = batch.base_offset, batch.next_offset
+        self.producer_id = batch.producer_id
 
     def __iter__(self) -> Iterator[Any]:
         try:
