@@ -44,6 +44,7 @@ BRANCHES = [
     *("store lost", "the store was lost while closed", "checkpoint"),
     *_each("an ", "intent was lost with the store", "ending was lost with the store"),
     *_each("a stop ", "waits for its action", "for a deleted action"),
+    "a batch was read first",
     "a reply came after its lease",
     "a lookup missed what was applied",
     "a hasty operator was refused",

@@ -30,6 +30,7 @@ control = _in("runtime/control.py")
 intake = _in("runtime/intake.py")
 relay = _in("runtime/relay.py")
 sending = _in("runtime/sending.py")
+steps = _in("runtime/steps.py")
 journal = _in("store/journal/store.py")
 
 MUTATIONS = [
@@ -103,10 +104,10 @@ MUTATIONS = [
         "if known.rejection is not None and not known.open:",
         "if False:",
     ),
-    attempt(
+    steps(
         "R6",
         "a renamed step is no divergence",
-        "if step.name not in self._performed and not step.void:",
+        "if step.name not in performed and not step.void:",
         "if False:",
     ),
     attempt(

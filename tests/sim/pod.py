@@ -55,6 +55,9 @@ class Pod(Process):
                 self.world.failed(error)
 
         def watched(action_id, rule):
+            committer = self.engine.committer
+            if committer._mostly_known and action_id not in committer.leased:
+                self.world.reach("a batch was read first")
             future = submit(action_id, rule)
             future.add_done_callback(check)
             return future

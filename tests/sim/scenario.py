@@ -53,6 +53,7 @@ class Scenario(World):
         ]
         self.faults = Chaos(self)
         self.keeps_cursor = random.random() < 0.7
+        self.large_batch = 1 if random.random() < 0.3 else self.large_batch
         self.stormy_s = random.choice((1, 1, 2, 4))
         self.policy = replace(
             self.policy,

@@ -16,7 +16,7 @@ from onceward.core.identity import action_id
 from onceward.core.policy import Policy
 from onceward.core.times import iso
 from onceward.errors import Unavailable
-from onceward.runtime import calls
+from onceward.runtime import calls, committer
 from onceward.runtime.operations import Operations
 from onceward.runtime.telemetry import log
 from onceward.store.journal import keeper
@@ -79,6 +79,8 @@ class World:
         self.outbox, self.dead, self.receipts = [], [], {}
         self.publisher = self.cursor = None
         self.keeps_cursor = True
+        self.large_batch = committer._ENOUGH_TO_JUDGE
+        """From this size a batch can be read first. A run has too few actions for the real one."""
         self.timeline, self.violations, self.reached = [], [], Counter()
         self._busy = self._offset = 0
 
@@ -91,7 +93,7 @@ class World:
             await self.rest()
 
         task = self.outside.spawn(main())
-        with self._in_place_of_threads_and_logs():
+        with self._stand_ins():
             try:
                 self.loop.run(task)
                 self.violations += self.watch.verdict()
@@ -105,7 +107,7 @@ class World:
         return violations
 
     @contextmanager
-    def _in_place_of_threads_and_logs(self):
+    def _stand_ins(self):
         def note(event, **fields):
             self.say(PROCESS.get(self.outside).name, f"logs: {event}", fields)
 
@@ -116,13 +118,14 @@ class World:
                 self.violate("unexpected_error", event, cause or traceback.format_exc())
 
         real, calls.start_thread = calls.start_thread, handlers.start_thread
+        large_batch, committer._ENOUGH_TO_JUDGE = committer._ENOUGH_TO_JUDGE, self.large_batch
         levels = {"info": note, "warning": note, "error": error, "exception": error}
         for logger in (log, keeper.logger):
             vars(logger).update(levels)
         try:
             yield
         finally:
-            calls.start_thread = real
+            calls.start_thread, committer._ENOUGH_TO_JUDGE = real, large_batch
             for level in levels:
                 del vars(log)[level], vars(keeper.logger)[level]
 
