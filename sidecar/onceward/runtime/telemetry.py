@@ -41,6 +41,8 @@ class Logs(Observer):
                 log.error("alarm", code=alarm, **_about(record))
             elif record.state in (State.UNKNOWN, State.FAILED):
                 log.warning(record.state, reason=record.reason, **_about(record))
+            elif record.state is State.PENDING and record.failures:
+                log.warning("will try again", reason=record.reason, **_about(record))
 
     def refused_write(self, action_id: str, constraint: str) -> None:
         log.error("the store refused a write", action=action_id, constraint=constraint)
