@@ -30,6 +30,8 @@ from onceward_handlers.common.config import (
 
 _QUOTABLE = r"^[ !#-\[\]-~]+$"
 _MAX_IMAP_BYTES = 1_000_000
+_LOGIN_NEEDED = 530
+"""Like a 401, it is about the configuration and not about the message."""
 
 
 class Server(Closed):
@@ -186,7 +188,8 @@ async def _open_envelope(smtp: aiosmtplib.SMTP, config: Config, to: str) -> None
 
 def _refusal(error: aiosmtplib.SMTPResponseException) -> Exception:
     reason = f"SMTP {error.code}: {error.message}"
-    return Rejected(reason) if error.code >= 500 else NotApplied(reason)
+    final = error.code >= 500 and error.code != _LOGIN_NEEDED
+    return Rejected(reason) if final else NotApplied(reason)
 
 
 class _Bounded(imaplib.IMAP4):

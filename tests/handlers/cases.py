@@ -3,8 +3,10 @@
 import base64
 import json
 import secrets
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import httpx2
@@ -17,6 +19,7 @@ from onceward_handlers import entries
 from tests.handlers.proxy import Proxy
 from tests.handlers.servers import mail, twilio_stand_in
 from tests.support.chromium import chromium_path
+from tests.support.tools import cache_dir, cache_lock
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/remote-typescript"
@@ -85,6 +88,28 @@ def http(roundup):
     )
 
 
+@cache
+def lean_chromium():
+    """Chromium without the address bar's pop-ups, which are two thirds of the cost of a page.
+
+    A second --disable-features would replace Playwright's own, so a script adds to that one.
+    """
+    script = f"""#!/bin/sh
+for flag; do
+  shift
+  case $flag in --disable-features=*) flag=$flag,WebUIOmniboxPopup,WebUIOmniboxAimPopup;; esac
+  set -- "$@" "$flag"
+done
+exec {shlex.quote(str(chromium_path()))} "$@"
+"""
+    path = cache_dir() / "lean-chromium"
+    with cache_lock(path.name):
+        if not (path.exists() and path.read_text() == script):
+            path.write_text(script)
+        path.chmod(0o755)
+    return str(path)
+
+
 def browser(roundup):
     """With a saved session, which spares each of a drill's many browsers its login."""
     form = {"@action": "login", "__login_name": "sales", "__login_password": "sales-password"}
@@ -97,7 +122,7 @@ def browser(roundup):
     section = documented_section("browser")
     section["tracker"] |= {
         "url": roundup.proxy.url,
-        "chromium": str(chromium_path()),
+        "chromium": lean_chromium(),
         "sandbox": False,  # It cannot start as root, nor in most containers.
         "accounts": {"sales": {"storage_state": str(saved)}},
     }

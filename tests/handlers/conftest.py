@@ -1,10 +1,12 @@
 """The providers' servers, each behind a `proxy`. Programs are started once and shared."""
 
+import ssl
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import trustme
 
 from tests.handlers import cases
 from tests.handlers.proxy import Proxy
@@ -18,6 +20,17 @@ SERVERS = Path(__file__).with_name("servers")
 
 def _behind(proxy, port, **more):
     return SimpleNamespace(proxy=proxy, direct=f"http://127.0.0.1:{port}", **more)
+
+
+@pytest.fixture(scope="package")
+def certificate(tmp_path_factory):
+    """A server's own for 127.0.0.1, as a context and a file, and the file that a client trusts."""
+    authority, folder = trustme.CA(), tmp_path_factory.mktemp("tls")
+    issued, context = authority.issue_cert("127.0.0.1"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    issued.configure_cert(context)
+    issued.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    return SimpleNamespace(context=context, file=folder / "server.pem", ca_file=folder / "ca.pem")
 
 
 @pytest.fixture(scope="package")
@@ -56,9 +69,9 @@ def agent(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def _mail(tmp_path_factory):
+def _mail(tmp_path_factory, certificate):
     with (
-        mail_servers(tmp_path_factory.mktemp("mail")) as servers,
+        mail_servers(tmp_path_factory.mktemp("mail"), certificate.file) as servers,
         Proxy(servers.smtp_port, b"\r\n.\r\n") as servers.proxy,
     ):
         yield servers

@@ -10,12 +10,14 @@ from contextlib import suppress
 class Proxy:
     """A fault strikes the next request that holds `marker`, the sign of a write."""
 
-    def __init__(self, target_port, marker):
+    def __init__(self, target_port, marker, tls=None):
         self.struck = 0
         self.sent = bytearray()
         self._target, self._marker, self._fault = ("127.0.0.1", target_port), marker, None
         self._server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), self._serve)
         self._server.daemon_threads = True
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.port = self._server.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"
 

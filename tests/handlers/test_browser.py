@@ -1,15 +1,20 @@
 """The `browser` handler, in Chromium: against Roundup, and against pages that misbehave."""
 
+import asyncio
 import time
 
 import pytest
 
+from onceward_handlers.browser.network import Network
 from tests.handlers import cases
-from tests.support.chromium import chromium_path
+from tests.handlers.servers.running import Scripted
 
 pytestmark = pytest.mark.servers
 
 HTML = {"content-type": "text/html"}
+FORM = "<form method=post><input name=a><button>Save</button></form>"
+SAVED = (200, b"<p id=done>Saved</p>", HTML)
+ONE = {"account": "sales", "id": "1"}
 
 
 async def submit(sidecar, case, payload):
@@ -61,13 +66,13 @@ def site(server, form_page, answer, **more):
 
     def serve(request):
         page = pages.get(request.path, "<p id=me></p><p id=done>Saved</p>")
-        return answer if request.method == "POST" else (200, page.encode(), HTML)
+        return answer if request.method != "GET" else (200, page.encode(), HTML)
 
     server.answer = serve
     form = {"path": "/form", "fill": {"input": "${key}"}, "click": "button", "applied": "#done"}
     section = {
         "url": server.url,
-        "chromium": str(chromium_path()),
+        "chromium": cases.lean_chromium(),
         "sandbox": False,
         "logged_in": "#me",
         "login": {"path": "/login", "username": "#u", "password": "#p", "click": "#go"},
@@ -87,18 +92,101 @@ async def test_a_page_gets_one_write_out_and_none_to_another_host(scripted, byst
         await Promise.allSettled([post("{bystander.url}/form"), post("/form"), post("/form")]);
         document.body.innerHTML = "<p id=done>Saved</p>";
       }};</script>"""
-    action = await site(scripted, page, (200, {})).run({"account": "sales", "id": "1"})
+    action = await site(scripted, page, (200, {})).run(ONE)
     assert (action.state, [it.path for it in scripted.writes]) == ("succeeded", ["/form"])
 
 
-async def test_a_307_is_not_posted_again_and_a_logged_out_history_proves_nothing(scripted):
-    page = "<form method=post><input name=a><button>Save</button></form>"
-    history = {"path": "/history", "ready": "table", "rows": "tr"}
-    case = site(scripted, page, (307, b"", {"location": "/again"}), history=history)
-    case.section["site"]["login"]["password"] = (
-        "table"  # So the page is known at once for what it is.
+@pytest.mark.parametrize("ending", ["a lost reply", "a redirect that keeps the method"])
+async def test_chromium_never_sends_a_scripts_write_itself(scripted, ending):
+    """It would send a held request when the page closes, and a PUT again after a 302."""
+    page = """<input><button>Save</button><script>
+      document.querySelector("button").onclick = async () => {
+        await fetch("/form", {method: "PUT", body: "x"}).catch(() => {});
+        document.body.innerHTML = "<p id=done>Saved</p>";
+      };</script>"""
+    case = site(scripted, page, (500, {}) if "lost" in ending else (302, b"", {"location": "/b"}))
+    action = await case.run(ONE)
+    assert action.state == ("unknown" if "lost" in ending else "succeeded")
+    assert [it.path for it in scripted.writes] == ["/form"]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_chromium_reaches_nothing_without_the_sidecar(scripted, monkeypatch, host):
+    """As when the sidecar is killed, and Chromium lets go of what was held."""
+    monkeypatch.setattr(Network, "serve_reads", lambda _, it: it.new_browser_cdp_session())
+    case = site(scripted, FORM, SAVED)
+    case.section["site"]["url"] = f"http://{host}:{scripted.port}"
+    action = await case.run(ONE, max_attempts=1)
+    assert ("ERR_NAME_NOT_RESOLVED" in action.reason, scripted.requests) == (True, [])
+
+
+async def test_neither_a_page_that_is_left_nor_a_worker_saves_a_draft(scripted):
+    page = """<script>
+      const save = `fetch("${location.origin}/draft", {method: "POST", keepalive: true})`;
+      onpagehide = () => { navigator.sendBeacon("/draft", "x"); eval(save); };
+      const code = `onconnect = (it) => ${save}.finally(() => it.ports[0].postMessage(""))`;
+      new SharedWorker(URL.createObjectURL(new Blob([code]))).port.onmessage = () => {
+        document.querySelector("button").disabled = false;
+      };</script>"""
+    action = await site(scripted, FORM.replace("<button", "<button disabled") + page, SAVED).run(
+        ONE
     )
-    action = await case.run({"account": "sales", "id": "1"}, backoff=300)
+    assert (action.state, [it.path for it in scripted.writes]) == ("succeeded", ["/form"])
+
+
+async def test_reads_keep_their_cookies_and_go_only_to_the_named_origins(scripted, bystander):
+    with Scripted(lambda _: (200, b"fetch('/rows', {method: 'POST'}).then(ready)")) as library:
+        page = f"""<img src=/away><script>
+          const ready = () => document.body.insertAdjacentHTML("beforeend", "{FORM}");
+          </script><script src="{library.url}/library.js"></script>"""
+        case = site(scripted, page, SAVED)
+        case.section["site"] |= {"also_load_from": [library.url], "reads_by_post": ["/rows"]}
+        serve = scripted.answer
+
+        def with_redirects(request):
+            if request.path == "/away":
+                return 302, b"", {"location": bystander.url}
+            if "cookie" not in request.headers:
+                return 302, b"", {"location": "/form", "set-cookie": "seen=1; HttpOnly"}
+            return serve(request)
+
+        scripted.answer = with_redirects
+        assert (await case.run(ONE, max_attempts=1)).state == "succeeded"
+    writes = [(it.path, it.headers["cookie"]) for it in scripted.writes]
+    assert writes == [("/rows", "seen=1"), ("/form", "seen=1")]
+
+
+async def test_pages_are_loaded_by_the_configured_trust(scripted, certificate):
+    with Scripted(tls=certificate.context) as server:
+        server.proxy = None
+        case = site(server, FORM, SAVED)
+        action = await case.run(ONE, max_attempts=1)
+        assert (action.effects[0]["state"], server.requests) == ("not_applied", [])
+        assert "CERTIFICATE_VERIFY_FAILED" in action.reason
+        case.section["site"]["ca_file"] = certificate.ca_file
+        assert (await case.run(ONE)).state == "succeeded"
+
+
+async def test_it_starts_again_after_playwrights_driver_has_died(scripted, monkeypatch):
+    case, drivers, start = site(scripted, FORM, SAVED), [], asyncio.create_subprocess_exec
+
+    async def noted(*command, **options):
+        drivers.append(await start(*command, **options))
+        return drivers[-1]
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", noted)
+    async with case.sidecar() as sidecar:
+        assert (await submit(sidecar, case, ONE)).state == "succeeded"
+        drivers[0].kill()
+        assert (await submit(sidecar, case, ONE | {"id": "2"})).state == "succeeded"
+    assert (len(drivers), len(scripted.writes)) == (2, 2)
+
+
+async def test_a_307_is_not_posted_again_and_a_logged_out_history_proves_nothing(scripted):
+    history = {"path": "/history", "ready": "table", "rows": "tr"}
+    case = site(scripted, FORM, (307, b"", {"location": "/again"}), history=history)
+    case.section["site"]["login"]["password"] = "table"  # So the page is soon known for what it is.
+    action = await case.run(ONE, backoff=300)
     assert (action.state, len(scripted.writes)) == ("unknown", 1)
     assert "cannot open /history" in action.reason
 
@@ -112,7 +200,7 @@ async def test_only_a_message_that_is_visible_counts(scripted):
     page = "<form method=post><input name=a><button>Save</button></form><p id=refused hidden>"
     answer = b"<p id=refused>No room</p><p id=done hidden>Saved</p>"
     case = refusing(site(scripted, page, (200, answer, HTML)))
-    action = await case.run({"account": "sales", "id": "1"})
+    action = await case.run(ONE)
     assert (action.state, len(scripted.writes)) == ("failed", 1)
     assert "No room" in action.reason
 
@@ -129,13 +217,13 @@ async def test_a_refusal_is_not_read_from_half_a_page(scripted):
         return serve(request)
 
     scripted.answer = with_a_slow_script
-    assert (await case.run({"account": "sales", "id": "1"})).state == "succeeded"
+    assert (await case.run(ONE)).state == "succeeded"
 
 
 @pytest.mark.parametrize("sign", ["done", "refused"])
 async def test_a_message_from_before_the_click_stops_the_send(scripted, sign):
     page = f"<form method=post><input><button></button></form><p id={sign}>An old message</p>"
     case = refusing(site(scripted, page, (200, {})))
-    action = await case.run({"account": "sales", "id": "1"}, max_attempts=1)
+    action = await case.run(ONE, max_attempts=1)
     assert (action.effects[0]["state"], scripted.writes) == ("not_applied", [])
     assert "matches before the click" in action.reason

@@ -3,16 +3,15 @@
 import email
 import email.policy
 import socketserver
-import ssl
 import threading
 
 import pytest
-import trustme
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
 from onceward.errors import BadInput
 from tests.handlers import cases
+from tests.handlers.proxy import Proxy
 from tests.support.ports import free_port
 
 pytestmark = pytest.mark.servers
@@ -85,6 +84,8 @@ async def test_without_a_copy_a_lost_reply_is_unknown_and_never_sent_again(case,
     [
         ("to", "450 try later", "succeeded", 2),
         ("to", "550 no such user", "failed", 1),
+        ("to", b"550 Empf\xe4nger unbekannt", "failed", 1),
+        ("to", "530 log in first", "succeeded", 2),
         ("copy@example.com", "550 no such user", "succeeded", 2),
         ("DATA", "451 try later", "succeeded", 2),
         ("DATA", "554 spam", "failed", 1),
@@ -100,10 +101,9 @@ async def test_a_refusal_is_temporary_or_final_by_its_code(case, mail, at, reply
 
 
 @pytest.mark.parametrize("security", ["tls", "starttls"])
-async def test_the_password_goes_only_to_a_server_that_is_trusted(case, mail, tmp_path, security):
-    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+async def test_the_password_goes_only_to_a_server_that_is_trusted(
+    case, mail, certificate, security
+):
     logins = []
     server = Controller(
         mail,
@@ -113,7 +113,7 @@ async def test_the_password_goes_only_to_a_server_that_is_trusted(case, mail, tm
         server_hostname="test",
         authenticator=lambda *it: logins.append(it[-1].password) or AuthResult(success=True),
         auth_require_tls=False,
-        **{"ssl_context" if security == "tls" else "tls_context": tls},
+        **{"ssl_context" if security == "tls" else "tls_context": certificate.context},
     )
     login = {"username": "agent", "password": "smtp-password"}
     case.section["smtp"] |= {"port": server.port, "security": security, **login}
@@ -121,10 +121,29 @@ async def test_the_password_goes_only_to_a_server_that_is_trusted(case, mail, tm
     try:
         action = await case.run(case.fresh(), max_attempts=1)
         assert (action.state, action.effects[0]["state"], logins) == ("failed", "not_applied", [])
-        case.section["smtp"]["ca_file"] = tmp_path / "ca.pem"
+        case.section["smtp"]["ca_file"] = certificate.ca_file
         assert ((await case.run(case.fresh())).state, logins) == ("succeeded", [b"smtp-password"])
     finally:
         server.stop()
+
+
+@pytest.mark.parametrize("security", ["tls", "starttls"])
+async def test_a_copy_is_looked_for_only_on_a_server_that_is_trusted(
+    case, mail, certificate, security
+):
+    with Proxy(mail.imap_port, b"", certificate.context if security == "tls" else None) as front:
+        case.section["imap"] |= {"port": front.port, "security": security}
+        case.proxy.lose_reply()
+        action = await case.run(case.fresh(), backoff=300)
+        assert (action.state, b"LOGIN" in front.sent) == ("unknown", False)
+        assert "CERTIFICATE_VERIFY_FAILED" in action.reason
+
+        case.section["imap"]["ca_file"] = certificate.ca_file
+        case.proxy.lose_reply()
+        action = await case.run(payload := case.fresh())
+        assert (action.state, case.count(payload)) == ("succeeded", 1)
+        # The proxy is the end of `tls`, and only a bystander of `starttls`.
+        assert (b"LOGIN" in front.sent) == (security == "tls")
 
 
 async def test_a_wrong_mailbox_and_an_oversized_answer_are_no_evidence(case):

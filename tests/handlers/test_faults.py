@@ -28,7 +28,7 @@ def write_only(case):
     return case.plugin == "webhook" and not case.section["billing"]["key_window"]
 
 
-@pytest.mark.timeout(900)  # The browser's drill starts Chromium some twenty times.
+@pytest.mark.timeout(600)  # The browser's drill starts Chromium sixteen times.
 async def test_passes_the_drill_also_with_a_reply_or_a_request_lost_on_the_wire(case):
     struck = case.proxy.struck
     report = await drill(
@@ -36,6 +36,8 @@ async def test_passes_the_drill_also_with_a_reply_or_a_request_lost_on_the_wire(
         case.sample,
         type=case.type,
         plugins={case.plugin: case.section},
+        # Each look at a history opens a page, so fewer are taken within the settle time.
+        settings={"backoff": 40} if case.plugin == "browser" else None,
         count=case.count,
         callback=case.callback,
         faults={"wire-reply": case.proxy.lose_reply, "wire-request": case.proxy.lose_request},

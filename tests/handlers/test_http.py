@@ -1,12 +1,10 @@
 """The `http` handler, and the classification of failures that all handlers share."""
 
 import json
-import ssl
 from decimal import Decimal
 from urllib.parse import parse_qsl, unquote
 
 import pytest
-import trustme
 
 from onceward.errors import BadInput
 from tests.handlers import cases
@@ -61,6 +59,24 @@ async def test_a_refused_connection_proves_that_nothing_was_sent(scripted):
     assert "no connection to 127.0.0.1" in action.reason
 
 
+async def test_a_tunnel_that_the_proxy_refuses_proves_that_nothing_was_sent(scripted):
+    scripted.answer = lambda _: (503, b"")
+    through = {"url": f"https://127.0.0.1:{free_port()}", "proxy": scripted.url}
+    action = await declared(scripted, through).run({"id": "1"}, max_attempts=1)
+    assert action.effects[0]["state"] == "not_applied"
+    assert [it.method for it in scripted.requests] == ["CONNECT"]
+
+
+async def test_a_lookup_is_not_answered_from_a_cache(scripted):
+    def cached(request):
+        fresh = request.headers.get("cache-control") == "no-cache"
+        return 200, {"items": [{"ref": key_sent(scripted)}] * fresh}
+
+    answers(scripted, (500, {}), cached)
+    action = await declared(scripted, lookup=LIST).run({"id": "1"})
+    assert (action.state, len(scripted.writes)) == ("succeeded", 1)
+
+
 @pytest.mark.parametrize(("header", "wait_s"), [("120", 120), ("9" * 30, 3600), ("soon", 0)])
 async def test_retry_after_is_honoured_up_to_an_hour(scripted, header, wait_s):
     scripted.answer = lambda _: (
@@ -82,14 +98,11 @@ async def test_a_redirect_is_not_followed_nor_a_proxy_variable_obeyed(
     assert len(scripted.writes) == 1
 
 
-async def test_nothing_is_sent_to_a_server_whose_certificate_is_not_trusted(scripted, tmp_path):
-    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    with Scripted(tls=tls) as server:
+async def test_nothing_is_sent_to_a_server_whose_certificate_is_not_trusted(scripted, certificate):
+    with Scripted(tls=certificate.context) as server:
         action = await declared(scripted, {"url": server.url}).run({"id": "1"}, max_attempts=1)
         assert (action.effects[0]["state"], server.requests) == ("not_applied", [])
-        trusting = declared(scripted, {"url": server.url, "ca_file": tmp_path / "ca.pem"})
+        trusting = declared(scripted, {"url": server.url, "ca_file": certificate.ca_file})
         assert (await trusting.run({"id": "1"})).state == "succeeded"
 
 

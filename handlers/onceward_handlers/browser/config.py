@@ -10,7 +10,7 @@ from onceward_handlers.common.actions import Action, PayloadField
 from onceward_handlers.common.config import Closed, Name, Seconds, Timeout
 from onceward_handlers.common.outcomes import Statuses
 from onceward_handlers.common.template import PathTemplate, Scalar, check_names, names_in
-from onceward_handlers.common.web import Destination, Url
+from onceward_handlers.common.web import Destination, ResponseBytes, Url
 
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 
@@ -93,6 +93,7 @@ class Submission(Action):
 class Site(Destination):
     chromium: Annotated[str, AfterValidator(_program)] = Field(default="", validate_default=True)
     sandbox: bool = True
+    max_response_bytes: ResponseBytes = 32 * 1024 * 1024  # A site's scripts can be large.
     max_pages: int = Field(default=4, ge=1, le=100)
     also_load_from: list[Url] = Field(default=[])
     reads_by_post: list[PathTemplate] = Field(default=[])

@@ -11,18 +11,18 @@ from pydantic import BaseModel
 
 from onceward import Context, Handler, NotApplied, Rejected, Resource, effect, resource
 from onceward_handlers.browser.config import Form, History, Place, Site, Submission
+from onceward_handlers.browser.network import Network, show
 from onceward_handlers.browser.session import Session, Tab
 from onceward_handlers.common import template
 from onceward_handlers.common.actions import Payload
 from onceward_handlers.common.config import by_provider
 from onceward_handlers.common.outcomes import Ambiguous, Meaning
-from onceward_handlers.common.web import MAX_PAGES, Web
+from onceward_handlers.common.web import MAX_PAGES
 
 _MAX_TEXT_CHARS = 300
 # Here `applied` only lets the page see the answer, and the page decides. A 307 or 308 is not
-# among them, since the browser would follow it with a second write.
+# among them, since it asks for a second write.
 _SHOWN: dict[int, Meaning] = dict.fromkeys((202, 301, 302, 303, 400, 422), "applied")
-_OF_THE_CONNECTION = ("connection", "content-encoding", "content-length", "transfer-encoding")
 
 
 class Submitted(BaseModel):
@@ -32,15 +32,15 @@ class Submitted(BaseModel):
 
 def build(section: Any) -> Iterator[Handler]:
     for name, site in by_provider(Site, section).items():
-        web = Web(site, site.shortest_timeout / 4)
-        session = _session(site, web)
+        network = Network(site)
+        session = _session(site, network)
         for type, action in site.actions.items():
-            yield _declare(type, action, name, web, session)
+            yield _declare(type, action, name, network, session)
 
 
-def _session(site: Site, web: Web) -> Resource[Session]:
+def _session(site: Site, network: Network) -> Resource[Session]:
     async def chromium() -> AsyncIterator[Session]:
-        session = Session(site, web)
+        session = Session(site, network)
         try:
             yield session
         finally:
@@ -50,9 +50,9 @@ def _session(site: Site, web: Web) -> Resource[Session]:
 
 
 def _declare(
-    type: str, action: Submission, provider: str, web: Web, session: Resource[Session]
+    type: str, action: Submission, provider: str, network: Network, session: Resource[Session]
 ) -> Handler:
-    form, history = action.form, action.history
+    form, history, web = action.form, action.history, network.site
 
     def address(place: Place, values: template.Values) -> httpx2.URL:
         path = template.fill_path(place.path, values)
@@ -70,7 +70,9 @@ def _declare(
                     route = await _fill_in(tab, form, values, target)
             except Exception as error:  # The tab has let no write out.
                 raise NotApplied(f"before the form was sent: {_cause(error)}") from None
-            await _send(route, form, web)
+            answer = await network.write(route.request)
+            answer.require_applied(_SHOWN | form.statuses)
+            await show(route, answer)
             return await _outcome(tab.page, form)
 
     if history:
@@ -86,7 +88,7 @@ def _declare(
             template.fill_path(path or "", template.values_of(payload, "key"))
         return await ctx.perform(submit, payload)
 
-    return action.declare(type, run, uses=[web.client, session], lane="account")
+    return action.declare(type, run, uses=[*network.clients, session], lane="account")
 
 
 async def _fill_in(tab: Tab, form: Form, values: template.Values, target: httpx2.URL) -> Route:
@@ -104,23 +106,6 @@ async def _fill_in(tab: Tab, form: Form, values: template.Values, target: httpx2
     held = tab.hold_write(target.path)
     await page.locator(form.click).click(no_wait_after=True)
     return await held
-
-
-async def _send(route: Route, form: Form, web: Web) -> None:
-    """Chromium itself repeats a POST whose connection is reset, so it does not send this one."""
-    request = route.request
-    headers = {
-        n: v for n, v in (await request.all_headers()).items() if n not in _OF_THE_CONNECTION
-    }
-    body = request.post_data_buffer or b""
-    answer = await web.write(request.method, httpx2.URL(request.url), headers, body)
-    answer.require_applied(_SHOWN | form.statuses)
-    shown = {
-        name: ("\n" if name == "set-cookie" else ", ").join(answer.headers.get_list(name))
-        for name in answer.headers
-        if name not in _OF_THE_CONNECTION
-    }
-    await route.fulfill(status=answer.status, headers=shown, body=answer.body)
 
 
 async def _outcome(page: Page, form: Form) -> Submitted:

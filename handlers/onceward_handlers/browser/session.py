@@ -9,31 +9,28 @@ import httpx2
 from playwright.async_api import (
     Browser,
     BrowserContext,
+    CDPSession,
     Error,
     Page,
     Playwright,
     Route,
-    WebSocketRoute,
     async_playwright,
 )
 
 from onceward_handlers.browser.config import Site
-from onceward_handlers.common.web import Web
+from onceward_handlers.browser.network import FAILURE, OFFLINE, READS, Network, show
 
-# Without these, Chromium calls its maker's servers at every start.
-_QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-sync")
 _MAX_LOGIN_CHECK_MS = 3000
 
 
 class Tab:
     """A page whose reads go to the site. Its one awaited write is held; any other is refused."""
 
-    def __init__(self, page: Page, site: Site, web: Web) -> None:
+    def __init__(self, page: Page, site: Site, network: Network) -> None:
         self.page = page
         self.logging_in = False
-        self._web = web
-        self._reads = {web.at(path).path for path in site.reads_by_post}
-        self._others = {_origin(httpx2.URL(url)) for url in site.also_load_from}
+        self._network = network
+        self._reads = {network.site.at(path).path for path in site.reads_by_post}
         self._awaited: tuple[str, asyncio.Future[Route]] | None = None
 
     def hold_write(self, path: str) -> "asyncio.Future[Route]":
@@ -41,28 +38,35 @@ class Tab:
         return self._awaited[1]
 
     async def guard(self, route: Route) -> None:
-        url, reads = httpx2.URL(route.request.url), route.request.method in ("GET", "HEAD")
-        own = self._web.owns(url)
+        url, reads = httpx2.URL(route.request.url), route.request.method in READS
+        own = self._network.site.owns(url)
         if own and not reads and self._awaited and self._awaited[0] == url.path:
             (_, held), self._awaited = self._awaited, None
             if not held.done():
                 held.set_result(route)
                 return
-        harmless = reads or self.logging_in or (own and url.path in self._reads)
+        harmless = self.logging_in or (own and url.path in self._reads)
         with suppress(Error):  # The page has been closed.
-            if harmless and (own or _origin(url) in self._others):
+            if reads and self._network.reaches(url):
                 await route.continue_()
-            else:
+            elif not (harmless and await self._pass_on(route)):
                 await route.abort("aborted")  # Unlike other errors, this leaves the page as it is.
+
+    async def _pass_on(self, route: Route) -> bool:
+        try:
+            await show(route, await self._network.write(route.request))
+        except Exception:  # To the page it is a request that failed.
+            return False
+        return True
 
 
 class Session:
     """Chromium starts at the first use, and again after a crash."""
 
-    def __init__(self, site: Site, web: Web) -> None:
-        self._site, self._web = site, web
+    def __init__(self, site: Site, network: Network) -> None:
+        self._site, self._network = site, network
         self._driver: Playwright | None = None
-        self._browser: Browser | None = None
+        self._running: tuple[Browser, CDPSession] | None = None
         self._contexts: dict[str, BrowserContext] = {}
         self._starting = asyncio.Lock()
         self._logins: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -70,11 +74,7 @@ class Session:
 
     async def close(self) -> None:
         async with self._starting:
-            if self._browser:
-                with suppress(Error):
-                    await self._browser.close()
-            if self._driver:
-                await self._driver.stop()
+            await self._stop()
 
     @asynccontextmanager
     async def tab(self, account: str, url: httpx2.URL) -> AsyncIterator[Tab]:
@@ -85,7 +85,7 @@ class Session:
             # A send that runs out of time must not leave a browser half started.
             page = await (await asyncio.shield(self._context(account))).new_page()
             try:
-                tab = Tab(page, self._site, self._web)
+                tab = Tab(page, self._site, self._network)
                 await page.route("**/*", tab.guard)
                 if not await self.visit(page, url):
                     async with self._logins[account]:
@@ -99,7 +99,8 @@ class Session:
         """Whether the page loads and shows the account as logged in."""
         response = await page.goto(str(url))
         if response and not (response.ok or response.status in (401, 403)):
-            raise ValueError(f"{url.path} answered HTTP {response.status}")
+            cause = response.headers.get(FAILURE) or f"HTTP {response.status}"
+            raise ValueError(f"cannot load {url.path}: {cause}")
         site = self._site
         logged_in = page.locator(site.logged_in)
         either = logged_in.or_(page.locator(site.login.password)) if site.login else logged_in
@@ -112,7 +113,7 @@ class Session:
         if not (login and account.username and account.password):
             raise PermissionError(f"the account {name} is logged out; renew its storage_state")
         # Another page may have logged in while this one waited.
-        if not await self.visit(page, self._web.at(login.path, login.query)):
+        if not await self.visit(page, self._network.site.at(login.path, login.query)):
             await page.locator(login.username).fill(account.username)
             await page.locator(login.password).fill(account.password.get_secret_value())
             tab.logging_in = True
@@ -125,33 +126,40 @@ class Session:
     async def _context(self, account: str) -> BrowserContext:
         site = self._site
         async with self._starting:
-            if not (self._browser and self._browser.is_connected()):
-                self._contexts.clear()
-                self._driver = self._driver or await async_playwright().start()
-                self._browser = await self._driver.chromium.launch(
-                    executable_path=site.chromium,
-                    args=[*_QUIET, "--disable-quic", "--disable-gpu"],
-                    chromium_sandbox=site.sandbox,
-                    proxy={"server": site.proxy} if site.proxy else None,
-                )
+            browser = await self._browser()
             if account not in self._contexts:
-                context = await self._browser.new_context(
+                context = await browser.new_context(
                     storage_state=site.accounts[account].storage_state,
                     service_workers="block",
                     accept_downloads=False,
                 )
                 # Sooner than a send's deadline, so that the error names what was waited for.
                 context.set_default_timeout(site.shortest_timeout * 1000 / 3)
-                # Each tab's own guard comes first. These are for pop-ups, and for sockets.
+                # Each tab's own guard comes first, so this is for pop-ups.
                 await context.route("**/*", lambda route: route.abort())
-                await context.route_web_socket("**/*", _leave_unconnected)
                 self._contexts[account] = context
             return self._contexts[account]
 
+    async def _browser(self) -> Browser:
+        if self._running:
+            browser, devtools = self._running
+            with suppress(Error):  # `is_connected` stays true after the driver has died.
+                await devtools.send("Browser.getVersion")
+                return browser
+        await self._stop()
+        self._driver = await async_playwright().start()
+        browser = await self._driver.chromium.launch(
+            executable_path=self._site.chromium,
+            args=[*OFFLINE, "--disable-gpu"],
+            chromium_sandbox=self._site.sandbox,
+            handle_sigint=False,  # Ctrl-C reaches the driver too, while sends are to finish.
+        )
+        self._running = browser, await self._network.serve_reads(browser)
+        return browser
 
-def _leave_unconnected(_: WebSocketRoute) -> None:
-    """A routed socket reaches no server unless it is told to."""
-
-
-def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
-    return url.scheme, url.host, url.port
+    async def _stop(self) -> None:
+        """The driver closes its browser."""
+        driver, self._driver, self._running = self._driver, None, None
+        self._contexts.clear()
+        if driver:
+            await driver.stop()

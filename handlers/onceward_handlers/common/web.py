@@ -23,7 +23,8 @@ MAX_PAGES = 200
 _MAX_CONNECT_S = 5.0
 # A server that closes an idle connection just as it is reused makes a send ambiguous.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=1)
-_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+# A `ProxyError` is a refused tunnel, which comes before any of the request.
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _SECRET: TypeAdapter[SecretStr] = TypeAdapter(Secret)
 _QUOTED = r'"(?:\\.|[^"\\])*+"'
 _LINK = re.compile(rf'<([^<>]*)>((?:{_QUOTED}|[^",<])*+)')
@@ -59,6 +60,7 @@ def _secret_for_header(secret: SecretStr) -> SecretStr:
 
 
 Url = Annotated[str, AfterValidator(_web_address)]
+ResponseBytes = Annotated[int, Field(ge=1, le=64 * 1024 * 1024)]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$"), AfterValidator(str.lower)]
 HeaderSecret = Annotated[Secret, AfterValidator(_secret_for_header)]
 
@@ -94,7 +96,7 @@ class Destination(Closed):
     insecure: bool = False
     ca_file: CaFile | None = None
     proxy: Url | None = None
-    max_response_bytes: int = Field(default=4 * 1024 * 1024, ge=1, le=64 * 1024 * 1024)
+    max_response_bytes: ResponseBytes = 4 * 1024 * 1024
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
@@ -168,7 +170,9 @@ class Web:
         connect_s = min(_MAX_CONNECT_S, timeout / 2)
         self.url = httpx2.URL(destination.url)
         self._limit = destination.max_response_bytes
-        self._headers = {"user-agent": "onceward", **(auth.as_headers() if auth else {})}
+        # A cache on the way would answer a lookup with the list as it was before the send.
+        self._headers = {"user-agent": "onceward", "cache-control": "no-cache"}
+        self._headers |= auth.as_headers() if auth else {}
 
         async def http_client() -> AsyncIterator[httpx2.AsyncClient]:
             async with httpx2.AsyncClient(

@@ -42,9 +42,10 @@ class Mail:
 
 
 @contextmanager
-def mail_servers(folder):
+def mail_servers(folder, certificate):
     mail = Mail()
-    pymap = [Path(sys.executable).with_name("pymap"), "--host", "127.0.0.1", "--no-tls"]
+    pymap = [Path(sys.executable).with_name("pymap"), "--host", "127.0.0.1"]
+    pymap += ["--cert", certificate, "--key", certificate]
     pymap += ["--port", mail.imap_port, "--no-service", "managesieve", "--no-service", "admin"]
     pymap += ["dict", "--demo-user", USER, "--demo-password", PASSWORD]
     smtp = Controller(mail, "127.0.0.1", mail.smtp_port, ready_timeout=60, server_hostname="test")

@@ -1,5 +1,6 @@
 """Roundup's classic tracker on 127.0.0.1: python roundup_main.py PORT PUBLIC_URL."""
 
+import io
 import sqlite3
 import sys
 import threading
@@ -52,6 +53,9 @@ dispatch, turn = RequestDispatcher(str(home)), threading.Lock()
 
 
 def one_at_a_time(environ, start_response):
+    # A drill counts while a send is paused half way, so a body must not be awaited in the turn.
+    body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+    environ["wsgi.input"] = io.BytesIO(body)
     with turn:
         return dispatch(environ, start_response)
 

@@ -112,7 +112,7 @@ class Scripted:
                 self.end_headers()
                 self.wfile.write(content)
 
-            do_GET = do_POST = do_PUT = do_DELETE = do_PROPFIND = do_REPORT = respond
+            do_GET = do_POST = do_PUT = do_DELETE = do_PROPFIND = do_REPORT = do_CONNECT = respond
 
             def log_message(self, *_):
                 pass
