@@ -30,13 +30,15 @@ from onceward_handlers.common.web import FORM, Auth, Destination, Url, Web
 
 _STATUSES: dict[int, Meaning] = {400: "rejected", 403: "not_applied", 404: "not_applied"}
 # An undelivered message went to the carrier and is billed, and `sent` may have come before it.
-_LEFT = ("sent", "delivered", "undelivered", "read")
+_LEFT = ("sent", "delivered", "partially_delivered", "undelivered", "read")
 _NEVER_LEFT = ("failed", "canceled")
 
 
-def _bare(url: str) -> str:
+def _usable_by_twilio(url: str) -> str:
     if "?" in url:
         raise ValueError("leave out the query, which is where the external key goes")
+    if "_" in urlsplit(url).netloc:  # It would answer 400, and every message would fail for good.
+        raise ValueError("Twilio refuses a host name with an underscore; use another")
     return url
 
 
@@ -51,7 +53,7 @@ class Config(Destination):
     account_sid: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")
     auth_token: Secret
     sender: Annotated[str, AfterValidator(_sender)]
-    callback_url: Annotated[Url, AfterValidator(_bare)]
+    callback_url: Annotated[Url, AfterValidator(_usable_by_twilio)]
     allowed_prefixes: list[Annotated[str, Field(pattern=r"^\+[0-9]+$")]] = Field(default=[])
     timeout: Timeout = 15
     settle: Seconds = 60
@@ -124,6 +126,8 @@ def _require_signature(config: Config, request: Incoming, pairs: list[tuple[str,
         digest = hmac.digest(token, signed.encode(errors="replace"), "sha1")
         if hmac.compare_digest(base64.b64encode(digest), given):
             return
+    if "x-twilio-webhooks-signature-settings" in request.headers:
+        raise PermissionError("it is signed with a shared key; have Twilio use the auth token")
     raise PermissionError("the signature is wrong; check auth_token and callback_url")
 
 

@@ -1,13 +1,13 @@
 """Payments and refunds at Stripe, through its SDK."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import httpx2
 import stripe
 from pydantic import BaseModel, Field
 
-from onceward import Accepted, Context, Handler, Rejected, effect, handler
+from onceward import Accepted, Context, Handler, Rejected, current_send, effect, handler
 from onceward_handlers.common import outcomes
 from onceward_handlers.common.actions import Names, dependencies
 from onceward_handlers.common.config import Closed, Reference, Seconds, Text, Timeout
@@ -23,6 +23,8 @@ _STATUSES: dict[int, outcomes.Meaning] = {
 }
 _MOVES_MONEY = ("succeeded", "processing", "pending", "requires_capture")
 _MOVED_NONE = ("requires_payment_method", "canceled", "failed")
+
+_Service = stripe.PaymentIntentService | stripe.RefundService
 
 
 class Config(Destination):
@@ -94,23 +96,24 @@ def build(section: Any) -> Iterator[Handler]:
     @at_stripe
     async def payment(key: str, order: Payment) -> Movement | None:
         limit(order.amount)
-        fields: Any = order.model_dump(exclude={"reference"}, exclude_none=True)
+        # Stripe refuses an empty description, and the action would fail for good.
+        fields = {name: it for name, it in order if it and name != "reference"}
         fields |= {"confirm": True, "off_session": True}
-        return await _create(intents.create_async, key, order.reference, fields)
+        return await _create(intents, key, order.reference, fields)
 
     @payment.lookup
     async def find_payments(key: str, order: Payment) -> list[Movement]:
-        return await _find(intents.list_async, key, {"customer": order.customer})
+        return await _find(intents, key, {"customer": order.customer})
 
     @at_stripe
     async def refund(key: str, order: Refund) -> Movement | None:
         limit(order.amount)
         fields = order.model_dump(exclude={"reference"})
-        return await _create(refunds.create_async, key, order.reference, fields)
+        return await _create(refunds, key, order.reference, fields)
 
     @refund.lookup
     async def find_refunds(key: str, order: Refund) -> list[Movement]:
-        return await _find(refunds.list_async, key, {"payment_intent": order.payment_intent})
+        return await _find(refunds, key, {"payment_intent": order.payment_intent})
 
     def limit(amount: int) -> None:
         if config.max_amount and amount > config.max_amount:
@@ -131,12 +134,10 @@ def build(section: Any) -> Iterator[Handler]:
     yield from (pay, pay_back)
 
 
-async def _create(
-    create: Callable[[Any, Any], Awaitable[Any]], key: str, reference: str, fields: dict[str, Any]
-) -> Movement:
-    metadata = {_KEY_FIELD: key, "onceward_reference": reference}
+async def _create(service: _Service, key: str, reference: str, fields: Any) -> Movement:
+    fields |= {"metadata": {_KEY_FIELD: key, "onceward_reference": reference}}
     try:
-        made = _movement(await create(fields | {"metadata": metadata}, {"idempotency_key": key}))
+        made = _movement(await service.create_async(fields, {"idempotency_key": key}))
     except (stripe.IdempotencyError, stripe.APIError):
         raise  # Even with a 400: the key has been used, or it was not Stripe that answered.
     except stripe.StripeError as error:
@@ -144,6 +145,8 @@ async def _create(
         reason = f"HTTP {status} {error.code or type(error).__name__}: {error.user_message}"
         outcomes.require_applied(status, error.headers or {}, reason, _STATUSES)
         raise
+    if current_send().number > 1:  # Stripe replays its first answer, whatever has happened since.
+        made = _movement(await service.retrieve_async(made.id))
     if made.status in _MOVED_NONE:
         raise Rejected(f"{made.id} is {made.status}")
     if made.status not in _MOVES_MONEY:
@@ -151,13 +154,12 @@ async def _create(
     return made
 
 
-async def _find(
-    read_page: Callable[[Any], Awaitable[Any]], key: str, narrow: dict[str, str]
-) -> list[Movement]:
+async def _find(service: _Service, key: str, narrow: dict[str, str]) -> list[Movement]:
     """By listing, since Stripe's search can lag by an hour."""
-    query, found = {**narrow, "limit": 100}, []
+    query: Any = {**narrow, "limit": 100}
+    found = []
     for _ in range(MAX_PAGES):
-        page = await read_page(query)
+        page = await service.list_async(query)
         found += [_movement(it) for it in page.data if _key_of(it) == key]
         if not page.has_more:
             break

@@ -29,6 +29,7 @@ async def queued(case):
         (["queued", "sending"], "reconciling"),
         (["sent", "sent", "undelivered"], "succeeded"),
         (["delivered", "sent", "queued"], "succeeded"),
+        (["partially_delivered"], "succeeded"),
         (["failed"], "failed"),
     ],
 )
@@ -61,6 +62,9 @@ async def test_a_callback_that_the_provider_did_not_sign_changes_nothing(twilio,
     ):
         with pytest.raises(PermissionError):
             await sidecar.callback(wrong, provider="sms")
+    shared = {"x-twilio-signature": "a", "x-twilio-webhooks-signature-settings": "key=other"}
+    with pytest.raises(PermissionError, match="shared key"):
+        await sidecar.callback(replace(signed, headers=shared), provider="sms")
     assert (await sidecar.get(action)).state == "reconciling"
 
 

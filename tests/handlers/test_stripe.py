@@ -50,6 +50,34 @@ async def test_a_payment_that_awaits_its_customer_is_neither_a_success_nor_sent_
     assert "requires_action" in action.reason
 
 
+async def test_a_replayed_answer_does_not_report_a_refund_that_has_failed_since(scripted):
+    def refund(status):
+        key = scripted.writes[0].headers["idempotency-key"]
+        about = {"object": "refund", "id": "re_1", "amount": 1, "currency": "eur"}
+        return about | {"status": status, "metadata": {"onceward_key": key}}
+
+    def answer(request):
+        if request.path.endswith("/re_1"):
+            return 200, refund("failed")
+        listed = {"object": "list", "has_more": False, "data": [refund("failed")]}
+        return 200, refund("pending") if request.body else listed
+
+    scripted.answer = answer
+    section = {"url": scripted.proxy.url, "api_key": "sk_test_scripted"}
+    case = cases.Case("stripe", section, "stripe.refund.create", dict, len, scripted.proxy)
+    case.proxy.lose_reply()
+    action = await case.run({"reference": "1", "payment_intent": "pi_1", "amount": 1})
+    assert (action.state, len(scripted.writes)) == ("failed", 2)
+    assert "re_1 is failed" in action.reason
+
+
+async def test_an_empty_description_is_left_out(stripe):
+    case = cases.payment(stripe)
+    case.proxy.sent.clear()
+    assert (await case.run(case.fresh(description=""))).state == "succeeded"
+    assert b"amount=500" in case.proxy.sent and b"description" not in case.proxy.sent
+
+
 async def test_text_adds_no_parameter_and_the_amount_is_limited(stripe):
     case = cases.payment(stripe)
     case.section["max_amount"] = 500
