@@ -1,1 +1,1 @@
-"""Ready-made handlers. Each is off until it is configured."""
+"""Ready-made handlers. Each is off until it is configured, and none has a Python API."""

@@ -10,7 +10,9 @@ from onceward import plugin
 def _entry(name: str, module: str, needs: str = "") -> object:
     def build(section: Any) -> Any:
         if needs and find_spec(needs) is None:
-            raise ImportError(f"it needs the {name} extra: pip install 'onceward[{name}]'")
+            raise ImportError(
+                f"it needs the extra {name}: in a checkout of Onceward, run pip install '.[{name}]'"
+            )
         return import_module(f"onceward_handlers.{module}").build(section)
 
     return plugin(name)(build)

@@ -82,6 +82,8 @@ def test_the_documented_configuration_admits_the_documented_events(name):
         ("contacts", "required", ["age"], "contacts.required.0: "),
         ("sms", "sender", 15005550006, "sms.sender: "),
         ("sms", "callback_url", "https://example.com/?a=b", "callback_url: .*query"),
+        ("sms", "callback_url", "https://my_hooks.example.com/", "callback_url: .*underscore"),
+        ("contacts", "surface", {"url": "https://example.com", "settle": 1}, "settle: Extra"),
         ("browser", "tracker/chromium", "no-such-browser", "tracker.chromium: .*cannot find"),
         ("browser", f"{FORM}/form/fill", {}, "file: .*must enter ..key"),
         ("webhook", "billing/secret", "hunter22", "billing.secret.0: .*24 bytes"),
@@ -99,7 +101,7 @@ def test_a_mistake_is_refused_with_its_file_and_field(name, place, value, said):
 )
 def test_a_missing_extra_is_named(monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SetupError, match=rf"pip install 'onceward\[{name}\]'"):
+    with pytest.raises(SetupError, match=rf"pip install '\.\[{name}\]'"):
         catalog(name)
 
 

@@ -37,7 +37,7 @@ class Booked(BaseModel):
 
 def build(section: Any) -> Iterator[Handler]:
     config = Settings.model_validate(section)
-    calendar = Collection(config, "text/calendar")
+    calendar = Collection(config, config.timeout, "text/calendar")
     # The conditional PUT is the server's own deduplication, for as long as the event exists.
     window = config.timeout + config.settle + _RESEND_FOR_S
 

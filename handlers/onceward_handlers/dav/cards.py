@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from onceward_handlers.dav import lines
 
-PROPERTIES = {"name": "FN", "email": "EMAIL", "phone": "TEL", "organization": "ORG"}
+_PROPERTIES = {"name": "FN", "email": "EMAIL", "phone": "TEL", "organization": "ORG"}
 _KEPT_KEYS = 20
 
 
@@ -29,7 +29,7 @@ class Card:
 
     @property
     def fields(self) -> dict[str, str]:
-        return {field: it for field, name in PROPERTIES.items() if (it := self.first(name))}
+        return {field: it for field, name in _PROPERTIES.items() if (it := self.first(name))}
 
     @property
     def keys(self) -> list[str]:
@@ -59,7 +59,7 @@ class Card:
             self._set("N", f"{lines.escape(fields['name'])};;;;")
         for field, value in fields.items():
             if value != self.fields.get(field):  # An equal line keeps its parameters.
-                self._set(PROPERTIES[field], lines.escape(value))
+                self._set(_PROPERTIES[field], lines.escape(value))
         marks = (_mark(field, value) for field, value in self.fields.items() if field in ours)
         self._set("X-ONCEWARD-WROTE", " ".join(marks))
         self._set("X-ONCEWARD-KEYS", " ".join([*self.keys, key][-_KEPT_KEYS:]))

@@ -20,8 +20,11 @@ XML = {"content-type": "application/xml; charset=utf-8"}
 _PROPFIND = b'<propfind xmlns="DAV:"><prop><resourcetype/></prop></propfind>'
 
 
-class Settings(Destination):
+class Location(Destination):
     auth: Auth | None = None
+
+
+class Settings(Location):
     timeout: Timeout = 15
     settle: Seconds = 15
     depends_on: Names = Field(default=[])
@@ -33,13 +36,12 @@ class Item(NamedTuple):
 
 
 class Collection:
-    def __init__(self, settings: Settings, media_type: str) -> None:
-        self.web = Web(settings, settings.timeout, settings.auth)
+    def __init__(self, location: Location, timeout: float, media_type: str) -> None:
+        self.web = Web(location, timeout, location.auth)
         self._media_type = media_type
 
     async def get(self, name: str) -> Item | None:
-        headers = {"accept": self._media_type, "cache-control": "no-cache"}
-        answer = await self.web.read("GET", self.web.at(f"/{name}"), headers)
+        answer = await self.web.read("GET", self.web.at(f"/{name}"), {"accept": self._media_type})
         if answer.status != 404:
             return Item(lines.read(answer.expect(200).body), answer.headers.get("etag"))
         # A collection that is gone gives 404 too, and that says nothing about the item.

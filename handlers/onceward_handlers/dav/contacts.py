@@ -24,7 +24,7 @@ from onceward_handlers.common.actions import dependencies
 from onceward_handlers.common.config import Address, Closed, Line, Moment, Name, Reference
 from onceward_handlers.dav import lines
 from onceward_handlers.dav.cards import Card, uid_of
-from onceward_handlers.dav.collection import STATUSES, XML, Collection, Settings
+from onceward_handlers.dav.collection import STATUSES, XML, Collection, Location, Settings
 
 _CLOCK_SLACK = timedelta(minutes=5)
 _NEVER = datetime.min.replace(tzinfo=UTC)
@@ -39,7 +39,7 @@ class Config(Settings):
         default=["name", "email"]
     )
     owner: str = "operator"
-    surface: Settings | None = None
+    surface: Location | None = None
 
 
 class Contact(Closed):
@@ -59,8 +59,8 @@ class Saved(BaseModel):
 
 def build(section: Any) -> Iterator[Handler | Verifier]:
     config = Config.model_validate(section)
-    book = Collection(config, "text/vcard")
-    surface = Collection(config.surface, "text/vcard") if config.surface else book
+    book = Collection(config, config.timeout, "text/vcard")
+    surface = Collection(config.surface, config.timeout, "text/vcard") if config.surface else book
 
     @effect(provider="contacts", timeout=config.timeout, settle=config.settle)
     async def card(key: str, contact: Contact) -> Saved | None:

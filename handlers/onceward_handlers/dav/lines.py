@@ -13,7 +13,7 @@ def escape(text: str) -> str:
     return _BREAK.sub(r"\\n", re.sub(r"([\\;,])", r"\\\1", text))
 
 
-def unescape(value: str) -> str:
+def _unescape(value: str) -> str:
     return re.sub(r"\\(.)", lambda it: "\n" if it[1] in "nN" else it[1], value)
 
 
@@ -49,4 +49,4 @@ def name_of(line: str) -> str:
 def values(lines: Iterable[str], name: str) -> list[str]:
     """The text of each property of this name, whatever its group and parameters."""
     parsed = filter(None, map(_PARTS.fullmatch, lines))
-    return [unescape(parts[2]) for parts in parsed if parts[1].upper() == name]
+    return [_unescape(parts[2]) for parts in parsed if parts[1].upper() == name]

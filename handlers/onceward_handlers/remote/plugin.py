@@ -28,16 +28,18 @@ from onceward_handlers.remote.protocol import ActionName, ReadCall, SendCall, Wo
 Reply = TypeVar("Reply")
 
 
-class Undo(Timing):
+class Endpoints(Timing):
+    """What the other process offers for one effect: a step, or its undo."""
+
     lookup: bool = False
     proves_absence: bool = True
 
 
-class Step(Undo):
+class Step(Endpoints):
     name: Name
     provider: Name | None = None
     check: bool = False
-    undo: Undo | None = None
+    undo: Endpoints | None = None
 
 
 class Steps(Action):
