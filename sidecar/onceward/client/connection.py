@@ -49,15 +49,15 @@ class Connection:
 
     def http_options(self) -> dict[str, Any]:
         """A proxy from the environment would see the token, and could not reach localhost."""
+        import ssl
+
         import httpx2
 
-        options = {"trust_env": False, "limits": httpx2.Limits(max_connections=None)}
-        if self.url.startswith("http:"):
-            import ssl
-
-            # Trusts nothing, and so spares the loading of every root certificate.
-            return options | {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
-        return options
+        # For plain HTTP it trusts nothing, which spares loading every root certificate. Otherwise
+        # $SSL_CERT_FILE must count, which `trust_env=False` alone would turn off.
+        plain = self.url.startswith("http:")
+        trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else httpx2.create_ssl_context()
+        return {"trust_env": False, "limits": httpx2.Limits(max_connections=None), "verify": trust}
 
 
 def _is_base_url(url: str) -> bool:

@@ -118,7 +118,8 @@ def cancel(to: Connection, id: str, reason: str) -> Flow[Action]:
 
 def cancel_by_key(to: Connection, type: str, key: Name, scope: Name, reason: str) -> Flow[Action]:
     named = {"type": type, "key": _all(key), "scope": _all(scope) or None, "reason": reason}
-    reply = yield from _ask(to, Request("POST", "/v1/cancellations", body=jsonvalue.dumps(named)))
+    body = jsonvalue.dumps({"type": "onceward.cancel", "data": named})
+    reply = yield from _ask(to, Request("POST", "/v1/actions", body=body))
     return read(reply.body, Action)
 
 
@@ -145,9 +146,13 @@ def read(body: bytes, model: type[T]) -> T:
         raise Unavailable("the answer is not a sidecar's; check its URL") from None
 
 
-def _follow(to: Connection, request: Request, wait: float, until: Until) -> Flow[Action]:
+def check_wait(wait: float) -> None:
     if not 0 <= wait < float("inf"):
         raise ValueError("wait is a finite number of seconds, 0 or more")
+
+
+def _follow(to: Connection, request: Request, wait: float, until: Until) -> Flow[Action]:
+    check_wait(wait)
     wait_until = monotonic() + wait
     reply = yield from _ask(to, request, wait_until, until)
     action = read(reply.body, Action)
@@ -179,7 +184,7 @@ def _ask(
             return reply
         error = failure(to.url, reply)
         if isinstance(error, Refused):
-            if in_doubt and error.code == "unauthorized":  # An earlier try may have got in.
+            if in_doubt and error.status in (401, 403):  # An earlier try may have got in.
                 raise Unavailable(f"{to.url} gave no answer, and then refused: {error}")
             raise error
 

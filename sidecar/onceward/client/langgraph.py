@@ -1,4 +1,4 @@
-"""Actions as tools for LangGraph and LangChain. Needs `onceward[langgraph]`."""
+"""Actions as tools for LangGraph and LangChain. Needs the extra `langgraph`."""
 
 from collections.abc import Collection
 from typing import Any, Unpack

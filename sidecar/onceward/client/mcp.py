@@ -1,4 +1,4 @@
-"""A sidecar's types as the tools of an MCP server. Needs `onceward[mcp]`."""
+"""A sidecar's types as the tools of an MCP server. Needs the extra `mcp`."""
 
 import socket
 from collections.abc import Collection

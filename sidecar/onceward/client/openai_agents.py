@@ -1,4 +1,4 @@
-"""Actions as tools for the OpenAI Agents SDK. Needs `onceward[openai-agents]`."""
+"""Actions as tools for the OpenAI Agents SDK. Needs the extra `openai-agents`."""
 
 from collections.abc import Collection
 from typing import Unpack

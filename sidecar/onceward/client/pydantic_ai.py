@@ -1,4 +1,4 @@
-"""Actions as tools for Pydantic AI. Needs `onceward[pydantic-ai]`."""
+"""Actions as tools for Pydantic AI. Needs the extra `pydantic-ai`."""
 
 from collections.abc import Collection
 from typing import Any, Unpack

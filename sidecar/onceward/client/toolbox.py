@@ -14,6 +14,7 @@ from onceward.client import wording
 from onceward.client.answers import ActionType
 from onceward.client.clients import AsyncClient, Client
 from onceward.client.connection import Options
+from onceward.client.flows import check_wait
 from onceward.client.wording import Outcome
 from onceward.errors import OncewardError, SetupError
 
@@ -97,8 +98,7 @@ def tools_for(
     url: str | None,
     options: Options,
 ) -> list[ActionTool]:
-    if not 0 <= wait < float("inf"):
-        raise ValueError("wait is a finite number of seconds, 0 or more")
+    check_wait(wait)
     known = {it.type: it for it in offered}
     wanted = list(dict.fromkeys([types] if isinstance(types, str) else types or ()))
     if missing := [type for type in wanted if type not in known]:
