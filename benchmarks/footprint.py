@@ -69,23 +69,30 @@ async def alone(rig: Rig) -> dict:
 
 
 async def stored(rig: Rig) -> dict:
-    """All of Redis's growth: records, indexes and its own tables."""
+    """All of Redis's growth: records, indexes and its own tables.
+
+    A first lot of actions is finished and retired beforehand, so that no fixed cost is counted.
+    """
     async with rig.trial("onceward", lease=3) as trial:
-        trial.start()
-        await trial.run(2)
-        empty, size = await _stop_and_weigh(trial), rig.scaled(2 * ACTIONS)
-        trial.start()
-        await trial.run(size)
+        size = rig.scaled(ACTIONS)
+        _, before = await _finish_and_retire(trial, size)
+        finished, retired = await _finish_and_retire(trial, size)
         trial.check()
-        finished = await _stop_and_weigh(trial)
-        trial.start(retention=1)
-        await trial.until(lambda: not count_in(trial, "succeeded"), "retiring its actions")
         result = orjson.loads(trial.receipts[-1][1])["data"]["result"]
         return {
-            "action_bytes": (finished - empty) / size,
+            "action_bytes": (finished - before) / size,
             "result_bytes": len(orjson.dumps(result)),
-            "tombstone_bytes": (await _stop_and_weigh(trial) - empty) / size,
+            "tombstone_bytes": (retired - before) / size,
         }
+
+
+async def _finish_and_retire(trial: Trial, size: int) -> tuple[int, int]:
+    trial.start()
+    await trial.run(size)
+    finished = await _stop_and_weigh(trial)
+    trial.start(retention=1)
+    await trial.until(lambda: not count_in(trial, "succeeded"), "retiring its actions")
+    return finished, await _stop_and_weigh(trial)
 
 
 def count_in(trial: Trial, state: str, type: str = "shop.order.charge") -> int:
