@@ -156,6 +156,31 @@ async def test_reads_keep_their_cookies_and_go_only_to_the_named_origins(scripte
     assert writes == [("/rows", "seen=1"), ("/form", "seen=1")]
 
 
+async def test_it_logs_in_at_another_origin_and_comes_back(scripted):
+    def identity_provider(request):
+        if request.method == "GET":
+            return 200, b"<form method=post><input id=u><input id=p name=p><button id=go>", HTML
+        assert request.body == b"p=sales-password"
+        return 303, b"", {"location": f"{scripted.url}/back"}
+
+    with Scripted(identity_provider) as other:
+        elsewhere = f"http://localhost:{other.port}"
+        case = site(scripted, FORM, SAVED)
+        case.section["site"]["also_load_from"] = [elsewhere]
+        serve = scripted.answer
+
+        def guarded(request):
+            if request.path == "/back":
+                return 302, b"", {"location": "/", "set-cookie": "in=1; SameSite=Lax; HttpOnly"}
+            logged_in = request.headers.get("cookie") == "in=1"
+            return serve(request) if logged_in else (302, b"", {"location": elsewhere})
+
+        scripted.answer = guarded
+        assert (await case.run(ONE, max_attempts=1)).state == "succeeded"
+    assert (len(other.writes), len(scripted.writes)) == (1, 1)
+    assert not any("cookie" in it.headers for it in other.requests)
+
+
 async def test_pages_are_loaded_by_the_configured_trust(scripted, certificate):
     with Scripted(tls=certificate.context) as server:
         server.proxy = None
