@@ -101,6 +101,11 @@ async def plain(ctx: Context, payment: Payment) -> dict:
     return await ctx.perform(pay, payment)
 
 
+@handler("bank.note", key="ref", consequence="low")
+async def note(ctx: Context, payment: Payment) -> None:
+    return None
+
+
 @handler("bank.post", key="ref", scope="customer")
 async def blind(ctx: Context, payment: Payment) -> dict:
     return await ctx.perform(post, payment)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import sqlite3
@@ -98,6 +99,25 @@ def test_a_second_receipt_is_a_problem_and_a_repeat_is_not(archive, receipt):
     other = receipt | {"data": receipt["data"] | {"attempts": 2}}
     (problem,) = archive.verify([receipt, other], signed=False)
     assert "another receipt" in problem
+
+
+def test_a_key_that_is_used_again_after_retention_has_a_receipt_of_its_own(office):
+    async def use(*, forget):
+        async with office.open(**{"retention": 1} if forget else {}), asyncio.timeout(60):
+            id = (await office.run("note", "again")).id
+            while forget and (await office.sidecar.engine.records([id]))[0]:
+                await asyncio.sleep(0.05)
+
+    asyncio.run(use(forget=True))
+    asyncio.run(use(forget=False))
+    first, second = office.events("receipt")
+    assert first["subject"] == second["subject"]
+    done = office.cli("verify", "--json", office.outbox, "-", input=office.command("export").stdout)
+    assert (done.exit_code, json.loads(done.stdout)["checked"]["without_receipt"]) == (0, 0)
+
+    twins = map(json.dumps, [first, second | {"id": first["id"]}])
+    done = office.cli("verify", "-", input="\n".join(twins))
+    assert f"action {first['subject']}: it has another receipt" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ class Problem(Struct, frozen=True):
 class _Line(Struct):
     """An event, which has a `type`, or a line of an export, which has a `kind`."""
 
+    id: str = ""
     type: str = ""
     kind: str = ""
     time: str = ""
@@ -49,6 +50,7 @@ class _Story(Struct):
     entries: int = 0
     head: str = ""
     digest_key: str = ""
+    receipt_id: str = ""
 
 
 class _Copy(Struct, gc=False):
@@ -101,26 +103,28 @@ class Auditor:
             yield Problem(name, "", "the export is cut short: it has no last line")
 
     def _line(self, place: str, raw: bytes, line: _Line) -> Iterator[Problem]:
-        id, found = "", []
+        life, found = "", []
         if line.kind == "action":
             story = msgspec.json.decode(raw, type=_Story)
-            id, found = story.action.id, self._exported(place, story)
+            life = _life_of(story, story.receipt_id)
+            found = self._exported(place, life, story)
         elif line.type in ("onceward.receipt", "onceward.history"):
             story = msgspec.json.decode(line.data, type=_Story)
-            id, is_receipt = story.action.id, line.type == "onceward.receipt"
-            found = self._receipt(place, story) if is_receipt else self._part(place, story)
+            life = _life_of(story, line.id)
+            check = self._receipt if line.type == "onceward.receipt" else self._part
+            found = check(place, life, story)
         elif not line.kind and line.type != "onceward.state":
             raise ValueError("its type is not known")
         if (line.type or line.kind == "end") and (doubt := self._doubt(raw, line)):
             found.append(doubt)
         if line.type == "onceward.receipt" and not found:
             digest = sha256(_compact(bytes(line.data))).digest()[:16]
-            if self._receipt_digests.setdefault(id, digest) != digest:
-                found.append(f"it has another receipt in {self._receipts[id].place}")
+            if self._receipt_digests.setdefault(life, digest) != digest:
+                found.append(f"it has another receipt in {self._receipts[life].place}")
         for problem in found:
-            yield Problem(place, id, problem)
+            yield Problem(place, _action_of(life), problem)
 
-    def _receipt(self, place: str, story: _Story) -> list[str]:
+    def _receipt(self, place: str, life: str, story: _Story) -> list[str]:
         self.checked["receipts"] += 1
         links, found = story.history, []
         if links:
@@ -131,26 +135,26 @@ class Auditor:
                 found.append(f"it says {story.state}, and its history does not")
         if not found:
             copy = _Copy(place, story.state, _marks(story), story.head, story.entries)
-            self._receipts.setdefault(story.action.id, copy)
+            self._receipts.setdefault(life, copy)
         return found
 
-    def _exported(self, place: str, story: _Story) -> list[str]:
+    def _exported(self, place: str, life: str, story: _Story) -> list[str]:
         self.checked["actions"] += 1
         found = self._breaks(story, 1, story.entries, story.action.id)
         if not found:
             copy = _Copy(place, story.action.state, _marks(story), _hashes(story))
-            self._copies.append((story.action.id, copy))
+            self._copies.append((life, copy))
         return found
 
-    def _part(self, place: str, story: _Story) -> list[str]:
+    def _part(self, place: str, life: str, story: _Story) -> list[str]:
         self.checked["histories"] += 1
-        id, first = story.action.id, min((link.n for link in story.history), default=1)
+        first = min((link.n for link in story.history), default=1)
         if first > 1:
-            other, known = self._later_parts[id].setdefault(first, (place, story))
+            other, known = self._later_parts[life].setdefault(first, (place, story))
             return [] if known.history == story.history else [_differ(first, other)]
-        if found := self._breaks(story, 1, 1, id):
+        if found := self._breaks(story, 1, 1, story.action.id):
             return found
-        copy = self._relayed.setdefault(id, _Copy(place, "", _marks(story), _hashes(story)))
+        copy = self._relayed.setdefault(life, _Copy(place, "", _marks(story), _hashes(story)))
         return [] if copy.hashes == _hashes(story) else [_differ(1, copy.place)]
 
     def _breaks(self, story: _Story, first: int, last: int, previous: str) -> list[str]:
@@ -181,18 +185,19 @@ class Auditor:
         return doubt
 
     def finish(self) -> Iterator[Problem]:
-        for id, parts in self._later_parts.items():
-            yield from self._join(id, parts)
-        for id, copy in (*self._copies, *self._relayed.items()):
-            receipt = self._receipts.get(id)
+        for life, parts in self._later_parts.items():
+            yield from self._join(life, parts)
+        for life, copy in (*self._copies, *self._relayed.items()):
+            receipt = self._receipts.get(life)
             if receipt is None:
                 self.checked["without_receipt"] += 1
                 continue
             for problem in _disagreements(receipt, copy):
-                yield Problem(copy.place, id, f"{problem}, by the receipt in {receipt.place}")
+                told = f"{problem}, by the receipt in {receipt.place}"
+                yield Problem(copy.place, _action_of(life), told)
 
-    def _join(self, id: str, parts: dict[int, tuple[str, _Story]]) -> Iterator[Problem]:
-        copy = self._relayed.get(id)
+    def _join(self, life: str, parts: dict[int, tuple[str, _Story]]) -> Iterator[Problem]:
+        copy = self._relayed.get(life)
         for first, (place, story) in sorted(parts.items()):
             known = len(copy.hashes) // 32 if copy else 0
             if copy is None or first > known + 1:
@@ -203,9 +208,19 @@ class Auditor:
                 copy.marks = " ".join([*copy.marks.split()[: first - 1], _marks(story)])
                 copy.hashes = copy.hashes[: 32 * (first - 1)] + _hashes(story)
             if found:
-                self._relayed.pop(id, None)
-                yield from (Problem(place, id, problem) for problem in found)
+                self._relayed.pop(life, None)
+                yield from (Problem(place, _action_of(life), problem) for problem in found)
                 return
+
+
+def _life_of(story: _Story, event_id: str) -> str:
+    """What stories are grouped by. After retention, a low-consequence id can have another life."""
+    life = event_id.partition("-")[0]
+    return life if _action_of(life) == story.action.id else story.action.id
+
+
+def _action_of(life: str) -> str:
+    return life.partition(".")[0]
 
 
 def _disagreements(receipt: _Copy, copy: _Copy) -> Iterator[str]:

@@ -12,7 +12,7 @@ from onceward.audit.seals import seal
 from onceward.core import indexes
 from onceward.core.chain import Chained, action_secret, chain_of
 from onceward.core.identity import is_action_id
-from onceward.core.outbox import Intent, payload_digest
+from onceward.core.outbox import Intent, event_id, payload_digest
 from onceward.core.record import UNDO_SUFFIX, Record
 from onceward.core.states import TERMINAL, TRANSITIONS, State
 from onceward.core.times import iso
@@ -36,6 +36,8 @@ class Selection(Struct, frozen=True):
 
 class ExportedAction(Struct, tag_field="kind", tag="action"):
     action: ActionView
+    receipt_id: str
+    """The event id that its receipt has, or will have."""
     intent: Intent
     erased: bool
     digest_key: str
@@ -155,6 +157,7 @@ class Export:
         own = action_secret(self._notary.secret, record.id)
         return ExportedAction(
             view_of(record, self._engine.policy),
+            event_id(record, "receipt"),
             Intent(record.proposer, iso(record.created_ms), payload_digest(record, own)),
             record.erased,
             "" if record.erased else own.hex(),
