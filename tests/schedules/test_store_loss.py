@@ -117,3 +117,23 @@ async def test_an_action_is_not_retired_before_its_receipt_is_published(stage):
     await asyncio.sleep(6)
     assert stage.receipts[stage.id]["state"] == "succeeded"
     assert stage.reached["retired: tombstone"] == 1
+
+
+@schedule(pods=0, retention_ms=1000)
+async def test_a_receipt_that_a_recovery_rewrote_survives_retention_and_a_second_loss(stage):
+    journal = Journal(stage)
+    await stage.start(relay=False)
+    stage.faults.at("succeeded", lambda pod: pod.crash())
+    await stage.submit("lookup")
+    await stage.until("succeeded")
+    stage.faults.trips["read_outbox"] = Trip(arrives=False, gives_up_s=0.1)
+    await stage.start()
+    await stage.submit("lookup")  # The repeat journals the ended record, without its receipt.
+    await asyncio.sleep(70)
+    journal.lose()
+    await asyncio.sleep(8)
+    assert stage.reached["retired: tombstone"]
+    journal.lose()
+    stage.faults.trips.clear()
+    await asyncio.sleep(10)
+    assert stage.receipts[stage.id]["state"] == "succeeded"

@@ -14,7 +14,15 @@ from onceward.core.rules import endings
 from onceward.core.stamp import Stamp
 from onceward.core.states import State
 from onceward.store.journal.fold import Fold, folded
-from onceward.store.journal.frames import Entry, Form, Frame, Marker, batches_of, encode
+from onceward.store.journal.frames import (
+    Entry,
+    Form,
+    Frame,
+    Marker,
+    batches_of,
+    encode,
+    record_entry,
+)
 from onceward.store.journal.markers import append_marker, read_markers, switch_error
 from onceward.store.journal.protocols import Log, Part, Restorable, Restored
 from onceward.store.protocol import Fact, Retire, Stored, Write
@@ -81,13 +89,18 @@ async def recover(
         # Only now that the journal has proved whole is the rest of the old data given up.
         report("emptying the store")
         await store.clear(markers.identity, epoch)
-        restored = await _fill(store, fold, duties, epoch, report)
+        restored = await _fill(store, log, fold, duties, epoch, report)
     await store.reopen()
     return restored
 
 
 async def _fill(
-    store: Restorable, fold: Fold, duties: Duties, epoch: int, report: Callable[[str], None]
+    store: Restorable,
+    log: Log,
+    fold: Fold,
+    duties: Duties,
+    epoch: int,
+    report: Callable[[str], None],
 ) -> int:
     facts: dict[str, Fact] = {}
     for batch in batches_of(fold.facts()):
@@ -111,11 +124,23 @@ async def _fill(
                 change.record.due_ms = now_ms
         placed = zip(live, changes, writes_of(changes), strict=True)
         records = [_place(entry, change, write, queues) for entry, change, write in placed]
+        await _journal_receipts(log, epoch, records)
         records += [_bury(entry) for entry in batch if entry.form is Form.TOMBSTONE]
         await store.restore(records, [event for it in records for event in it.write.events])
         done += len(batch)
         report(f"restoring records: {done} of {total}")
     return total
+
+
+async def _journal_receipts(log: Log, epoch: int, records: Sequence[Restored]) -> None:
+    """A rewritten receipt is new in the outbox, so retention does not wait for its publication."""
+    entries = [
+        record_entry(it.write.id, it.stamp, it.write.body, it.write.events)
+        for it in records
+        if it.write.terminal and it.write.events
+    ]
+    if entries:
+        await log.append(Part.FRAMES, [encode(Frame(epoch, it)) for it in batches_of(entries)])
 
 
 async def _overtaken(fold: Fold) -> set[str]:
