@@ -137,3 +137,20 @@ async def test_a_write_that_is_held_up_until_its_id_is_used_again_revives_nothin
     assert stage.reached["a stop for a deleted action"]
     await asyncio.sleep(2)
     assert await stage.outcome() == ("succeeded", ["a/0"])
+
+
+@schedule(pods=0)
+async def test_an_operator_cannot_overwrite_a_result_that_the_handler_can_read(stage):
+    first = await stage.start()
+    stage.line_up(Fate(reply_s=0.05))
+    stage.faults.at("send", lambda pod: pod.pause(3))
+    await stage.submit("blind")
+    await stage.start()
+    await stage.until("unknown")
+    stage.faults.trips["claim"] = Trip(out_s=1)
+    first.thaw()
+    await stage.until("unknown", "reply")
+    with pytest.raises(BadInput, match="no effect is open"):
+        await stage.resolve("applied", step="step0")
+    stage.faults.trips.clear()
+    assert await stage.outcome() == ("succeeded", ["a/0"])

@@ -63,6 +63,12 @@ def _callback(it: Detail, who: str) -> str:
     return f"A callback from {who} says that {about} was {_spaced(it['outcome'])}{ignored}"
 
 
+def _resolved(it: Detail, who: str) -> str:
+    if it.get("corrects"):
+        return f"{who} corrected the result of {it['step']}: {it['why']}"
+    return f"{who} decided {_spaced(it['finding'])}: {it['why']}"
+
+
 def _verification(it: Detail, _who: str) -> str:
     opening = f"Verification {it['verification']} of {_incident(it)}"
     if it["passed"]:
@@ -120,7 +126,7 @@ _SENTENCES: dict[str, Callable[[Detail, str], str]] = {
         f"The look for a late send of {it['step']} was given up: {it['error']}"
     ),
     "callback": _callback,
-    "resolved": lambda it, who: f"{who} decided {_spaced(it['finding'])}: {it['why']}",
+    "resolved": _resolved,
     "stop": lambda it, who: f"Nothing more is sent; by {who} it is to be {it['asked']}",
     "stop_ignored": lambda it, who: f"{who} asked for it to be {it['asked']}, too late",
     "recovered": lambda it, _: f"Restored from the journal, in epoch {it['epoch']}",

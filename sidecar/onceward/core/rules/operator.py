@@ -54,8 +54,8 @@ def resolve(
     if not allowed:
         raise BadInput("refused", f"the action is {record.state}, so there is nothing to resolve")
     step = record.open_step
-    if step is None and finding == "applied" and record.applied:
-        # To correct a result that the handler cannot read.
+    corrects = step is None and finding == "applied" and record.diverged and bool(record.applied)
+    if corrects:  # A result that the handler cannot read.
         step = next((it for it in record.applied if it.name == step_name), record.applied[-1])
     if step is None and finding in ("applied", "not_applied"):
         raise BadInput("refused", "no effect is open; recheck the action, or cancel it")
@@ -64,7 +64,9 @@ def resolve(
     if step and finding == "not_applied":
         _check_negative(change, step, send)
 
-    detail = {"step": step.name} if step else {}
+    detail: dict[str, object] = {"step": step.name} if step else {}
+    if corrects:
+        detail["corrects"] = True
     change.note("resolved", decision.by, finding=finding, why=clip(decision.why), **detail)
     if finding == "unverifiable":
         endings.end(change, State.UNVERIFIABLE, decision.why, decision.by)
