@@ -17,6 +17,7 @@ from onceward.console import formats
 from onceward.console.sessions import Session
 from onceward.core.identity import external_key
 from onceward.core.narration import narrate
+from onceward.core.outbox import event_id
 from onceward.core.record import Record
 from onceward.errors import BadInput
 from onceward.runtime.pauses import Halts
@@ -120,5 +121,6 @@ def _templates() -> Environment:
     )
     for function in (*formats.FILTERS, narrate, waiting_since_ms):
         templates.filters[function.__name__] = function
-    templates.globals.update(external_key=external_key, ALARMS=formats.ALARMS, SENDS=formats.SENDS)
+    templates.globals.update(external_key=external_key, event_id=event_id)
+    templates.globals.update(ALARMS=formats.ALARMS, SENDS=formats.SENDS)
     return templates

@@ -178,12 +178,18 @@ def _concealed(record: Record, own: bytes) -> Record:
     return shown
 
 
+def event_id(record: Record, suffix: str) -> str:
+    """A low-consequence action's id can be used again, so its events also name its creation."""
+    created = "" if record.high_consequence else f".{record.created_ms}"
+    return f"{record.id}{created}-{suffix}"
+
+
 def _envelope(
     record: Record, policy: Policy, type: str, suffix: str, at_ms: int, data: Data
 ) -> Envelope[Data]:
     return Envelope(
         "1.0",
-        f"{record.id}-{suffix}",
+        event_id(record, suffix),
         f"/onceward/{policy.namespace}",
         type,
         record.id,

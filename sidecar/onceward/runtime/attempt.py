@@ -97,9 +97,7 @@ class Attempt:
         if not self._over:
             self._over = True
             reason = f"the handler ran for more than {limit_s:g} s"
-            self._engine.committer.insist(
-                self.action_id, lambda change: attempts.fail(change, self._fence, reason)
-            )
+            self._lease.insist(lambda change: attempts.fail(change, self._fence, reason))
         return True
 
     def perform(
@@ -201,10 +199,7 @@ class Attempt:
         finally:
             self._brakes.leave(permit, reply if started else None)
             if (seen := reply) is not None:
-                engine.committer.insist(
-                    lease.id,
-                    lambda change: evidence.take_reply(change, self._fence, intent.step, seen),
-                )
+                lease.insist(lambda it: evidence.take_reply(it, self._fence, intent.step, seen))
 
     async def _intend(
         self, effect: Effect[Any, Any], intent: sends.Intent, key: str

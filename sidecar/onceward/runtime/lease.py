@@ -1,8 +1,9 @@
 """One worker's hold on one action."""
 
+from functools import partial
 from typing import TypeVar
 
-from onceward.core.change import LeaseLost
+from onceward.core.change import Change, LeaseLost
 from onceward.core.record import Record
 from onceward.runtime.committer import Committed, Rule
 from onceward.runtime.engine import Engine
@@ -31,10 +32,20 @@ class Lease:
         def check(future: Committed[T]) -> None:
             self.lost |= future.cancelled() or future.exception() is not None
 
-        self._engine.submit(self.id, rule).add_done_callback(check)
+        self._engine.submit(self.id, partial(self._own, rule)).add_done_callback(check)
 
     async def commit(self, rule: Rule[T]) -> T:
         if self.lost:
             raise LeaseLost
-        value, self.record = await self._engine.submit(self.id, rule)
+        value, self.record = await self._engine.submit(self.id, partial(self._own, rule))
         return value
+
+    def insist(self, rule: Rule[None]) -> None:
+        """Commit what this worker saw, also after the lease is lost."""
+        self._engine.committer.insist(self.id, partial(self._own, rule))
+
+    def _own(self, rule: Rule[T], change: Change) -> T:
+        """An id that was deleted and used again is another action, whose fences begin anew."""
+        if change.after and change.after.created_ms != self.record.created_ms:
+            raise LeaseLost
+        return rule(change)
