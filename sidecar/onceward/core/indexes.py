@@ -10,6 +10,8 @@ ALARMS = "alarms"
 BRAKED = "braked"
 OWNED = "owned"
 """Held actions that the gate cannot get further with, so that a named owner must act."""
+UNARRIVED = "unarrived"
+"""Stops that wait for a low-consequence action. They are in no state's index."""
 
 
 @lru_cache(maxsize=1024)
@@ -45,9 +47,8 @@ def queue_of(record: Record) -> str:
 
 def indexes_of(record: Record) -> dict[str, int]:
     """Each index with the record's score in it, which is a time."""
-    found = (
-        {} if record.unarrived else {by_state(record.state, record.handler_type): record.since_ms}
-    )
+    state = UNARRIVED if record.unarrived else by_state(record.state, record.handler_type)
+    found = {state: record.since_ms}
     if record.scope:
         found[by_scope(record.scope)] = found[by_key(record.key)] = record.created_ms
     if record.correlation:

@@ -23,7 +23,8 @@ _USUAL = (
     b"\xa6intent\xa0\x82\xa4step\xa4send\x01\x95\xcf\xa5reply\xa0\xa4send\x01\xa7outcome\xa7applied"
 )
 """What most finished records hold. Stored ones cannot be read without exactly these bytes."""
-_TOMBSTONE = struct.Struct(">BI")
+_TOMBSTONE = struct.Struct(">BIH")  # The ending, the version, and the day of the ending.
+_DAY_MS = 86_400_000
 _FINGERPRINT_KEPT = 10
 _ENDINGS = {code: state for state, code in TERMINAL.items()}
 _NO_STAMP = Stamp()
@@ -47,8 +48,8 @@ def pack(record: Record) -> bytes:
 
 
 def pack_tombstone(record: Record) -> bytes:
-    """Enough to tell a duplicate from a conflict, and to say how it ended."""
-    head = _TOMBSTONE.pack(TERMINAL[record.state], record.version)
+    """Enough to tell a duplicate from a conflict, and to say how and when it ended."""
+    head = _TOMBSTONE.pack(TERMINAL[record.state], record.version, record.since_ms // _DAY_MS)
     return head + record.fingerprint[:_FINGERPRINT_KEPT]
 
 
@@ -72,7 +73,7 @@ def _from_body(body: bytes) -> Record:
 
 
 def _from_tombstone(body: bytes) -> Record:
-    code, version = _TOMBSTONE.unpack_from(body)
+    code, version, day = _TOMBSTONE.unpack_from(body)
     return Record(
         id="",
         type="",
@@ -80,7 +81,7 @@ def _from_tombstone(body: bytes) -> Record:
         lane="",
         state=_ENDINGS[code],
         created_ms=0,
-        since_ms=0,
+        since_ms=day * _DAY_MS,
         version=version,
         fingerprint=body[_TOMBSTONE.size :],
         tombstone=True,
