@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from onceward import Context, effect, handler
 from onceward.app.backend import Backend
 from onceward.core.states import State
+from onceward.core.times import iso
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import intake, retention
 from onceward.runtime.node import Node, Options
@@ -162,6 +163,13 @@ async def test_a_look_for_older_actions_does_not_make_new_ones_wait_for_a_claim(
     assert {it.stamp.version for it in meter.records} == {3}
 
 
+async def test_on_a_cluster_new_actions_do_not_wait_for_a_look_at_every_shard(meter):
+    worker = meter.node.worker
+    worker._backlog.append({"shop.plain"})
+    never = asyncio.get_running_loop().time() + 3600
+    assert not await worker.reserve_by("shop.plain", never)
+
+
 async def look_a_moment_later(worker):
     await asyncio.sleep(0)
     await worker._claim_from(0)
@@ -185,3 +193,6 @@ async def test_a_retired_action_leaves_at_most_100_bytes(own_redis, tmp_path):
         await until(retired)
         assert len(own_redis.call("KEYS", "*#*")) == 22
         assert meter.record_bytes() <= 100
+        ended = meter.records[0]
+        tombstone = await meter.node.engine.record(ended.id)
+        assert iso(tombstone.since_ms) == iso(ended.since_ms)[:10] + "T00:00:00.000Z"

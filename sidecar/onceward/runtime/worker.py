@@ -70,13 +70,18 @@ class Worker:
         return True
 
     async def reserve_by(self, lane: str, until: float) -> bool:
-        """As `reserve`, but wait until a loop time for a busy slot or a look for older actions,
-        which saves a claim. In a lane that is behind, the action must join the line anyway."""
+        """As `reserve`, but wait until a loop time for a busy slot, which saves a claim.
+
+        In a lane that is behind, the action must join the line anyway. A look for older actions
+        is waited for too, unless it must go through several shards.
+        """
         loop = asyncio.get_running_loop()
         while lane in self._lanes and lane not in self._behind and not self._brakes.draining:
             if loop.time() >= until:
                 if until:
                     self._behind.add(lane)
+                break
+            if len(self._backlog) > 1 and any(lane in lanes for lanes in self._backlog):
                 break
             self._freed.clear()
             await wait_for(self._freed, max(0.001, until - loop.time()))
