@@ -93,10 +93,8 @@ class Shape(Generic[T]):
                 raw = self._adapter.serializer.to_json(value, **self._options)
             else:
                 raw = jsonvalue.dumps(self._exact(value))
-            if len(raw) > jsonvalue.MAX_DIGITS or (
-                raw.count(b"{") + raw.count(b"[") > jsonvalue.MAX_DEPTH
-            ):
-                jsonvalue.loads(raw)  # It may be past a limit.
+            if jsonvalue.may_pass_a_limit(raw):
+                jsonvalue.loads(raw)
             if b"null" in raw:
                 self.load(raw)  # Pydantic writes None for any type, but would not read it back.
         except (ValueError, TypeError, BadInput, RecursionError) as error:

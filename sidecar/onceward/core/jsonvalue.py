@@ -54,7 +54,7 @@ def loads(data: bytes | str, *, max_depth: int = MAX_DEPTH, keep_scale: bool = F
             _encode(value).count(b":") != data.count(b":")
             or b"\\u003a" in data
             or b"\\u003A" in data
-            or (len(data) > MAX_DIGITS and _LONG_RUN in data.translate(_DIGITS_TO_ZERO))
+            or _many_digits(data)
         )
     except (ValueError, msgspec.DecodeError):
         doubtful = True
@@ -65,6 +65,15 @@ def loads(data: bytes | str, *, max_depth: int = MAX_DEPTH, keep_scale: bool = F
     if data.count(b"{") + data.count(b"[") > max_depth and _deeper(value, max_depth):
         raise _too_deep()
     return value
+
+
+def may_pass_a_limit(data: bytes) -> bool:
+    """False if JSON surely has no integer that is too long, and is not nested too deeply."""
+    return _many_digits(data) or data.count(b"{") + data.count(b"[") > MAX_DEPTH
+
+
+def _many_digits(data: bytes) -> bool:
+    return len(data) > MAX_DIGITS and _LONG_RUN in data.translate(_DIGITS_TO_ZERO)
 
 
 def dumps(value: Any) -> bytes:
