@@ -29,7 +29,7 @@ async def reconcile(engine: Engine, lease: Lease, program: Program) -> None:
             reconciliation.adopt_terms(change, name, effect._terms)
             evidence.take_lookup(change, name, lookup)
 
-        engine.committer.insist(lease.id, take)
+        lease.insist(take)
     await lease.commit(lambda change: reconciliation.plan(change, lease.fence, name, terms))
 
 
