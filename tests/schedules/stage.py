@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from onceward.core.identity import external_key
 from onceward.core.rules.operator import Decision
-from tests.sim.provider import Fate
+from tests.sim.provider import Fate, Provider
+from tests.sim.watch import Watch
 from tests.sim.world import World
 
 OPERATOR = Decision("operator", "looked at the provider")
@@ -64,6 +65,13 @@ class Stage(World):
         """The state that the action comes to rest in, and the provider's ledger."""
         await self.rest()
         return self.record.state, [line["purpose"] for line in self.provider.ledger]
+
+    def begin_a_new_life(self):
+        """Judge all so far and set it aside, so that a deleted action's key can be used again."""
+        assert self.reached["retired: delete"] == len(self.watch.records)
+        self.violations += self.watch.verdict()
+        self.watch, self.provider = Watch(self), Provider(self)
+        self.outbox, self.receipts = [], {}
 
     @property
     def id(self):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from onceward.errors import BadInput
-from tests.schedules.stage import DROPPED, schedule
+from tests.schedules.stage import DROPPED, LOST_REPLY, schedule
 from tests.sim.journal import Journal
 from tests.sim.links import Trip
 from tests.sim.provider import Fate
@@ -154,3 +154,41 @@ async def test_an_operator_cannot_overwrite_a_result_that_the_handler_can_read(s
         await stage.resolve("applied", step="step0")
     stage.faults.trips.clear()
     assert await stage.outcome() == ("succeeded", ["a/0"])
+
+
+@schedule(pods=0, type="low", retention_ms=1000)
+async def test_a_late_reply_to_a_deleted_action_refutes_no_send_of_the_next_with_its_key(stage):
+    first = await stage.start(relay=False)
+
+    def cut_off(pod):
+        for call in ("commit", "renew", "claim", "load"):
+            stage.faults.trips[pod.name, call] = Trip(arrives=False, gives_up_s=0.1)
+        first.ready = False
+
+    stage.line_up(Fate("not_applied", reply_s=0.05))
+    stage.faults.at("send", cut_off)
+    await stage.submit("blind")
+    await stage.start()
+    await stage.until("unknown")
+    await asyncio.sleep(1)
+    await stage.resolve("not_applied", send=1)
+    await asyncio.sleep(4)
+    stage.begin_a_new_life()
+    stage.line_up(LOST_REPLY)
+    await stage.submit("blind")
+    await asyncio.sleep(1)
+    stage.faults.trips.clear()
+    await asyncio.sleep(4)
+    assert await stage.outcome() == ("unknown", ["a/0"])
+
+
+@schedule(type="low", retention_ms=1000)
+async def test_each_action_that_has_had_one_key_has_a_receipt_with_its_own_id(stage):
+    await stage.submit("blind")
+    await asyncio.sleep(3)
+    (first,) = stage.outbox
+    stage.begin_a_new_life()
+    await stage.submit("blind")
+    assert await stage.outcome() == ("succeeded", ["a/0"])
+    (second,) = stage.outbox
+    assert first["id"] != second["id"]

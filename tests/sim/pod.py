@@ -35,6 +35,7 @@ class Pod(Process):
             monotonic=world.loop.time,
         )
         engine.submit = engine.committer.submit = self._watching(engine.submit)
+        engine.committer._read = self._counting(engine.committer._read)
         if serves:
             self.node = Node(
                 engine,
@@ -55,14 +56,19 @@ class Pod(Process):
                 self.world.failed(error)
 
         def watched(action_id, rule):
-            committer = self.engine.committer
-            if committer._mostly_known and action_id not in committer.leased:
-                self.world.reach("a batch was read first")
             future = submit(action_id, rule)
             future.add_done_callback(check)
             return future
 
         return watched
+
+    def _counting(self, read):
+        def counted(batch):
+            if batch[0].change is None:  # No rule has run on it yet.
+                self.world.reach("a batch was read first")
+            return read(batch)
+
+        return counted
 
     async def _start(self):
         try:
