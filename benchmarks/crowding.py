@@ -10,7 +10,7 @@ from benchmarks.trial import Rig, Trial, event
 from tests.support.sidecars import ROOT
 
 CROWD = 4000
-ACTIONS = 5000
+ACTIONS = 4000
 GATED = "shop.order.gated"
 
 
@@ -20,16 +20,22 @@ async def measure(rig: Rig) -> dict:
 
 async def _compare(rig: Rig, kind: str) -> dict:
     runs = {"few": [], "many": []}
+    rounds = 2 * rig.rounds - 1  # They are short, and a tenth is little beside the noise.
+    # The runs add stored actions to both sides, so the factor of ten holds at the middle round.
+    added = rounds * ACTIONS // 2 if kind == "stored" else 0
     async with AsyncExitStack() as stack:
         trials = {}
-        for name, size in (("many", 10 * rig.scaled(CROWD)), ("few", rig.scaled(CROWD))):
+        for name, size in (
+            ("many", rig.scaled(10 * CROWD + 9 * added)),
+            ("few", rig.scaled(CROWD)),
+        ):
             # A held action is reviewed at once. With this backoff, its next review falls after
             # the runs, which so measure the size of the store and not the work of reviews.
             trial = await stack.enter_async_context(rig.trial("onceward", backoff=300))
             await trial.warm_up()
             await _FILLS[kind](trial, size)
             trials[name] = trial
-        for turn in range(rig.rounds):
+        for turn in range(rounds):
             for name in sorted(trials, reverse=bool(turn % 2)):
                 runs[name].append(await trials[name].run(rig.scaled(ACTIONS)))
         for trial in trials.values():

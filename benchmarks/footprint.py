@@ -10,11 +10,12 @@ import orjson
 from benchmarks.trial import Rig, Trial, event
 
 STARTS = 3
-IDLE_S = 15
-"""One default lease, in which every periodic duty comes round."""
+IDLE_S = 60
+"""The longest period, in which every duty comes round."""
 IN_FLIGHT = 1000
 ACTIONS = 10_000
 ALONE = 500
+SCOPES = 1000
 
 
 async def idle(rig: Rig) -> dict:
@@ -73,7 +74,12 @@ async def stored(rig: Rig) -> dict:
 
     A first lot of actions is finished and retired beforehand, so that no fixed cost is counted.
     """
+    return {"plain": await _weigh(rig, scopes=0), "scoped": await _weigh(rig, scopes=SCOPES)}
+
+
+async def _weigh(rig: Rig, scopes: int) -> dict:
     async with rig.trial("onceward", lease=3) as trial:
+        trial.scopes = scopes
         size = rig.scaled(ACTIONS)
         _, before = await _finish_and_retire(trial, size)
         finished, retired = await _finish_and_retire(trial, size)

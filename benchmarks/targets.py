@@ -40,7 +40,7 @@ def judge(figures: dict) -> Iterator[Target]:
             yield Target(what, figure, least, "x", least=True)
     if runs := figures.get("duplicates"):
         share = cpu_us(runs["duplicate"]) / cpu_us(runs["new"])
-        yield Target("CPU of a duplicate against a new action's", share, 1 / 3, "x")
+        yield Target("CPU of a duplicate in a replay, against a new action's", share, 1 / 3, "x")
     if latency := figures.get("latency"):
         more_ms = latency["onceward"]["median_ms"] - latency["bare"]["median_ms"]
         yield Target("Unloaded median latency above the bare loop's", more_ms, 3, " ms")
@@ -51,9 +51,11 @@ def judge(figures: dict) -> Iterator[Target]:
         yield Target("Idle Redis commands", idle["commands_per_s"], 5, "/s")
         yield Target("Start to ready", idle["ready_s"], 1.5, " s")
     if stored := figures.get("stored"):
-        size = stored["action_bytes"] - stored["result_bytes"]
-        yield Target("Redis for a finished action, less its result", size, 600, " bytes")
-        yield Target("Redis for a tombstone", stored["tombstone_bytes"], 100, " bytes")
+        for kind, what in (("plain", "a finished action"), ("scoped", "one with a scope")):
+            size = stored[kind]["action_bytes"] - stored[kind]["result_bytes"]
+            yield Target(f"Redis for {what}, less its result", size, 600, " bytes")
+        size = max(it["tombstone_bytes"] for it in stored.values())
+        yield Target("Redis for a tombstone", size, 100, " bytes")
     for kind, runs in figures.get("crowding", {}).items():
         figure = ratio(runs["many"], runs["few"])
         yield Target(f"Throughput with ten times the {kind} actions", figure, 0.9, "x", least=True)

@@ -74,6 +74,8 @@ class Trial:
         self.receipts: list[tuple[float, bytes]] = []
         """Each with the time at which a `read_committed` consumer saw it."""
         self.expected: list[str] = []
+        self.scopes = 0
+        """Among how many customers `run` spreads its orders. With 0 they have no scope."""
         self.env = {"BENCH_DELAY_S": delay_s, "BENCH_LOST_REPLIES": lost_replies}
         self._settings = settings
         self._numbers = count()
@@ -156,7 +158,7 @@ class Trial:
         The orders in `again` go before them. Each partition ends with a new order, whose receipt
         shows that all before it were taken in.
         """
-        events = [event(it) for it in (*again, *self.orders(number))]
+        events = [event(it, **self._scope_of(it)) for it in (*again, *self.orders(number))]
         size = len(events)
         last = [events.pop() for _ in range(PARTITIONS)]
         before, began = self.cpu_s(), time.perf_counter()
@@ -171,6 +173,9 @@ class Trial:
             "cpu_us": process_s * 1e6 / size,
             "redis_cpu_us": redis_s * 1e6 / size,
         }
+
+    def _scope_of(self, order: str) -> dict[str, str]:
+        return {"actionscope": f"customer-{int(order[-7:]) % self.scopes}"} if self.scopes else {}
 
     async def answered(self) -> None:
         await self.until(lambda: len(self.receipts) >= len(self.expected), "its receipts")
