@@ -1,6 +1,7 @@
 import pytest
 
 from onceward.errors import SetupError
+from onceward.settings.load import load_settings
 from onceward.settings.yamlfile import read_yaml
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -36,6 +37,19 @@ def test_anchors_merges_and_empty_files_work(read):
     assert read("") == read("---\n# nothing yet\n") == {}
 
 
+@pytest.mark.parametrize("text", [f"handlers: [{'[],' * 5000}]", f"? {'ab' * 5000}\n: 1"], ids=len)
+def test_a_large_wrong_file_gets_a_short_error(tmp_path, text):
+    (path := tmp_path / "settings.yaml").write_text(text)
+    with pytest.raises(SetupError, match=r"and 4980 more|is not a setting") as caught:
+        load_settings({"config": path}, {})
+    assert len(str(caught.value).replace(str(path), "")) < 2000
+
+
+def test_a_keyring_of_thousands_is_within_the_limits(read):
+    keys = "".join(f"- {{name: n{n}, public: {'A' * 43}, roles: [a, b]}}\n" for n in range(2000))
+    assert len(read(f"keys:\n{keys}")["keys"]) == 2000
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -51,7 +65,9 @@ def test_anchors_merges_and_empty_files_work(read):
         (b"a: 1\r\nb: caf\xe9", "line 2: .*UTF-8"),
         ('a: "\\ud800"', "line 1: .*no character"),
         ('a: "\\UFFFFFFFF"', "no character"),
-        (BOMB, r"line \d+: aliases expand"),
+        (BOMB, r"line \d+: .*20,000 keys and values"),
+        (f"a: &a {'x' * 1000}\nb: [{'*a,' * 3000}]", "line 2: aliases expand"),
+        ("a: [" + "1," * 500_000 + "]", "line 1: .*20,000 keys and values"),
         ("a: " + "[" * 100_000, "line 1: .*nested"),
         ("#" * (1024 * 1024 + 1), "1 MiB"),
     ],

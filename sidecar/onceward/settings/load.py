@@ -15,6 +15,7 @@ from onceward.settings.model import Settings
 from onceward.settings.yamlfile import read_yaml
 
 PREFIX = "ONCEWARD_"
+_MAX_PROBLEMS = 20
 
 # The client's variables, the test suite's, and those that Kubernetes sets for a Service.
 _NOT_SETTINGS = re.compile(
@@ -33,7 +34,7 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
     if "config" in given:
         path = Path(_value("config", *given["config"]))
         in_file = {str(key): value for key, value in read_yaml(path).items() if _is_set(key, value)}
-        named = {key.replace("-", "_"): (it, f"{path}: {key}") for key, it in in_file.items()}
+        named = {key.replace("-", "_"): (it, f"{path}: {key[:60]}") for key, it in in_file.items()}
         if len(named) < len(in_file):
             raise SetupError(f"{path}: a setting is there twice, once with '-' and once with '_'")
         given = named | given
@@ -43,6 +44,8 @@ def load_settings(flags: Mapping[str, Any], environ: Mapping[str, str] = os.envi
         return Settings.model_validate(values)
     except ValidationError as error:
         problems = [_problem(problem, given) for problem in error.errors(include_input=False)]
+        if len(problems) > _MAX_PROBLEMS:
+            problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
         raise SetupError("; ".join(problems)) from None
 
 
@@ -58,7 +61,7 @@ def flag_of(name: str) -> str:
 def _value(name: str, value: Any, origin: str) -> Any:
     field = Settings.model_fields.get(name)
     if field is None:
-        close = get_close_matches(name, Settings.model_fields, n=1)
+        close = get_close_matches(name[:60], Settings.model_fields, n=1)
         hint = f"did you mean {close[0]}?" if close else "see `onceward run --help`"
         raise SetupError(f"{origin} is not a setting; {hint}")
     if value is None and name == "namespace":

@@ -11,6 +11,7 @@ from onceward.errors import SetupError
 MAX_YAML_BYTES = 1024 * 1024
 
 _MAX_DEPTH = 64
+_MAX_NODES = 20_000
 _MAX_EXPANDED = 2 * MAX_YAML_BYTES
 _CONSTANTS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
@@ -92,6 +93,7 @@ def _fail(name: str, line: int, problem: str) -> NoReturn:
 class _Anchored(NamedTuple):
     value: Any
     size: int
+    nodes: int
     height: int
 
 
@@ -103,6 +105,7 @@ class _Builder:
         self._name = name
         self._anchors: dict[str, _Anchored] = {}
         self._size = 0
+        self._nodes = 0
         self._deepest = 0
 
     def document(self) -> dict[str, Any]:
@@ -128,12 +131,12 @@ class _Builder:
                 self._fail(
                     event, "this alias has no anchor before it; quote text that starts with *"
                 )
-            self._grow(event, anchored.size, depth + anchored.height)
+            self._grow(event, anchored.size, anchored.nodes, depth + anchored.height)
             return anchored.value
         if event.tag is not None and (kind, event.tag) != ("Scalar", "tag:yaml.org,2002:str"):
             self._fail(event, "tags are not supported; quote text that starts with !")
-        size, deepest, self._deepest = self._size, self._deepest, depth
-        self._grow(event, 1 + len(getattr(event, "value", "")), depth)
+        size, nodes, deepest, self._deepest = self._size, self._nodes, self._deepest, depth
+        self._grow(event, 1 + len(getattr(event, "value", "")), 1, depth)
         value: Any
         if kind == "Scalar":
             if _SURROGATE.search(event.value):
@@ -144,7 +147,9 @@ class _Builder:
         else:
             value = self._mapping(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchored(value, self._size - size, self._deepest - depth)
+            self._anchors[event.anchor] = _Anchored(
+                value, self._size - size, self._nodes - nodes, self._deepest - depth
+            )
         self._deepest = max(deepest, self._deepest)
         return value
 
@@ -175,11 +180,18 @@ class _Builder:
         while _kind(event := next(self._events)) != end:
             yield event
 
-    def _grow(self, event: Any, size: int, depth: int) -> None:
+    def _grow(self, event: Any, size: int, nodes: int, depth: int) -> None:
         self._size += size
+        self._nodes += nodes
         self._deepest = max(self._deepest, depth)
         if self._size > _MAX_EXPANDED:
             self._fail(event, "aliases expand to over 2 MiB; use fewer")
+        if self._nodes > _MAX_NODES:
+            self._fail(
+                event,
+                f"there are over {_MAX_NODES:,} keys and values, counting what aliases expand to; "
+                "is it the right file?",
+            )
         if depth > _MAX_DEPTH:
             self._fail(event, f"this is nested more than {_MAX_DEPTH} levels deep")
 
