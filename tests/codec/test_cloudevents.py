@@ -92,6 +92,7 @@ def test_the_java_sdk_samples_are_read_where_they_are_present():
             ("content-type", b"application/json; charset=utf-8"),
             ("ce_datacontenttype", b"application/json"),
         ),
+        binary(b'{"n":1}', ("content-type", b"text/json"), ("ce_datacontenttype", b"text/xml")),
         structured(data={"n": 1}),
         structured(
             ("Content-Type", b"Application/CloudEvents+JSON; charset=UTF-8"),
@@ -107,6 +108,30 @@ def test_real_producers_are_understood(message):
     event = decode(message)
     assert (event.id, event.source, event.type) == ("1", "/agent", "shop.charge")
     assert (event.data, event.time_ms) == ({"n": 1}, None)
+
+
+def test_a_string_in_data_is_never_decoded_further():
+    assert decode(structured(data='{"n":1}')).data == '{"n":1}'
+    assert decode(structured(datacontentencoding="base64", data="MQ==")).data == "MQ=="
+
+
+def test_an_event_in_binary_mode_can_be_sent_on_in_structured_mode():
+    event = decode(binary(b'{"n":1}', ("ce_datacontentencoding", b"base64")))
+    assert decode(Message("t", 0, 0, encode(event))).data == {"n": 1}
+
+
+@pytest.mark.parametrize(
+    ("value", "read"),
+    [('"a \\"b\\""', 'a "b"'), ('"a" "b"', '"a" "b"'), ('5" nail', '5" nail'), ("%2541", "%41")],
+)
+def test_only_a_whole_quoted_string_is_unquoted_and_percents_are_decoded_once(value, read):
+    headers = [(f"ce-{name}", text) for name, text in (BASE | {"actionkey": value}).items()]
+    assert decode_http(headers, b"").attributes == {"actionkey": read}
+
+
+def test_an_overlong_encoding_in_an_http_header_is_refused():
+    with pytest.raises(BadInput, match="UTF-8"):
+        decode_http([(f"ce-{name}", "%C0%A0") for name in BASE], b"")
 
 
 def test_extensions_become_lower_case_text():

@@ -24,6 +24,7 @@ _REQUIRED = ("specversion", "id", "source", "type")
 _VERSIONS = ("1.0", "0.3")
 _PREFIXES = ("ce_", "ce-")
 _QUOTED_BY_SPRING = ("source", "time", "dataschema")
+_QUOTED_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _TIME_RANGE_MS = range(-62_135_596_800_000, 253_402_300_800_000)  # The years 1 to 9999.
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[0-5]\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _TIME = re.compile(
@@ -129,7 +130,7 @@ def _binary(
     attributes: dict[str, str], content_type: str, body: bytes | None, prefix: str
 ) -> Event:
     if content_type:
-        attributes.setdefault("datacontenttype", content_type)
+        attributes["datacontenttype"] = content_type
     if "data" in attributes or "data_base64" in attributes:
         raise _not_event("the payload is in a header; send it as the body")
     _check_attributes(attributes, f"the header {prefix}")
@@ -147,8 +148,9 @@ def _structured(body: bytes | None) -> Event:
     }
     _check_attributes(attributes, "the attribute ")
     content_type = attributes.get("datacontenttype", "")
-    if attributes.pop("datacontentencoding", "").lower() == "base64" and packed is None:
-        data, packed = None, data  # As version 0.3 has it.
+    encoding = attributes.pop("datacontentencoding", "")
+    if encoding.lower() == "base64" and packed is None and attributes["specversion"] == "0.3":
+        data, packed = None, data
     if packed is not None:
         if data is not None:
             raise _not_event("the event has both data and data_base64; send one")
@@ -274,8 +276,9 @@ def _header_text(name: str, value: bytes) -> str:
 
 
 def _http_text(name: str, value: str) -> str:
-    if (bare := _unquote(value)) != value:
-        value = re.sub(r"\\(.)", r"\1", bare)
+    # Other quotes stay. Many senders do not encode them, and without them two keys could be one.
+    if value.startswith('"') and _QUOTED_STRING.fullmatch(value):
+        value = re.sub(r"\\(.)", r"\1", value[1:-1])
     try:
         raw = value.encode("latin-1")
     except UnicodeEncodeError:
