@@ -57,7 +57,7 @@ def _keys():
     folder = tempfile.TemporaryDirectory()
     path = Path(folder.name, "keyring.yaml")
     path.write_text(json.dumps({"keys": [keys[role].keyring_entry([role]) for role in ROLES]}))
-    return keys, Keyring.load(path), folder
+    return keys, Keyring(path), folder
 
 
 class World:

@@ -67,7 +67,7 @@ class Node:
         self.options = options
         self.dead = dead
         self.operations = Operations(engine, catalog)
-        self.controller = Controller(engine, keyring or Keyring.empty(), catalog)
+        self.controller = Controller(engine, keyring or Keyring(None), catalog)
         self.brakes = Brakes(engine, options.limits)
         self.worker: Worker | None = None
         self.clients: Mapping[resources.Resource[Any], Any] = {}
