@@ -46,6 +46,6 @@ class Lease:
 
     def _own(self, rule: Rule[T], change: Change) -> T:
         """An id that was deleted and used again is another action, whose fences begin anew."""
-        if change.after and change.after.created_ms != self.record.created_ms:
+        if change.after is None or change.after.created_ms != self.record.created_ms:
             raise LeaseLost
         return rule(change)
