@@ -41,7 +41,7 @@ def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> Non
     FILES are JSON Lines. It names each entry that was altered, is missing or is out of order,
     and the exit status is then 1.
     """
-    auditor, count = Auditor(Keyring.load(keyring) if keyring else None), 0
+    auditor, count = Auditor(Keyring(keyring) if keyring else None), 0
     for problem in _problems(auditor, files):
         count += 1
         if as_json:
