@@ -1,8 +1,7 @@
 """What replies, lookups and callbacks prove (R2, R3, R5, R7, R8).
 
 Evidence needs no lease: it is true whoever saw it, and however late. Taking the same evidence
-twice changes nothing. Nor does a reply or lookup whose record is gone: retention deleted it, or the
-store lost it before the journal had it, and so before any send.
+twice changes nothing.
 """
 
 from typing import Literal
@@ -45,8 +44,7 @@ class Callback(Struct, frozen=True, gc=False):
 
 
 def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> None:
-    if (record := change.after) is None:
-        return
+    record = change.record
     step = record.step(step_name)
     send = next((send for send in step.sends if send.fence == fence), None) if step else None
     if step is None or send is None:
@@ -73,7 +71,7 @@ def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> No
 
 
 def take_lookup(change: Change, step_name: str, lookup: Lookup) -> None:
-    step = change.after.step(step_name) if change.after else None
+    step = change.record.step(step_name)
     if step is None:
         return
     step = replace(step, lookups=step.lookups + 1, last_error=clip(lookup.error))

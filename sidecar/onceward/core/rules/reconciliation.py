@@ -22,7 +22,7 @@ def safest(then: Terms, now: Terms) -> Terms:
 
 
 def adopt_terms(change: Change, step_name: str, terms: Terms) -> None:
-    if change.after and (step := change.after.step(step_name)):
+    if step := change.record.step(step_name):
         _adopt(change, step, terms)
 
 
