@@ -47,9 +47,9 @@ def test_a_signature_survives_every_mode_with_one_nonce(path):
         decode(Message("t", 0, 0, body, [(f"ce_{n}", v.encode()) for n, v in fields.items()])),
         decode_http([(f"ce-{name}", value) for name, value in fields.items()], body),
     ]
-    (signer,) = {verify(Keyring.load(path), copy) for copy in copies}
+    (signer,) = {verify(Keyring(path), copy) for copy in copies}
     assert signer.name == "desk"
-    assert signer != verify(Keyring.load(path), sign(replace(EVENT, id="2"), KEY, "shop"))
+    assert signer != verify(Keyring(path), sign(replace(EVENT, id="2"), KEY, "shop"))
 
 
 def test_the_signed_bytes_are_as_documented():
@@ -81,17 +81,17 @@ def test_the_signed_bytes_are_as_documented():
 )
 def test_a_refusal_gives_the_exact_reason(path, event, changes, reason):
     with pytest.raises(BadInput, match=f"^{reason}:") as caught:
-        verify(Keyring.load(path), event, **changes)
+        verify(Keyring(path), event, **changes)
     assert caught.value.code == "unauthorized"
 
 
 def test_an_empty_keyring_trusts_nobody():
     with pytest.raises(BadInput, match="unknown key"):
-        verify(Keyring.empty(), SIGNED)
+        verify(Keyring(None), SIGNED)
 
 
 def test_keys_rotate_without_a_restart(path):
-    keyring, new = Keyring.load(path), SigningKey.generate("desk")
+    keyring, new = Keyring(path), SigningKey.generate("desk")
     write(path, ENTRY | {"not_after": iso(NOW)}, new.keyring_entry(["approver"]))
     assert verify(keyring, SIGNED) == verify(keyring, sign(EVENT, new, "shop"), now_ms=NOW + 1)
     with pytest.raises(BadInput, match="key retired"):
@@ -99,7 +99,7 @@ def test_keys_rotate_without_a_restart(path):
 
 
 def test_the_last_good_keyring_stays_until_the_next(path):
-    keyring = Keyring.load(path)
+    keyring = Keyring(path)
     for damage in (lambda: path.write_text("keys: ["), lambda: path.write_text(""), path.unlink):
         damage()
         assert verify(keyring, SIGNED).name == "desk"
@@ -124,7 +124,7 @@ def test_the_last_good_keyring_stays_until_the_next(path):
 )
 def test_a_faulty_keyring_stops_start_up(path, entries, cause):
     with pytest.raises(SetupError, match=rf"keyring\.yaml, key \d: .*{cause}"):
-        Keyring.load(write(path, *entries))
+        Keyring(write(path, *entries))
 
 
 def test_a_saved_key_is_private_and_never_replaced(tmp_path, path):

@@ -49,7 +49,7 @@ class Backend:
 
     @cached_property
     def keyring(self) -> Keyring:
-        return Keyring.load(self.settings.keyring) if self.settings.keyring else Keyring.empty()
+        return Keyring(self.settings.keyring)
 
     async def close(self) -> None:
         await self._stack.aclose()

@@ -70,7 +70,7 @@ class Checker:
 
     def _check_keys(self) -> None:
         if path := self._settings.keyring:
-            Keyring.load(path)
+            Keyring(path)
             self._ok("keys", f"the keyring {path} can be read")
         if path := self._settings.receipt_key:
             SigningKey.load(path)

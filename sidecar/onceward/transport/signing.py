@@ -105,21 +105,15 @@ class Keyring:
     """The public keys that may sign control events, and the roles of each."""
 
     def __init__(self, path: Path | None) -> None:
+        """Read the file, or raise `SetupError`. Later changes to it apply by themselves.
+
+        Without a file nobody is trusted.
+        """
         self._path = path
         self._data = read_limited(path) if path else b""
         self._entries = _entries(self._data, str(path)) if path else []
         self.problem: str | None = None
         """Why the file as it is now cannot be used, while the last good one stays in force."""
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        """Read a keyring, or raise `SetupError`. Later changes to the file apply by themselves."""
-        return cls(path)
-
-    @classmethod
-    def empty(cls) -> Self:
-        """A keyring that trusts nobody."""
-        return cls(None)
 
     def verify(
         self, event: Event, *, namespace: str, roles: Collection[Role], now_ms: int, max_age_ms: int

@@ -15,7 +15,7 @@ from onceward.store.protocol import OutboxEvent
 from onceward.transport.kafka import connection
 from onceward.transport.kafka.internals import client_of, shut_down
 from onceward.transport.kafka.producer import Producer
-from onceward.transport.kafka.publisher import KafkaPublisher
+from onceward.transport.kafka.publisher import Extra, KafkaPublisher
 from onceward.transport.kafka.reader import read_partition
 from onceward.transport.kafka.security import connection_options
 from onceward.transport.kafka.topics import JOURNAL_PARTITIONS, describe
@@ -59,6 +59,8 @@ class KafkaLog:
             **connection_options(self._settings),
             enable_auto_commit=False,
             request_timeout_ms=connection.REQUEST_TIMEOUT_S * 1000,
+            # A leader that is cut off from its cluster goes on answering, with an old end.
+            metadata_max_age_ms=5000,
         )
         await connection.start(self._settings, asker)
         state = (await describe(asker, [self._topic]))[self._topic]
@@ -101,19 +103,11 @@ class KafkaLog:
         await self._producer.close()
 
 
-class MarkingPublisher:
+class MarkingPublisher(KafkaPublisher):
     """A `Publisher` whose every transaction also tells the journal what it published."""
 
-    def __init__(self, settings: KafkaSettings, shard: int) -> None:
-        self._topic = settings.topics.journal
-        self._publisher = KafkaPublisher(settings, shard)
-
-    async def open(self) -> str | None:
-        return await self._publisher.open()
-
-    async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
-        mark = (self._topic, Part.FRAMES.value, None, published_mark(events))
-        await self._publisher.publish(events, cursor, also=[mark])
-
-    async def close(self) -> None:
-        await self._publisher.close()
+    async def publish(
+        self, events: Sequence[OutboxEvent], cursor: str, *, also: Sequence[Extra] = ()
+    ) -> None:
+        mark = (self._topics.journal, Part.FRAMES.value, None, published_mark(events))
+        await super().publish(events, cursor, also=[*also, mark])

@@ -16,6 +16,9 @@ from onceward.transport.kafka.connection import FAILURES, explain, start
 from onceward.transport.kafka.internals import shut_down
 from onceward.transport.kafka.wire import FetchStableOffset
 
+Extra = tuple[str, int, bytes | None, bytes | None]
+"""Topic, partition, key and value."""
+
 _HEADERS = [("content-type", b"application/cloudevents+json; charset=utf-8")]
 
 
@@ -52,9 +55,9 @@ class KafkaPublisher:
         events: Sequence[OutboxEvent],
         cursor: str,
         *,
-        also: Sequence[tuple[str, int, bytes | None, bytes | None]] = (),
+        also: Sequence[Extra] = (),
     ) -> None:
-        """`also` holds more records for the same transaction: (topic, partition, key, value)."""
+        """`also` holds more records for the same transaction."""
         if (producer := self._producer) is None:
             raise Unavailable(f"The publisher {self._id} is closed. Open it first.")
         async with self._or_close("publish as"):
@@ -84,7 +87,7 @@ class KafkaPublisher:
         self,
         producer: AIOKafkaProducer,
         events: Sequence[OutboxEvent],
-        also: Sequence[tuple[str, int, bytes | None, bytes | None]],
+        also: Sequence[Extra],
     ) -> dict[tuple[str, int], list[Record]]:
         placed: dict[tuple[str, int], list[Record]] = {}
         counts: dict[str, int] = {}
