@@ -1,4 +1,4 @@
-"""A real one-node Apache Kafka on 127.0.0.1, for tests and scripts."""
+"""Real Apache Kafka on 127.0.0.1, as one node or as three, for tests and scripts."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.ports import free_port
@@ -46,6 +47,15 @@ PROPERTIES = {
     "log.index.size.max.bytes": 1 << 20,
     "broker.heartbeat.interval.ms": 500,
     "broker.session.timeout.ms": 6000,
+}
+
+REPLICATED = {
+    "offsets.topic.replication.factor": 3,
+    "transaction.state.log.replication.factor": 3,
+    "transaction.state.log.min.isr": 2,
+    "min.insync.replicas": 2,
+    "broker.session.timeout.ms": 4000,
+    "log.cleaner.backoff.ms": 200,
 }
 
 
@@ -113,7 +123,7 @@ class KafkaServer:
         self.process: subprocess.Popen | None = None
         self._protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **(listeners or {})}
         self._ports = {name: free_port() for name in self._protocols} | {"PLAINTEXT": self.port}
-        self._properties = properties or {}
+        self.properties = dict(properties or {})
         self._format_options = format_options
         self._heap_mb = heap_mb
 
@@ -124,9 +134,13 @@ class KafkaServer:
     def address(self, listener: str) -> str:
         return f"127.0.0.1:{self._ports[listener]}"
 
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
     def start(self, timeout_s: float = 180) -> "KafkaServer":
         """Start the broker, and return once it serves requests."""
-        if self.process and self.process.poll() is None:
+        if self.running:
             raise RuntimeError("This broker is already running.")
         java = find_java()
         command = [java, f"-Xmx{self._heap_mb}m", *JVM_FLAGS, "-cp", f"{find_jars(java)}/*"]
@@ -197,9 +211,37 @@ class KafkaServer:
             "listeners": ",".join(urls.values()),
             "advertised.listeners": ",".join(urls.values()),
             "listener.security.protocol.map": ",".join(map(":".join, self._protocols.items())),
-            **self._properties,
+            **self.properties,
         }
         self.directory.mkdir(parents=True, exist_ok=True)
         config = self.directory / "server.properties"
         config.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
         return config
+
+
+class KafkaCluster:
+    """Three nodes, each a broker and a controller. `brokers` holds them by node id."""
+
+    def __init__(self):
+        self.brokers = {node: KafkaServer(heap_mb=256) for node in (1, 2, 3)}
+        self.bootstrap = ",".join(it.bootstrap for it in self.brokers.values())
+        voters = ",".join(f"{node}@{it.address('CONTROLLER')}" for node, it in self.brokers.items())
+        for node, broker in self.brokers.items():
+            broker.properties = REPLICATED | {"node.id": node, "controller.quorum.voters": voters}
+
+    def start(self) -> "KafkaCluster":
+        """Start those that are down. They start together, since each waits for a quorum."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(KafkaServer.start, [b for b in self.brokers.values() if not b.running]))
+        return self
+
+    def __enter__(self) -> "KafkaCluster":
+        try:
+            return self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_) -> None:
+        for broker in self.brokers.values():
+            broker.__exit__()

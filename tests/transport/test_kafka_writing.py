@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
+from aiokafka.errors import ProducerClosed
 
 from onceward.errors import BadInput, SetupError, Unavailable
 from onceward.store.protocol import OutboxEvent
@@ -17,7 +18,9 @@ from onceward.transport.kafka import (
     Producer,
     read_partition,
 )
-from onceward.transport.kafka.connection import administer
+from onceward.transport.kafka.batches import enqueue, new_producer
+from onceward.transport.kafka.connection import administer, start
+from onceward.transport.kafka.internals import shut_down
 from onceward.transport.message import DeadLetter, Message
 from tests.support.kafka_clients import aiokafka_tasks, create_topic, read_all, with_topics, write
 
@@ -233,3 +236,18 @@ async def test_listing_a_missing_dead_topic_names_it(settings):
     settings.topic_dead = "no-such-topic"
     with pytest.raises(SetupError, match="no-such-topic"):
         await DeadTopic(settings).page(limit=1)
+
+
+async def test_giving_up_on_a_batch_that_awaits_a_retry_logs_no_traceback(settings):
+    unhandled = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, it: unhandled.append(it))
+    producer, place = new_producer(settings), TopicPartition(settings.topics.control, 0)
+    await start(settings, producer)
+    producer._sender._muted_partitions.add(place)  # As while its new leader is unknown.
+    [(acknowledged, _)] = (await enqueue(producer, {place: [(None, b"x", ())]})).values()
+    accumulator = producer._message_accumulator
+    accumulator.reenqueue(accumulator._pop_batch(place))
+    await shut_down(producer, grace_s=0)
+    with pytest.raises(ProducerClosed):
+        await acknowledged
+    assert unhandled == []

@@ -15,10 +15,12 @@ from onceward.transport.kafka.internals import client_of
 from onceward.transport.kafka.publisher import relay_id
 from onceward.transport.kafka.topics import (
     TopicState,
+    ask_to_create,
     describe,
     journal_fault,
     loss_risk,
     new_topic,
+    replicas_for,
 )
 
 WILL_BE_CREATED = "will be created"
@@ -40,8 +42,7 @@ async def check_kafka(
     try:
         async with administer(settings) as admin:
             found = await describe(admin, wanted)
-            brokers = len(client_of(admin).cluster.brokers())
-            findings.append(Finding("Kafka", True, f"{settings.kafka}: {brokers} broker(s)"))
+            findings.append(Finding("Kafka", *await _judge_brokers(settings, admin)))
             for name in wanted:
                 verdict = await _judge_topic(settings, admin, name, found[name], checkpoints)
                 findings.append(Finding(f"topic {name}", *verdict))
@@ -55,6 +56,17 @@ async def check_kafka(
     except OncewardError as error:
         findings.append(Finding("Kafka", False, str(error)))
     return findings
+
+
+async def _judge_brokers(settings: KafkaSettings, admin: AIOKafkaAdminClient) -> tuple[bool, str]:
+    client = client_of(admin)
+    brokers = client.cluster.brokers()
+    if silent := [f"{it.host}:{it.port}" for it in brokers if not await client.ready(it.nodeId)]:
+        return False, (
+            f"Of its {len(brokers)} brokers, {', '.join(sorted(silent))} cannot be reached from "
+            "here. Start it, or correct its advertised.listeners."
+        )
+    return True, f"{settings.kafka}: {len(brokers)} broker(s)"
 
 
 async def _judge_topic(
@@ -92,8 +104,8 @@ async def _judge_topic(
 async def _refusal_to_create(
     settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str
 ) -> str | None:
-    topic = new_topic(settings, admin, name)
-    [(_, code, message)] = (await admin.create_topics([topic], validate_only=True)).topic_errors
+    topic = new_topic(settings, name, await replicas_for(settings, admin, [name]))
+    [(_, code, message)] = await ask_to_create(admin, [topic], only_ask=True)
     return (message or errors.for_code(code).__name__).rstrip(".") if code else None
 
 

@@ -14,7 +14,11 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from onceward.errors import OncewardError, SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka.internals import client_of, start_without_creating
+from onceward.transport.kafka.internals import (
+    client_of,
+    keep_to_live_brokers,
+    start_without_creating,
+)
 from onceward.transport.kafka.security import TokenHookFailed, connection_options
 
 REQUEST_TIMEOUT_S = 10
@@ -42,6 +46,7 @@ _CLAUSES = GROUP_REFUSALS | {
     errors.UnknownTopicOrPartitionError: "the topic does not exist; check the namespace, or start "
     "a sidecar so that it creates the topic",
     errors.MessageSizeTooLargeError: "a record is too large; raise the topic's max.message.bytes",
+    errors.CommitFailedError: "the group has rebalanced, so some events will be delivered again",
     errors.UnknownError: "the broker refused it with an unfamiliar code; see the broker's log",
     NotImplementedError: "the broker lacks a version of a request; use Kafka 2.5 to 4",
 }
@@ -62,17 +67,20 @@ def explain(error: BaseException) -> str:
     return _CLAUSES.get(type(error)) or str(error).rstrip(".") or type(error).__name__
 
 
-async def probe(settings: KafkaSettings) -> None:
-    """Return if a broker lets us in. aiokafka's own start only says "unable to bootstrap"."""
+async def probe(settings: KafkaSettings) -> str:
+    """The address of the first broker to let us in.
+
+    aiokafka's own start waits for each in turn, and only says "unable to bootstrap".
+    """
     options = connection_options(settings)
     hosts = collect_hosts(options.pop("bootstrap_servers"), randomize=False)
     tries = [asyncio.create_task(_try(settings, host, port, options)) for host, port, _ in hosts]
     problems = []
     try:
         for done in asyncio.as_completed(tries):
-            if (problem := await done) is None:
-                return
-            problems.append(problem)
+            if isinstance(outcome := await done, str):
+                return outcome
+            problems.append(outcome)
     finally:
         for task in tries:
             task.cancel()
@@ -81,7 +89,7 @@ async def probe(settings: KafkaSettings) -> None:
 
 async def _try(
     settings: KafkaSettings, host: str, port: int, options: dict[str, Any]
-) -> OncewardError | None:
+) -> OncewardError | str:
     where = f"Kafka at {host}:{port}"
     for pause_s in (0, 0.5):  # A broker that is going down also hangs up, but only once.
         await asyncio.sleep(pause_s)
@@ -118,7 +126,7 @@ async def _try(
         else:
             # aiokafka takes a refused token for success. The broker then answers with nothing.
             if answer.brokers:
-                return None
+                return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     return TurnedAway(
         f"{where} turned the connection away. Check that it is a running Kafka listener, and that "
         f"it agrees with kafka_tls ({'on' if settings.kafka_tls else 'off'}), "
@@ -146,13 +154,12 @@ async def start(settings: KafkaSettings, client: Any) -> None:
 @asynccontextmanager
 async def administer(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
     """An admin client for a short job. Failures leave as `SetupError` or `Unavailable`."""
-    await probe(settings)
-    admin = AIOKafkaAdminClient(
-        **connection_options(settings), request_timeout_ms=2 * REQUEST_TIMEOUT_S * 1000
-    )
+    options = connection_options(settings) | {"bootstrap_servers": await probe(settings)}
+    admin = AIOKafkaAdminClient(**options, request_timeout_ms=2 * REQUEST_TIMEOUT_S * 1000)
     try:
         async with asyncio.timeout(ADMIN_TIMEOUT_S):
             await admin.start()
+            await keep_to_live_brokers(client_of(admin))
             yield admin
     except DENIED as error:
         raise SetupError(f"Kafka refused a request: {explain(error)}.") from None

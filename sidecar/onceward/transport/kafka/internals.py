@@ -1,14 +1,16 @@
 """Every use of aiokafka's private parts, with records.py. Review both on an upgrade."""
 
 import asyncio
+import random
 from contextvars import ContextVar
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka import client as client_module
 from aiokafka.consumer import fetcher
-from aiokafka.errors import ProducerClosed
+from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.producer import sender
+from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from onceward.transport.kafka.records import Batches
@@ -23,6 +25,30 @@ fetcher.MemoryRecords = Batches
 _may_create = ContextVar("may_create", default=True)
 client_module.MetadataRequest = lambda topics: MetadataRequest(topics, _may_create.get())
 
+_ask_coordinator = GroupCoordinator._send_req
+
+
+async def _ask_and_heed(coordinator: GroupCoordinator, request: Any) -> Any:
+    """aiokafka takes a refusal to tell a group's offsets for a group that has none.
+
+    A coordinator that has just moved refuses so, and the whole topic would be read again.
+    """
+    response = await _ask_coordinator(coordinator, request)
+    if isinstance(request, OffsetFetchRequest) and (code := getattr(response, "error_code", 0)):
+        coordinator.coordinator_dead()
+        raise errors.for_code(code)(coordinator.group_id)
+    return response
+
+
+GroupCoordinator._send_req = _ask_and_heed
+
+
+class _Pending(set[Any]):
+    """aiokafka removes a batch twice, and logs a traceback, if it fails while awaiting a retry."""
+
+    def remove(self, batch: Any) -> None:
+        self.discard(batch)
+
 
 async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> None:
     """Start a client whose questions about a missing topic never make the broker create it.
@@ -30,6 +56,8 @@ async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> 
     Such a topic has the broker's defaults: it would discard dead letters or the journal, or take
     in a mistyped namespace's events for nobody.
     """
+    if isinstance(owner, AIOKafkaProducer):
+        owner._message_accumulator._pending_batches = _Pending()
     token = _may_create.set(False)  # The task that keeps the metadata fresh inherits it.
     try:
         await owner.start()
@@ -40,6 +68,25 @@ async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> 
 def client_of(owner: Any) -> Any:
     """The connection pool under a consumer, a producer or one of their parts."""
     return getattr(owner, "_client", None) or getattr(owner, "client", owner)
+
+
+def brokers_to_ask(client: Any) -> list[int]:
+    """The listed brokers, first those that we are connected to.
+
+    A dead broker stays listed until its session ends, so one taken by chance may not answer.
+    """
+    connected = {node for (node, _), it in client._conns.items() if it.connected()}
+    nodes = [broker.nodeId for broker in client.cluster.brokers()]
+    return sorted(nodes, key=lambda node: (node not in connected, random.random()))
+
+
+async def keep_to_live_brokers(client: Any) -> None:
+    """Connect to a broker, and have it take the requests that any broker can answer."""
+    client.get_random_node = lambda: brokers_to_ask(client)[0]
+    for node in brokers_to_ask(client):
+        if await client.ready(node):
+            return
+    raise errors.NodeNotReadyError
 
 
 async def shut_down(owner: AIOKafkaConsumer | AIOKafkaProducer, grace_s: float) -> None:
@@ -73,7 +120,7 @@ def _fail_unsent(producer: AIOKafkaProducer) -> None:
     for batch in (*queued, *accumulator._pending_batches):
         batch.future.add_done_callback(ignore_outcome)
         batch._drain_waiter.add_done_callback(ignore_outcome)
-    accumulator.fail_all(ProducerClosed("the connection was given up"))
+    accumulator.fail_all(errors.ProducerClosed("the connection was given up"))
 
 
 def _serves(task: asyncio.Task[Any], client: Any) -> bool:

@@ -1,7 +1,8 @@
-"""Lets aiokafka read a header name that is not UTF-8, which brokers accept from any producer.
+"""Lets aiokafka read two things on which it raises at every fetch, stopping the partition for good.
 
-Its parser raises on one at every fetch, so the partition would never move again. Here the bytes
-that do not decode are spelled out, as `\\xff`, and the record is judged like any other.
+One is a header name that is not UTF-8, which brokers accept from any producer. The bytes that do
+not decode are spelled out, as `\\xff`, and the record is judged like any other. The other is a
+transaction's marker that compaction has emptied, which is passed over like any empty batch.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from aiokafka.record.memory_records import MemoryRecords
 
 _LENGTH = slice(8, 12)
 _MAGIC = 16
+_RECORD_COUNT = slice(57, 61)
 _FIRST_MAGIC_WITH_HEADERS = 2
 
 
@@ -29,7 +31,9 @@ class Batches:
         batch = self._batches.next_batch()
         end = _LENGTH.stop + int.from_bytes(self._rest[_LENGTH])
         data, self._rest = self._rest[:end], self._rest[end:]
-        if data[_MAGIC] < _FIRST_MAGIC_WITH_HEADERS or batch.is_control_batch:
+        if data[_MAGIC] < _FIRST_MAGIC_WITH_HEADERS:
+            return batch
+        if batch.is_control_batch and any(data[_RECORD_COUNT]):
             return batch
         return _Batch(batch, data)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 from aiokafka import errors
@@ -12,7 +12,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.connection import DENIED, administer
-from onceward.transport.kafka.internals import client_of
+from onceward.transport.kafka.internals import brokers_to_ask, client_of
 from onceward.transport.kafka.wire import DescribeTopics
 
 log = structlog.get_logger()
@@ -21,8 +21,10 @@ MAX_RECORD_BYTES = 8 << 20
 """The limit of topics that we write: room for an input of Kafka's usual 1 MiB, and more."""
 
 JOURNAL_PARTITIONS = 2
+REPLICAS = 3
 
 _KEEP = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+_NO_VERDICT = (errors.RequestTimedOutError, errors.NotControllerError)
 
 
 class TopicState(NamedTuple):
@@ -54,7 +56,8 @@ async def ensure_topics(settings: KafkaSettings, names: Iterable[str]) -> None:
                     f"These Kafka topics do not exist: {', '.join(missing)}. "
                     "Create them, or turn on kafka_create_topics."
                 )
-            await _create(admin, [new_topic(settings, admin, name) for name in missing])
+            replicas = await replicas_for(settings, admin, missing)
+            await _create(admin, [new_topic(settings, name, replicas) for name in missing])
             while not all(found[name].led for name in missing):  # `administer` has a deadline.
                 await asyncio.sleep(0.05)
                 found = await describe(admin, wanted)
@@ -85,8 +88,24 @@ async def _configs(admin: AIOKafkaAdminClient, topic: str, names: Iterable[str])
 
 
 async def describe(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, TopicState]:
+    """A topic is missing only if every broker that answers says so: they learn of one in turn."""
     client = client_of(admin)
-    response = await client.send(client.get_random_node(), DescribeTopics(names))
+    found: dict[str, TopicState] = {}
+    failure = errors.NodeNotReadyError()
+    for node in brokers_to_ask(client):
+        try:
+            found |= _states(await client.send(node, DescribeTopics(names)))
+        except errors.KafkaError as error:
+            failure = error
+        else:
+            if not (names := [name for name in names if found[name].missing]):
+                break
+    if names and not found:
+        raise failure
+    return found
+
+
+def _states(response: Any) -> dict[str, TopicState]:
     found = {}
     for code, name, _, parts, operations in response.topics:
         error = errors.for_code(code)
@@ -113,9 +132,42 @@ async def loss_risk(admin: AIOKafkaAdminClient, topic: str) -> str | None:
     return f"{topic} discards records ({has}). Set {needs}."
 
 
-def new_topic(settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str) -> NewTopic:
+async def replicas_for(
+    settings: KafkaSettings, admin: AIOKafkaAdminClient, names: list[str]
+) -> int:
+    """How many replicas these missing topics should get.
+
+    A broker that is down is not listed, but can be given one. Only the controller knows of it.
+    """
+    if settings.kafka_replication:
+        return settings.kafka_replication
+    listed = len(client_of(admin).cluster.brokers())
+    for replicas in range(REPLICAS, listed, -1):
+        topics = [NewTopic(name, 1, replicas) for name in names]
+        answers = await ask_to_create(admin, topics, only_ask=True)
+        if any(not code for _, code, _ in answers):
+            return replicas
+    return min(REPLICAS, listed)
+
+
+async def ask_to_create(
+    admin: AIOKafkaAdminClient, topics: list[NewTopic], *, only_ask: bool = False
+) -> list[tuple[str, int, str | None]]:
+    """Each topic's name, error code and message. aiokafka does not raise these."""
+    client = client_of(admin)
+    for _ in range(40):  # Under KRaft each answer names any listed broker as the controller.
+        if (named := client.cluster.controller) and await client.ready(named.nodeId):
+            answers = (await admin.create_topics(topics, validate_only=only_ask)).topic_errors
+            if any(errors.for_code(code) in _NO_VERDICT for _, code, _ in answers):
+                raise Unavailable("Kafka's controller did not answer about new topics. Try again.")
+            return list(answers)
+        await asyncio.sleep(0.25)
+        await client.force_metadata_update()
+    raise errors.NodeNotReadyError
+
+
+def new_topic(settings: KafkaSettings, name: str, replicas: int) -> NewTopic:
     topics = settings.topics
-    replicas = settings.kafka_replication or min(3, len(client_of(admin).cluster.brokers()))
     config: dict[str, str] = {}
     if replicas >= 3:
         config["min.insync.replicas"] = "2"  # Or acks=all can mean one broker.
@@ -129,16 +181,13 @@ def new_topic(settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str) ->
 
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[NewTopic]) -> None:
-    response = await admin.create_topics(topics)
     refused: dict[str, list[str]] = {}
-    for name, code, message in response.topic_errors:  # aiokafka does not raise these.
+    for name, code, message in await ask_to_create(admin, topics):
         error = errors.for_code(code)
         if error is errors.NoError:
             log.info("created topic", topic=name, replicas=topics[0].replication_factor)
         elif issubclass(error, DENIED):
             refused.setdefault("we lack the Create ACL", []).append(name)
-        elif error in (errors.RequestTimedOutError, errors.NotControllerError):
-            raise Unavailable(f"Kafka did not create the topic {name} in time. Try again.")
         elif error is not errors.TopicAlreadyExistsError:  # Another sidecar was first.
             refused.setdefault((message or error.__name__).rstrip("."), []).append(name)
     if refused:
