@@ -137,3 +137,27 @@ async def test_a_receipt_that_a_recovery_rewrote_survives_retention_and_a_second
     stage.faults.trips.clear()
     await asyncio.sleep(10)
     assert stage.receipts[stage.id]["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("repeats", [0, 1])
+@pytest.mark.parametrize("checkpoint_s", [0, 0.5])
+@schedule(pods=0)
+async def test_a_notice_that_only_the_relay_journaled_stays_before_the_receipt(
+    stage, repeats, checkpoint_s
+):
+    journal = Journal(stage, checkpoint_s)
+    await stage.start(relay=False)
+    stage.faults.at("awaiting_approval", lambda pod: pod.crash())
+    await stage.submit("blind", approval=True)
+    await stage.until("awaiting_approval")
+    await stage.start(relay=False)
+    await stage.cancel()
+    for _ in range(repeats):
+        await stage.submit("blind", approval=True)
+    stage.faults.trips["publish"] = Trip(arrives=False, gives_up_s=0.1)
+    await stage.start()
+    await asyncio.sleep(2)
+    journal.lose()
+    stage.faults.trips.clear()
+    assert await stage.outcome() == ("canceled", [])
+    assert [it["data"]["state"] for it in stage.outbox] == ["awaiting_approval", "canceled"]

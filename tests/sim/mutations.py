@@ -192,8 +192,8 @@ MUTATIONS = [
     journal(
         "R13",
         "the relay publishes what is not journaled",
-        "if not writer.has_event(event):",
-        "if False:",
+        "if not writer.has_event(event)",
+        "if False",
     ),
     journal(
         "R13", "an ending is journaled without its compensation", "if _related(entry):", "if False:"

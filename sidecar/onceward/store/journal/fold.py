@@ -79,13 +79,16 @@ class Fold:
             db.execute(_PUT_RECORD, (entry.id, form.value, *stamp, born_ms, copied, entry.body))
         if entry.published:
             db.execute(_PUT_RECEIPT, (entry.id, born_ms, True))
+        version = 0 if entry.oldest else entry.version
         for event in entry.events:
             key = event_key(event)
+            if not version:  # It moves to the front, behind those that are there already.
+                db.execute("DELETE FROM events WHERE key = ? AND version > 0", (key,))
             published = bool(db.execute("SELECT 1 FROM marks WHERE key = ?", (key,)).fetchone())
             if event.kind == "receipt":
                 db.execute(_PUT_RECEIPT, (entry.id, born_ms, published))
             if not published:
-                row = (key, event.action_id, born_ms, entry.version, event.kind, event.value)
+                row = (key, event.action_id, born_ms, version, event.kind, event.value)
                 db.execute("INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def size(self) -> int:

@@ -42,6 +42,8 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     """Tells apart the lives of an id that was deleted and used again. 0: see the body."""
     published: bool = False
     """Set by a checkpoint: its receipt has been published."""
+    oldest: bool = False
+    """Set by a relay: its events are the action's first unpublished ones, of whatever version."""
 
 
 class Frame(Struct, array_like=True, omit_defaults=True, gc=False):

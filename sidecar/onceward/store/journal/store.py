@@ -120,15 +120,17 @@ class JournalStore:
             if not batch.events:
                 return batch
             await writer.settle()
-            unsure: dict[str, list[OutboxEvent]] = {}
-            for event in batch.events:
-                if not writer.has_event(event):
-                    unsure.setdefault(event.action_id, []).append(event)
+            unsure: dict[str, list[OutboxEvent]] = {
+                event.action_id: [] for event in batch.events if not writer.has_event(event)
+            }
+            for event in batch.events if unsure else ():
+                if event.action_id in unsure:  # All of them, which gives the journal their order.
+                    unsure[event.action_id].append(event)
             entries = []
             found = await self._store.load(list(unsure)) if unsure else []
             for (action_id, events), stored in zip(unsure.items(), found, strict=True):
                 entries.append(stored_entry(stored) if stored else Entry(action_id, Form.EVENTS))
-                entries[-1].events = tuple(events)
+                entries[-1].events, entries[-1].oldest = tuple(events), True
             await self._journal(writer, entries)
             await writer.vouch()
             return batch
