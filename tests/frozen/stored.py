@@ -78,7 +78,11 @@ class Shop:
                 await ctx.approval("Charge it", expires=YEARS)
             return await ctx.perform(effects.get(order, charge), order)
 
-        self.catalog = Catalog([charge_order])
+        @handler("shop.note", key="order", consequence="low")
+        async def note(ctx, payload):
+            return await ctx.perform(post, payload["order"])
+
+        self.catalog = Catalog([charge_order, note])
 
 
 def _depends(payload):
@@ -133,6 +137,7 @@ async def _fill(sidecar):
     node, engine = sidecar.node, sidecar.engine
     await node.operations.report_incident(incident("open"), "monitor")
     await node.operations.cancel_by_name("shop.charge", "canceled", "canceled", "agent", "")
+    await node.operations.cancel_by_name("shop.note", "unarrived", "", "agent", "")
     attributes = {
         "superseded": {"notbefore": "2099-01-01T00:00:00Z"},
         "expired": {"expirytime": "2001-01-01T00:00:00Z"},

@@ -16,6 +16,7 @@ from onceward.core.states import State
 from onceward.errors import SetupError
 from onceward.store.journal.protocols import Part
 from onceward.transport.kafka import read_partition
+from onceward.transport.message import Event
 from tests.frozen import stored
 from tests.frozen.stored import DECISION, STATES, Shop, event, running, until
 
@@ -44,6 +45,8 @@ async def finish_the_work(kind, folder, *servers):
         node, operations = sidecar.node, sidecar.node.operations
         for key in STATES:
             assert (await node.admitter.admit(event(key), "again")).answer == "duplicate"
+        late = Event("late", "/fixture", "shop.note", {"order": "unarrived"})
+        assert (await node.admitter.admit(late, "at last")).record.state is State.CANCELED
         asking = records["awaiting_approval"]
         digest = approvals.awaited(asking).digest
         await operations.answer_approval(asking.id, DECISION, approve=True, digest=digest)
@@ -62,7 +65,7 @@ async def finish_the_work(kind, folder, *servers):
     assert Counter(order for _, order in shop.ledger) == Counter(sent)
     receipts = [it for it in await published(settings) if it["type"] == "onceward.receipt"]
     assert sorted(it["data"]["action"]["key"] for it in receipts) == sorted(
-        [*finished, "unpublished"]
+        [*finished, "unpublished", "unarrived"]
     )
 
 
