@@ -6,6 +6,8 @@ from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from heapq import heappop, heappush
 
+from onceward.errors import Unavailable
+
 MAX_CALLBACKS = 300_000
 
 PROCESS: ContextVar["Process"] = ContextVar("process")
@@ -118,11 +120,23 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self._run(main)
             for task in self._tasks:
                 if task.done() and not task.cancelled() and task._log_traceback:
-                    self._on_error(task.exception())
+                    error = task.exception()
+                    if not (isinstance(error, Unavailable) and self._is_held(task)):
+                        self._on_error(error)
         finally:
             self._on_error = lambda error: None
             self.ready = deque(maxlen=0)
             asyncio._set_running_loop(None)
+
+    def _is_held(self, task):
+        """Whether its owner has yet to look at it, and was cut short by a kill or the run's end."""
+        for owner in self._tasks:
+            call = owner.get_coro()
+            while frame := getattr(call, "cr_frame", None):
+                if any(value is task for value in frame.f_locals.values()):
+                    return True
+                call = call.cr_await
+        return False
 
     def _run(self, main):
         ready, timers = self.ready, self._timers

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from onceward.core.change import ForbiddenMove
+from onceward.errors import Unavailable
 from tests.sim import runner
 from tests.sim.branches import ENOUGH_SEEDS, unreached
 from tests.sim.loop import Process
@@ -88,6 +89,27 @@ def test_an_exception_that_the_runtime_survives_is_a_violation():
     assert [violation.name for violation in World().run(schedule)] == ["unexpected_error"]
 
 
+@pytest.mark.parametrize(
+    ("error", "held", "violations"),
+    [(Unavailable, True, 0), (Unavailable, False, 1), (KeyError, True, 1)],
+)
+def test_only_an_outage_whose_owner_has_yet_to_look_may_go_unseen(error, held, violations):
+    async def fail():
+        raise error("it failed")
+
+    async def own():
+        task = asyncio.create_task(fail())
+        if held:
+            await asyncio.sleep(1000)
+            await task
+
+    async def schedule(world):
+        world.outside.spawn(own())
+        await asyncio.sleep(1)
+
+    assert len(World().run(schedule)) == violations
+
+
 def test_every_rule_has_a_mutation_that_still_fits_the_code():
     assert {it.rule for it in MUTATIONS} == {f"R{number}" for number in range(1, 16)}
     for mutation in MUTATIONS:
@@ -99,6 +121,9 @@ def test_a_seed_that_once_failed(seed):
     assert Scenario(seed).play() == []
 
 
-@pytest.mark.parametrize("seed", [2000121, 2000972, 2002121])
-def test_a_seed_that_once_failed_with_the_loss_of_the_store(seed):
-    assert Scenario(seed, ["store_loss"]).play() == []
+@pytest.mark.parametrize(
+    ("seed", "having"),
+    [(2000121, ""), (2000972, ""), (2002121, ""), (6004280, "operator cancels")],
+)
+def test_a_seed_that_once_failed_with_the_loss_of_the_store(seed, having):
+    assert Scenario(seed, ["store_loss", *having.split()]).play() == []
