@@ -59,6 +59,8 @@ class Fate:
 class _Request:
     landed = False
     result = None
+    line = None
+    """What it added to the ledger."""
 
     def __init__(self, kind, key, order, fate):
         self.kind, self.key, self.order, self.fate = kind, key, order, fate
@@ -92,13 +94,20 @@ class Provider:
         return reply
 
     def _bound_overrun(self, request, reply, fence):
-        """A thread that outlives both its timeout and its lease is outside the stated limit."""
+        """A thread that outlives both its timeout and its lease is outside the stated limit.
+
+        So it counts as over with its lease, and what it did shows within `settle` of that.
+        """
         world = self._world
         stamp = world.watch.stamp_of(request.key)
         lapsed = stamp.fence != fence or stamp.lease_until_ms <= world.now_ms()
+        latest_s = world.loop.now + SETTLE_S
+        hidden = request.line and request.line["shows_at"] > latest_s
         if request.pod.troubled and lapsed:
             self._land(request)
-        elif not (reply.done() or request.landed):
+            if line := request.line:
+                line["shows_at"] = min(line["shows_at"], latest_s)
+        elif not reply.done() and (hidden or not request.landed):
             world.later(_POLL_S, self._bound_overrun, request, reply, fence)
 
     def _land(self, request):
@@ -115,7 +124,8 @@ class Provider:
             else:
                 request.result = {"line": len(self.ledger) + 1}
                 times = {"at": now, "shows_at": now + fate.lag_s}
-                self.ledger.append({"key": key, "result": request.result, **times, **request.order})
+                request.line = {"key": key, "result": request.result, **times, **request.order}
+                self.ledger.append(request.line)
                 world.say("provider", f"APPLIES {request.order['purpose']} as {key[:8]}")
         data = {"key": key, "outcome": fate.outcome, "result": request.result}
         if fate.names_send:
