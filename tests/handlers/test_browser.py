@@ -14,6 +14,7 @@ pytestmark = pytest.mark.servers
 HTML = {"content-type": "text/html"}
 FORM = "<form method=post><input name=a><button>Save</button></form>"
 SAVED = (200, b"<p id=done>Saved</p>", HTML)
+PLAIN_FORM = "<form method=post><input name=a><button>Save</button></form>"
 ONE = {"account": "sales", "id": "1"}
 
 
@@ -252,3 +253,36 @@ async def test_a_message_from_before_the_click_stops_the_send(scripted, sign):
     action = await case.run(ONE, max_attempts=1)
     assert (action.effects[0]["state"], scripted.writes) == ("not_applied", [])
     assert "matches before the click" in action.reason
+
+
+@pytest.mark.parametrize("failure", [None, (500, b"", HTML)])
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_history_whose_rows_did_not_load_proves_nothing(scripted, failure, method):
+    history = {"path": "/history", "ready": "table", "rows": "tr"}
+    case = site(scripted, PLAIN_FORM, (500, {}), timeout=18, history=history)
+    case.section["site"]["reads_by_post"] = ["/rows"]
+    page = f"""<p id=me></p><script>fetch("/rows", {{method: "{method}"}}).catch(() => null)
+      .then(() => document.body.append(document.createElement("table")))</script>"""
+    serve = scripted.answer
+
+    def answer(request):
+        if request.path == "/rows" and failure is None:
+            raise OSError  # The server hangs up.
+        pages = {"/history": (200, page.encode(), HTML), "/rows": failure}
+        return pages.get(request.path) or serve(request)
+
+    scripted.answer = answer
+    action = await case.run(ONE, max_attempts=2, backoff=300, reconcile_budget=600)
+    assert [it.path for it in scripted.writes if it.path != "/rows"] == ["/form"]
+    assert action.state == "unknown"
+    assert "could not read /rows" in action.reason
+
+
+async def test_a_cookie_that_is_not_ascii_does_not_disable_its_account(scripted):
+    page = PLAIN_FORM + r"<script>document.cookie = 'city=Z\u00fcrich'</script>"
+    case = site(scripted, page, (200, b"<p id=done>Saved</p>", HTML))
+    async with case.sidecar(max_attempts=1) as sidecar:
+        for id in "12":
+            action = await sidecar.run(await sidecar.submit(case.type, ONE | {"id": id}))
+            assert action.state == "succeeded"
+    assert len(scripted.writes) == 2

@@ -51,22 +51,26 @@ class Network:
         async def paused(event: dict[str, Any]) -> None:
             request, which = event["request"], {"requestId": event["requestId"]}
             with suppress(Error):  # Its page, or the browser, has been closed.
-                if request["method"] in READS:
-                    await devtools.send("Fetch.fulfillRequest", which | await self._read(request))
-                else:
+                if request["method"] not in READS:
                     await devtools.send("Fetch.failRequest", which | {"errorReason": "Aborted"})
+                elif answer := await self._read(request, event["resourceType"] == "Document"):
+                    await devtools.send("Fetch.fulfillRequest", which | answer)
+                else:
+                    await devtools.send("Fetch.failRequest", which | {"errorReason": "Failed"})
 
         devtools.on("Fetch.requestPaused", paused)
         await devtools.send("Fetch.enable", {"patterns": [{"urlPattern": "http*"}]})
         return devtools
 
-    async def _read(self, request: dict[str, Any]) -> dict[str, Any]:
+    async def _read(self, request: dict[str, Any], is_page: bool) -> dict[str, Any] | None:
         try:
             url, headers = httpx2.URL(request["url"]), _end_to_end(request["headers"])
             async with asyncio.timeout(self._timeout):  # A stream of events never ends.
                 answer = await self._web_of(url).read(request["method"], url, headers)
             return _response(answer.status, _headers_of(answer), answer.body)
         except Exception as error:
+            if not is_page:  # A script could show a made-up answer as an empty list.
+                return None
             cause = " ".join(str(error).split()) or type(error).__name__
             # A site that sends an account elsewhere to log in has refused it.
             status = 403 if isinstance(error, PermissionError) else 502
@@ -88,8 +92,9 @@ async def show(route: Route, answer: Answer) -> None:
     await route.fulfill(status=answer.status, headers=headers, body=answer.body)
 
 
-def _end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: it for name, it in headers.items() if name.lower() not in _OF_THE_CONNECTION}
+def _end_to_end(headers: Mapping[str, str]) -> httpx2.Headers:
+    kept = {name: it for name, it in headers.items() if name.lower() not in _OF_THE_CONNECTION}
+    return httpx2.Headers(kept, encoding="utf-8")  # A script can set a cookie that is not ASCII.
 
 
 def _headers_of(answer: Answer) -> list[tuple[str, str]]:

@@ -81,7 +81,7 @@ def _declare(
         async def find(key: str, payload: Payload) -> list[Submitted]:
             url = address(history, template.values_of(payload, key))
             async with session().tab(payload["account"], url) as tab:
-                return await _read_history(session(), tab.page, history, key)
+                return await _read_history(session(), tab, history, key)
 
     async def run(ctx: Context, payload: Payload) -> Submitted | None:
         for path in (form.path, form.posts_to, history and history.path):
@@ -126,14 +126,14 @@ def _visible(page: Page, selector: str) -> Locator:
     return page.locator(selector).filter(visible=True)
 
 
-async def _read_history(
-    session: Session, page: Page, history: History, key: str
-) -> list[Submitted]:
-    found = []
+async def _read_history(session: Session, tab: Tab, history: History, key: str) -> list[Submitted]:
+    found, page = [], tab.page
     for _ in range(MAX_PAGES):
         await page.locator(history.ready).first.wait_for(state="attached")
         rows = page.locator(history.rows).filter(has_text=key)
         found += [Submitted(text=_short(text)) for text in await rows.all_inner_texts()]
+        if tab.failed_read and not found:  # Many pages show an empty list then.
+            raise ValueError(f"the history page could not read {tab.failed_read}")
         link = page.locator(history.next).first if history.next else None
         if link is None or not await link.count():
             return found

@@ -13,6 +13,7 @@ from playwright.async_api import (
     Error,
     Page,
     Playwright,
+    Request,
     Route,
     async_playwright,
 )
@@ -29,9 +30,19 @@ class Tab:
     def __init__(self, page: Page, site: Site, network: Network) -> None:
         self.page = page
         self.logging_in = False
-        self._network = network
+        self._network, self._timeout = network, site.shortest_timeout
         self._reads = {network.site.at(path).path for path in site.reads_by_post}
         self._awaited: tuple[str, asyncio.Future[Route]] | None = None
+        self.failed_read = ""
+        """The path of data that the present page asked for and did not get."""
+        page.on("response", lambda it: self._note(it.request, failed=it.status >= 400))
+        page.on("requestfailed", lambda it: self._note(it, failed=it.failure == "net::ERR_FAILED"))
+
+    def _note(self, request: Request, *, failed: bool) -> None:
+        if request.is_navigation_request() and request.frame is self.page.main_frame:
+            self.failed_read = ""
+        elif failed and request.resource_type in ("fetch", "xhr"):
+            self.failed_read = httpx2.URL(request.url).path
 
     def hold_write(self, path: str) -> "asyncio.Future[Route]":
         self._awaited = path, asyncio.get_running_loop().create_future()
@@ -54,8 +65,10 @@ class Tab:
 
     async def _pass_on(self, route: Route) -> bool:
         try:
-            await show(route, await self._network.write(route.request))
+            async with asyncio.timeout(self._timeout):  # No send's deadline covers this task.
+                await show(route, await self._network.write(route.request))
         except Exception:  # To the page it is a request that failed.
+            self._note(route.request, failed=True)
             return False
         return True
 
