@@ -95,7 +95,6 @@ async def test_an_effect_that_takes_a_timeout_for_a_refusal_is_named(bank, clien
 
 async def test_in_real_time_a_lost_request_is_sent_again_only_after_settle(bank):
     pay = with_httpx(bank.url, False, timeout=2, settle=0.5)
-    path = "charge:request-lost"
-    report = await drill(pay, SAMPLE, count=bank.count, real_time=True, only=[path])
-    assert report[path].seconds > 2.5
+    report = await drill(pay, SAMPLE, count=bank.count, real_time=True)
+    assert report["charge:request-lost"].seconds > 2.5
     assert len(bank.ledger) == len(report.paths)
