@@ -19,7 +19,7 @@
   (list (and (or $values.redis.tls.ca $values.redis.tls.cert) (not (hasPrefix "rediss" $url))) "redis.tls is set, but redis.url does not start with rediss")
   (list (and $values.redis.tls.key (not $values.redis.tls.cert)) "redis.tls.key needs redis.tls.cert")
   (list (and (or $kafka.tls.ca $kafka.tls.cert) (not $kafka.tls.enabled)) "kafka.tls.ca or kafka.tls.cert is set, but kafka.tls.enabled is false")
-  (list (ne (empty $kafka.tls.cert) (empty $kafka.tls.key)) "kafka.tls.cert and kafka.tls.key go together")
+  (list (and $kafka.tls.key (not $kafka.tls.cert)) "kafka.tls.key needs kafka.tls.cert")
   (list (and (has $sasl.mechanism (list "PLAIN" "OAUTHBEARER")) (not $kafka.tls.enabled)) "kafka.sasl.mechanism would send its credential in the clear; set kafka.tls.enabled")
   (list (and $byPassword (not (and $sasl.username $sasl.password))) "kafka.sasl.mechanism needs kafka.sasl.username and kafka.sasl.password")
   (list (and (not $byPassword) (or $sasl.username $sasl.password)) "kafka.sasl.username and kafka.sasl.password need kafka.sasl.mechanism to be PLAIN or SCRAM")
