@@ -68,7 +68,7 @@ class Client:
         return self._run(flows.cancel(self._to, id, reason))
 
     def cancel_by_key(self, type: str, key: Name, scope: Name = "", *, reason: str = "") -> Action:
-        """As `cancel`, and it holds for an action that has not arrived yet."""
+        """As `cancel`, for agents only. It also holds for an action that has not arrived yet."""
         return self._run(flows.cancel_by_key(self._to, type, key, scope, reason))
 
     def types(self) -> list[ActionType]:

@@ -22,7 +22,7 @@ class ObserveSettings(BaseModel):
     otlp_endpoint: str | None = Field(
         default=None,
         pattern=r"^https?://[^\s/]+(/\S*)?$",
-        description="The URL of an OTLP/HTTP collector for traces. It needs onceward[otel].",
+        description="The URL of an OTLP/HTTP collector for traces. It needs the extra otel.",
     )
     trace_ratio: float = Field(
         default=1,
