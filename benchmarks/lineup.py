@@ -18,6 +18,8 @@ class System:
     durability: str = "fsync"
     server: Callable[[], AbstractContextManager[str]] | None = None
     """Its store, if that is not Redis."""
+    instant_concurrency: int | None = None
+    """With the instant provider, if fewer at a time are faster there."""
 
 
 _PEERS = "benchmarks.systems"
@@ -28,7 +30,14 @@ SYSTEMS = {
     "batched": System("FastStream, batched by hand", f"{_PEERS}.guarded batched", 20_000, 1000),
     "faststream": System("FastStream, per message", f"{_PEERS}.guarded", 6000, 500),
     "powertools": System("AWS Powertools", f"{_PEERS}.powertools", 6000, 500),
-    "dbos": System("DBOS on PostgreSQL", f"{_PEERS}.durable", 800, 32, server=servers.postgres),
+    "dbos": System(
+        "DBOS on PostgreSQL",
+        f"{_PEERS}.durable",
+        800,
+        32,
+        server=servers.postgres,
+        instant_concurrency=8,
+    ),
     "temporal": System(
         "Temporal, development server", f"{_PEERS}.temporal", 200, 100, server=servers.temporal
     ),

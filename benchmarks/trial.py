@@ -117,9 +117,10 @@ class Trial:
             "kafka_instance_id": "pod",
             "name": "agent-7d9c5b6f8-x2k4q",
         }
+        fewer = None if self.env["BENCH_DELAY_S"] else system.instant_concurrency
         theirs = shared | {
             "store": self.rig.address(self.name) or self.redis.url,
-            "concurrency": os.environ.get("BENCH_CONCURRENCY", system.concurrency),
+            "concurrency": os.environ.get("BENCH_CONCURRENCY", fewer or system.concurrency),
             "ledger": self.ledger,
         }
         variables = {f"BENCH_{name.upper()}": value for name, value in theirs.items()}
