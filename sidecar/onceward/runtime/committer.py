@@ -52,7 +52,6 @@ class _Pending(Struct):
     behind_full: bool = False
     rounds: int = 0
     change: Change = _NO_CHANGE
-    dirty: bool = False
 
     def fail(self, error: Exception) -> None:
         for job in self.jobs:
@@ -188,7 +187,7 @@ class Committer:
     ) -> list[_Pending]:
         writing, later, size = [], [], 0
         for pending in batch:
-            if not pending.dirty:
+            if not pending.change.dirty:
                 pending.finish()
             elif pending.behind_full and pending.change.intake:
                 pending.fail(_full())
@@ -238,8 +237,7 @@ class Committer:
                         job.error = error
                         break
             else:
-                pending.dirty = change.dirty
-                return pending.dirty
+                return change.dirty
 
     def _settle(self, pending: _Pending, outcome: Outcome) -> bool:
         """Take the store's verdict. True if the rules must run again."""
