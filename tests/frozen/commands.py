@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 import structlog
 
+from onceward.app import status
 from onceward.audit.table import COLUMNS
-from onceward.cli import status
 from onceward.cli.main import main
 from tests.cli.conftest import Shop
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from onceward.app import status
 from onceward.app.backend import OUTBOX_FILE
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
@@ -26,7 +27,6 @@ from onceward.transport.message import DeadLetter, Message
 HORIZON_MS = 600_000
 """What is not due within this time is left for a later run."""
 
-BAD_LINES, UNFINISHED = 1, 3
 _MAX_REASONS = 20
 
 
@@ -58,7 +58,7 @@ class Batch:
             told = explain(record, self.sidecar.engine.policy)
             needed = f" Needed: {told.next}." if told.next else ""
             _say(f"{record.type} {record.key} ({record.id}): {told.summary}{needed}")
-        return BAD_LINES if self._bad_lines else UNFINISHED if waiting else 0
+        return status.REFUSED if self._bad_lines else status.UNFINISHED if waiting else 0
 
     async def _feed(self) -> None:
         node, chunks = self.sidecar.node, in_chunks(read_events(self._path))

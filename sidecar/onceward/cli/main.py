@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from onceward.cli import commands, status
+from onceward.app import status
+from onceward.cli import commands
 from onceward.core.printable import printable
 from onceward.errors import BadInput, OncewardError, SetupError
 

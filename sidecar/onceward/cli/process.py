@@ -13,9 +13,9 @@ from typing import Any
 
 import uvloop
 
+from onceward.app import status
 from onceward.app.backend import load_catalog
 from onceward.app.sidecar import Sidecar
-from onceward.cli import status
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings

@@ -2,7 +2,7 @@ import asyncio
 
 import click
 
-from onceward.cli import status
+from onceward.app import status
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import json_option, print_json, print_table
 from onceward.settings.model import Settings

@@ -12,9 +12,9 @@ import click
 from click.core import ParameterSource
 
 from onceward.app.backend import load_catalog
+from onceward.app.status import REFUSED
 from onceward.cli.options import with_settings
 from onceward.cli.output import json_option, print_json, progress
-from onceward.cli.status import REFUSED
 from onceward.errors import BadInput, SetupError
 from onceward.observe.logs import configure_logs
 from onceward.plugins.loading import import_named

@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
+from onceward.app import status
 from onceward.app.backend import Backend
-from onceward.cli import status
 from onceward.cli.actions import key_option, on_backend, scope_option, stored_text
 from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.core.explanation import explain

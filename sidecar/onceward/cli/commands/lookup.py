@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from onceward.app import status
 from onceward.app.backend import load_catalog
 from onceward.audit.inquiry import Inquiry, inquire
-from onceward.cli import status
 from onceward.cli.options import with_settings
 from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.errors import BadInput

@@ -4,8 +4,8 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from onceward.app import status
 from onceward.app.backend import Backend
-from onceward.cli import status
 from onceward.cli.actions import (
     catalog_at_hand,
     named_action,

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from onceward.app import status
 from onceward.app.inlet import open_inlet
-from onceward.cli import status
 from onceward.cli.actions import parse_json
 from onceward.cli.options import CONNECTION, with_settings
 from onceward.cli.output import progress, say

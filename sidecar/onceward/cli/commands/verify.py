@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from onceward.app import status
 from onceward.audit.auditor import Auditor, Problem
-from onceward.cli import status
 from onceward.cli.output import json_option, print_json, progress, say
 from onceward.core.encoding import detect_encoding
 from onceward.errors import BadInput, SetupError
