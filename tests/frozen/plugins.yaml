@@ -2,6 +2,7 @@
 browser:
   site:
     url: https://site.example.com
+    chromium: /bin/sh  # Any program will do, since it is never started.
     logged_in: a.logout
     login: {path: /, username: "#user", password: "#password", click: "#login"}
     accounts: {sales: {username: sales, password: not-a-secret}}
