@@ -57,6 +57,12 @@ def test_the_documented_configuration_admits_the_documented_events(name):
         ("http", "tracker/url", "http://tracker.example.com", "tracker: .*not encrypted"),
         ("http", "tracker/url", "https://${data.title}/", "tracker.url: .*fixed URL"),
         ("http", "tracker/url", "https://me:hunter22@example.com", "tracker.url: .*credentials"),
+        (
+            "remote",
+            "agent/proxy",
+            "http://proxy.example.com",
+            "agent: .*not encrypted, and proxy is elsewhere",
+        ),
         ("http", "tracker/ca_file", "missing.pem", "tracker.ca_file: .*missing.pem"),
         ("http", "tracker/auth", {"bearer": "hunter22\n"}, "auth.bearer: .*one line"),
         ("http", "tracker/headers/X-Title", "${data.title}", "tracker: .*headers uses"),

@@ -1,10 +1,10 @@
-"""What an HTTP status proves about a write. Anything that is not listed proves nothing."""
+"""What an HTTP answer proves about a write. Anything that is not listed proves nothing."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -55,6 +55,17 @@ def require_applied(
         case "rejected":
             raise Rejected(reason)
     raise Ambiguous(reason)
+
+
+def reports_failure(document: Any) -> bool:
+    """Whether a JSON answer says, in one of the usual ways, that the request did not work."""
+    if not isinstance(document, dict):
+        return False
+    members = {name.lower(): value for name, value in document.items()}
+    verdict = members.get("ok", members.get("success"))
+    if isinstance(verdict, bool):
+        return not verdict
+    return bool(members.get("error") or members.get("errors")) or members.get("status") == "error"
 
 
 def _wait_s(retry_after: str) -> float:

@@ -1,7 +1,10 @@
 """One configured HTTP destination: no retries, no redirects, no other host, bounded answers."""
 
+import asyncio
+import json
 import re
 import ssl
+import time
 from base64 import b64encode
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -14,13 +17,14 @@ import msgspec
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, model_validator
 
 from onceward import NotApplied, Secret, resource
-from onceward_handlers.common import outcomes
+from onceward_handlers.common import caches, outcomes
 from onceward_handlers.common.config import CaFile, Closed, is_loopback
 
 MAX_PAGES = 200
 """A lookup with more pages than this fails, since a part of a list proves nothing."""
 
 _MAX_CONNECT_S = 5.0
+_DATE_SLACK_S = 2.0  # A `Date` has whole seconds, and servers renew it once a second.
 # A server that closes an idle connection just as it is reused makes a send ambiguous.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=1)
 # A `ProxyError` is a refused tunnel, which comes before any of the request.
@@ -29,9 +33,9 @@ _SECRET: TypeAdapter[SecretStr] = TypeAdapter(Secret)
 _QUOTED = r'"(?:\\.|[^"\\])*+"'
 _LINK = re.compile(rf'<([^<>]*)>((?:{_QUOTED}|[^",<])*+)')
 _LINK_PARAMETER = re.compile(rf";\s*+([^\s=;]++)\s*+=\s*+({_QUOTED}|[^;]*)")
+_WEB_PAGE = re.compile(rb"<(!doctype html|html)[\s>]", re.IGNORECASE)
 
 to_json = msgspec.json.Encoder(decimal_format="number").encode
-from_json = msgspec.json.Decoder(float_hook=Decimal).decode
 JSON = {"content-type": "application/json"}
 FORM = {"content-type": "application/x-www-form-urlencoded"}
 
@@ -101,8 +105,12 @@ class Destination(Closed):
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
         url = httpx2.URL(self.url)
-        if url.scheme == "http" and not (self.insecure or is_loopback(url.host)):
+        if url.scheme == "https" or self.insecure:
+            return self
+        if not is_loopback(url.host):
             raise ValueError("url is not encrypted; use https://, or set insecure: true")
+        if self.proxy and not is_loopback(httpx2.URL(self.proxy).host):
+            raise ValueError("url is not encrypted, and proxy is elsewhere; use https://")
         return self
 
 
@@ -129,6 +137,7 @@ class Answer:
     status: int
     headers: httpx2.Headers
     next_link: str | None
+    _encoding: str
     _body: bytes
     _flaw: str
     """Why the body is not whole. The status still counts."""
@@ -140,9 +149,12 @@ class Answer:
         return self._body
 
     def json(self) -> Any:
+        body, encoding = self.body, self._encoding
         try:
-            return from_json(self.body)
-        except (msgspec.DecodeError, RecursionError):
+            # Given bytes, `json.loads` reads UTF-8, or what a byte order mark names.
+            source = body if encoding == "utf-8" else body.decode(encoding).removeprefix("\ufeff")
+            return json.loads(source, parse_float=Decimal)
+        except (ValueError, RecursionError):
             raise ValueError(f"the answer (HTTP {self.status}) is not JSON") from None
 
     def __str__(self) -> str:
@@ -155,6 +167,15 @@ class Answer:
 
     def require_applied(self, declared: Mapping[int, outcomes.Meaning]) -> None:
         outcomes.require_applied(self.status, self.headers, str(self), declared)
+
+    def require_no_failure(self) -> None:
+        """Gateways answer 200 with a sign-in page, and many APIs answer 200 with an error."""
+        try:
+            failed = outcomes.reports_failure(self.json())
+        except ValueError:
+            failed = bool(_WEB_PAGE.search(self._body))
+        if failed and self.status == 200:
+            raise outcomes.Ambiguous(f"the answer is a web page or reports an error: {self}")
 
     def expect(self, status: int) -> Self:
         if self.status != status:
@@ -170,6 +191,7 @@ class Web:
         connect_s = min(_MAX_CONNECT_S, timeout / 2)
         self.url = httpx2.URL(destination.url)
         self._limit = destination.max_response_bytes
+        self._clock_lag_s = 0.0
         # A cache on the way would answer a lookup with the list as it was before the send.
         self._headers = {"user-agent": "onceward", "cache-control": "no-cache"}
         self._headers |= auth.as_headers() if auth else {}
@@ -201,15 +223,37 @@ class Web:
     async def write(
         self, method: str, url: httpx2.URL, headers: Mapping[str, str], body: bytes
     ) -> Answer:
-        """As `read`, but raises `NotApplied` if no connection was made."""
+        """Raises `NotApplied` if no connection was made."""
         try:
-            return await self.read(method, url, headers, body)
+            return await self._exchange(method, url, headers, body)
         except _NEVER_SENT as error:
             cause = str(error) or "it took too long"
             raise NotApplied(f"no connection to {self.url.netloc.decode()}: {cause}") from None
 
     async def read(
         self, method: str, url: httpx2.URL, headers: Mapping[str, str] = {}, body: bytes = b""
+    ) -> Answer:
+        """Raises `Cached` unless the answer was made after this call began."""
+        began = time.monotonic()
+        answer = await self._exchange(method, url, headers, body)
+        if caches.is_asset(answer.headers):
+            return answer
+        caches.refuse_old_copy(answer.headers, time.monotonic() - began)
+        lag_s = caches.lag_s(answer.headers)
+        if lag_s <= self._clock_lag_s + _DATE_SLACK_S:
+            self._clock_lag_s = min(self._clock_lag_s, lag_s)
+            return answer
+        # An old `Date` comes from a cache or from a slow clock, and only the clock moves on.
+        await asyncio.sleep(_DATE_SLACK_S)
+        again = await self._exchange(method, url, headers, body)
+        caches.refuse_old_copy(again.headers, time.monotonic() - began)
+        if again.headers.get("date") == answer.headers["date"]:
+            raise caches.Cached(f"Date: {answer.headers['date']}")
+        self._clock_lag_s = caches.lag_s(again.headers)
+        return again
+
+    async def _exchange(
+        self, method: str, url: httpx2.URL, headers: Mapping[str, str], body: bytes
     ) -> Answer:
         if not self.owns(url):
             raise ValueError(f"{url.netloc.decode()} is not the configured host")
@@ -226,5 +270,7 @@ class Web:
                         break
             except httpx2.RequestError as error:
                 flaw = f"the answer broke off ({type(error).__name__})"
-        link = _next_link(response)
-        return Answer(url, response.status_code, response.headers, link, bytes(received), flaw)
+        status, link, encoding = response.status_code, _next_link(response), response.encoding
+        return Answer(
+            url, status, response.headers, link, encoding or "utf-8", bytes(received), flaw
+        )

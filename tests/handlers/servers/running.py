@@ -106,8 +106,9 @@ class Scripted:
                 outer.requests.append(request := Received(self.command, self.path, headers, body))
                 status, content, *more = outer.answer(request)
                 content = content if isinstance(content, bytes) else json.dumps(content).encode()
-                self.send_response(status)
-                for name, value in {"content-length": len(content), **dict(*more)}.items():
+                self.send_response_only(status)
+                usual = {"content-length": len(content), "date": self.date_time_string()}
+                for name, value in (usual | dict(*more)).items():
                     self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(content)
