@@ -25,14 +25,16 @@ def _read(source: Any) -> Any:
     value = source
     if isinstance(source, dict) and list(source) == ["file"]:
         try:
-            value = Path(source["file"]).read_text(encoding="utf-8-sig").strip()
-        except (OSError, UnicodeError, TypeError) as error:
-            cause = getattr(error, "strerror", "it is not UTF-8 text")
+            value = Path(source["file"]).expanduser().read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeError, TypeError, RuntimeError) as error:
+            cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
+            cause = getattr(error, "strerror", cause)
             raise ValueError(f"cannot read the secret in {source['file']}: {cause}") from None
     elif isinstance(source, dict) and list(source) == ["env"]:
         value = os.environ.get(str(source["env"]))
         if value is None:
             raise ValueError(f"the environment variable {source['env']} is not set")
+        value = value.rstrip("\r\n")  # Left by an env file from Windows, or `echo` into a Secret.
     elif isinstance(source, SecretStr):
         value = source.get_secret_value()
     if not isinstance(value, str) or not value:

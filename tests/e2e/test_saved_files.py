@@ -7,8 +7,11 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from pydantic import TypeAdapter, ValidationError
 
+from onceward import Secret
 from onceward.errors import SetupError
+from onceward.plugins.loading import import_named
 from onceward.settings.load import load_settings
 from onceward.transport.files import in_chunks, read_events
 from tests.support.ports import free_port
@@ -98,3 +101,22 @@ def test_a_run_says_once_why_it_tries_again(tmp_path):
     done = run(tmp_path, json.dumps(lines), **settings)
     [said] = [line for line in done.stderr.splitlines() if "is tried again" in line]
     assert "the connection was refused" in said
+
+
+@pytest.mark.parametrize("ending", ["\r", "\n", "\r\n"])
+def test_the_line_end_of_a_variable_is_no_part_of_a_secret(monkeypatch, ending):
+    monkeypatch.setenv("PSP_PASSWORD", f"open sesame {ending}")
+    secret = TypeAdapter(Secret).validate_python({"env": "PSP_PASSWORD"})
+    assert secret.get_secret_value() == "open sesame "
+
+
+def test_a_secrets_file_and_a_handlers_file_may_be_in_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "token").write_text("from-the-home-folder\n")
+    (tmp_path / "kept_at_home.py").write_text("answer = 42")
+    secret = TypeAdapter(Secret).validate_python({"file": "~/token"})
+    assert secret.get_secret_value() == "from-the-home-folder"
+    assert import_named("~/kept_at_home.py:answer") == 42
+    with pytest.raises(ValidationError, match=r"cannot read the secret in ~nobody-here/t: .*home"):
+        TypeAdapter(Secret).validate_python({"file": "~nobody-here/t"})

@@ -30,7 +30,7 @@ def import_named(name: str) -> object:
     name, _, attribute = name.partition(":")
     folder = Path.cwd()
     if name.endswith(".py"):
-        path = Path(name).resolve(strict=True)
+        path = Path(name).expanduser().resolve(strict=True)
         folder, name = path.parent, path.stem
     else:
         path = None
