@@ -1,3 +1,7 @@
+import subprocess
+import sys
+
+import pytest
 from structlog.testing import capture_logs
 
 from onceward import NotApplied, effect, handler
@@ -26,3 +30,30 @@ async def test_each_send_that_is_tried_again_is_logged_with_its_cause():
         ("will try again", action.id, "charge: 401 from the bank"),
         ("will try again", action.id, "charge: 503 from the bank"),
     ]
+
+
+LOGGING = r"""
+import logging, sys, pydantic, structlog
+from onceward import Secret
+from onceward.observe.logs import configure_logs
+from onceward.settings.observe import ObserveSettings
+
+configure_logs(ObserveSettings(log_format=sys.argv[1]))
+pydantic.TypeAdapter(Secret).validate_python("hunter2-token")
+text = "\x1b[2J\u202ehunter2-token\nforged"
+structlog.get_logger().info(text, plain=text, nested={"in": [text]}, error=ValueError(text))
+try:
+    raise ValueError(text)
+except ValueError:
+    structlog.get_logger().exception("ours")
+    logging.getLogger("client").exception("theirs: %s", text)
+"""
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_no_field_or_logger_shows_a_secret_moves_the_cursor_or_forges_a_line(form):
+    command = [sys.executable, "-c", LOGGING, form]
+    log = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stderr
+    assert log.count("***") == 7, log
+    for hidden in ("\x1b", "\u202e", "hunter2", "\nforged"):
+        assert hidden not in log

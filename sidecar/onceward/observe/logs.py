@@ -2,21 +2,24 @@
 
 import logging
 import sys
+import textwrap
 from typing import Any
 
 import structlog
 
+from onceward.core.printable import printable
 from onceward.secrets import scrub
 from onceward.settings.observe import ObserveSettings
 
 
 def configure_logs(settings: ObserveSettings) -> None:
     text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
-    render: Any = structlog.processors.JSONRenderer()
+    render: list[Any] = [structlog.processors.JSONRenderer()]
     if text:
-        render = structlog.dev.ConsoleRenderer(
+        console = structlog.dev.ConsoleRenderer(
             colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
         )
+        render = [_spell_out, console]
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
@@ -24,14 +27,45 @@ def configure_logs(settings: ObserveSettings) -> None:
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,
             _scrub,
-            render,
+            *render,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
     # It logs every retry of an outage. Onceward reports the cause once.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    logging.lastResort = _Forwarder(logging.WARNING)
+
+
+class _Forwarder(logging.Handler):
+    """Takes what libraries and plugins log, unless a plugin has set up `logging` itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger = structlog.get_logger()
+        write = logger.error if record.levelno >= logging.ERROR else logger.warning
+        try:
+            write(record.getMessage(), logger=record.name, exc_info=record.exc_info)
+        except Exception:  # As with any handler: a faulty log call must not fail its caller.
+            self.handleError(record)
 
 
 def _scrub(_logger: Any, _method: str, event: Any) -> Any:
-    return {name: scrub(it) if isinstance(it, str) else it for name, it in event.items()}
+    return _scrubbed(event)
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _scrubbed(it) for name, it in value.items()}
+    if isinstance(value, list | tuple):
+        return [_scrubbed(it) for it in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return scrub(value if isinstance(value, str) else repr(value))
+
+
+def _spell_out(_logger: Any, _method: str, event: Any) -> Any:
+    """Text from an event must not move the cursor, nor pass for a line of the log."""
+    shown = {name: printable(it) if isinstance(it, str) else it for name, it in event.items()}
+    if isinstance(traceback := event.get("exception"), str):
+        shown["exception"] = textwrap.indent(printable(traceback, keep="\n"), "  ")
+    return shown
