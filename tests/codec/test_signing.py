@@ -98,16 +98,26 @@ def test_keys_rotate_without_a_restart(path):
         verify(keyring, SIGNED, now_ms=NOW + 1)
 
 
-def test_the_last_good_keyring_stays_until_the_next(path):
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("keys:\n", "unknown key"),
+        ("keys: []", "unknown key"),
+        ("", "bad keyring: .*keyring.yaml is not a keyring"),
+        ("keys: [", "bad keyring: .*keyring.yaml, line 1"),
+        (json.dumps({"keys": [ENTRY, {"name": "half"}]}), "bad keyring: .*key 2"),
+        (None, "bad keyring: cannot read"),
+    ],
+)
+def test_an_emptied_or_broken_keyring_trusts_nobody_until_it_is_mended(path, text, reason):
     keyring = Keyring(path)
-    for damage in (lambda: path.write_text("keys: ["), lambda: path.write_text(""), path.unlink):
-        damage()
-        assert verify(keyring, SIGNED).name == "desk"
-        assert "keyring.yaml" in keyring.problem
-    write(path)
-    with pytest.raises(BadInput, match="unknown key"):
-        verify(keyring, SIGNED)
-    assert keyring.problem is None
+    assert verify(keyring, SIGNED).name == "desk"
+    path.unlink() if text is None else path.write_text(text)
+    for _ in range(2):
+        with pytest.raises(BadInput, match=f"^{reason}"):
+            verify(keyring, SIGNED)
+    write(path, ENTRY)
+    assert verify(keyring, SIGNED).name == "desk"
 
 
 @pytest.mark.parametrize(

@@ -107,13 +107,12 @@ class Keyring:
     def __init__(self, path: Path | None) -> None:
         """Read the file, or raise `SetupError`. Later changes to it apply by themselves.
 
-        Without a file nobody is trusted.
+        Nobody is trusted without a file, nor while it cannot be used.
         """
         self._path = path
-        self._data = read_limited(path) if path else b""
-        self._entries = _entries(self._data, str(path)) if path else []
-        self.problem: str | None = None
-        """Why the file as it is now cannot be used, while the last good one stays in force."""
+        self._data: bytes | None = None
+        self._entries: list[_Entry] = []
+        self._read()
 
     def verify(
         self, event: Event, *, namespace: str, roles: Collection[Role], now_ms: int, max_age_ms: int
@@ -123,7 +122,11 @@ class Keyring:
         wanted = " or ".join(sorted(roles))
         if not name or not signature:
             raise _refused(f"unsigned: sign this event with a key that has the role {wanted}")
-        self._refresh()
+        try:
+            self._read()
+        except SetupError as error:
+            # Whoever spoiled the file may have meant to revoke a key, so no older copy counts.
+            raise _refused(f"bad keyring: {error}; mend it, and redrive this event") from None
         named = [entry for entry in self._entries if entry.name == name]
         if not named:
             raise _refused(f"unknown key: the keyring has no key named {name[:128]!r}")
@@ -164,21 +167,10 @@ class Keyring:
             return f"the key of {name!r} ended at {iso(entry.not_after_ms)}, before it"
         return ""
 
-    def _refresh(self) -> None:
+    def _read(self) -> None:
         """Compare contents, not times: a revocation must not be missed, and the file is small."""
-        if self._path is None:
-            return
-        try:
-            data = read_limited(self._path)
-            if data != self._data:
-                self._entries, self._data = _entries(data, str(self._path)), data
-            self.problem = None
-        except SetupError as error:
-            if str(error) != self.problem:
-                import structlog
-
-                structlog.get_logger().error("keeping the last good keyring", problem=str(error))
-            self.problem = str(error)
+        if self._path and (data := read_limited(self._path)) != self._data:
+            self._entries, self._data = _entries(data, str(self._path)), data
 
 
 def _message(event: Event, namespace: str, signer: str) -> bytes:
@@ -201,6 +193,8 @@ def _signed(entry: _Entry, signature: str, message: bytes) -> bool:
 
 def _entries(data: bytes, file: str) -> list[_Entry]:
     fields = parse_yaml(data, file)
+    if fields == {"keys": None}:  # The last key's lines were deleted.
+        return []
     if fields.keys() != {"keys"} or not isinstance(fields["keys"], list):
         raise SetupError(f"{file} is not a keyring, which holds one list named `keys`")
     entries: dict[bytes, _Entry] = {}
