@@ -5,9 +5,10 @@ import tracemalloc
 
 import pytest
 
+from onceward.api.models import ShortEvent
 from onceward.errors import SetupError
 from onceward.transport.cloudevents import decode
-from onceward.transport.files import BadLine, read_events
+from onceward.transport.files import SHORT_MEMBERS, BadLine, read_events
 
 FULL = {"specversion": "1.0", "id": "7", "source": "/a", "type": "t", "data": {"n": 'é}"😀\u2028'}}
 SHORT = {"type": "t", "actionkey": "k", "data": [{"type": "inner"}, {"n": 2**70}]}
@@ -126,3 +127,24 @@ def test_archives_and_missing_files_are_named(tmp_path):
     assert "unpack" in bad.reason
     with pytest.raises(SetupError, match=r"cannot read .*absent"):
         list(read_events(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("not_before", "did you mean 'notbefore'?"),
+        ("expiry-time", "did you mean 'expirytime'?"),
+        ("action_key", "did you mean 'actionkey'?"),
+        ("cents", "the payload goes in 'data'"),
+    ],
+)
+def test_a_short_form_refuses_a_member_that_it_would_ignore(name, hint):
+    bad, good = read(text_of(SHORT | {name: "x"}).encode() + b"\n" + GOOD)
+    assert (bad.code, bad.reason) == ("invalid_payload", f"the member {name!r} is unknown; {hint}")
+    assert good.offset == 2
+
+
+def test_a_short_form_has_the_members_that_it_has_over_http_in_any_case():
+    assert {*ShortEvent.__struct_fields__, "signer", "signature"} == SHORT_MEMBERS
+    short, full = read(f'{{"type": "t", "notBefore": "x"}}\n{text_of(FULL | {"own": "y"})}'.encode())
+    assert (decode(short).attributes, decode(full).attributes) == ({"notbefore": "x"}, {"own": "y"})

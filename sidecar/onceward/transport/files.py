@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,12 @@ from onceward.transport.message import Message
 
 FILE_SOURCE = "/onceward/file"
 """The `source` of short forms. It leaves out the file's name, so a renamed file repeats nothing."""
+
+SHORT_MEMBERS = frozenset(
+    "type data id source time actionkey actionscope actionversion supersedes notbefore expirytime "
+    "correlationid actionbelief traceparent signer signature".split()
+)
+"""Those that a short form may have over HTTP, and the two of a signed control event."""
 
 _CHUNK_ENTRIES = 256
 _CHUNK_BYTES = 2 << 20
@@ -122,8 +129,16 @@ def _event(entry: Entry) -> bytes:
     if "type" not in names:
         raise _not_event('an event is a JSON object such as {"type": "...", "data": {...}}')
     if "specversion" not in names:
+        if unknown := names - SHORT_MEMBERS:  # A misspelt `notbefore` must not pass as an extension.
+            raise BadInput("invalid_payload", _unknown_member(min(unknown)[:60]))
         return jsonvalue.dumps(complete(envelope, FILE_SOURCE))
     return jsonvalue.dumps(envelope) if b"\n" in text else text
+
+
+def _unknown_member(name: str) -> str:
+    close = get_close_matches(name, SHORT_MEMBERS, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else "the payload goes in 'data'"
+    return f"the member {name!r} is unknown; {hint}"
 
 
 def _not_event(reason: str) -> BadInput:
