@@ -10,6 +10,7 @@ from typing import Literal
 
 from onceward.core.record import Record
 from onceward.errors import BadInput
+from onceward.settings.hosts import is_loopback
 from onceward.settings.http import HttpSettings, Role
 
 Permission = Literal[
@@ -125,11 +126,6 @@ def check_origin(headers: Mapping[str, str]) -> None:
         own = origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
     if not own:
         raise Denied(403, "a web page of another origin may not call Onceward")
-
-
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host == "localhost"
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:

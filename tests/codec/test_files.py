@@ -146,5 +146,7 @@ def test_a_short_form_refuses_a_member_that_it_would_ignore(name, hint):
 
 def test_a_short_form_has_the_members_that_it_has_over_http_in_any_case():
     assert {*ShortEvent.__struct_fields__, "signer", "signature"} == SHORT_MEMBERS
-    short, full = read(f'{{"type": "t", "notBefore": "x"}}\n{text_of(FULL | {"own": "y"})}'.encode())
+    short, full = read(
+        f'{{"type": "t", "notBefore": "x"}}\n{text_of(FULL | {"own": "y"})}'.encode()
+    )
     assert (decode(short).attributes, decode(full).attributes) == ({"notbefore": "x"}, {"own": "y"})

@@ -1,6 +1,7 @@
 """Settings, topics and the check before a rollout."""
 
 import asyncio
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
@@ -9,7 +10,7 @@ from structlog.testing import capture_logs
 
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka import check_kafka, ensure_topics, wire
+from onceward.transport.kafka import check_kafka, connection, ensure_topics, wire
 from onceward.transport.kafka.connection import administer
 from onceward.transport.kafka.topics import describe
 from tests.support.kafka_clients import create_topic
@@ -45,6 +46,31 @@ def test_names_default_to_the_namespace():
 def test_a_wrong_setting_is_named_with_its_remedy(fields, message):
     with pytest.raises(ValidationError, match=message):
         KafkaSettings(**fields)
+
+
+PLAIN = {"kafka_sasl": "PLAIN", "kafka_username": "u", "kafka_password_file": "password"}
+
+
+@pytest.mark.parametrize("sasl", [PLAIN, {"kafka_sasl": "OAUTHBEARER", "kafka_token_hook": "a:b"}])
+def test_a_credential_leaves_the_machine_in_the_clear_only_if_asked(sasl):
+    brokers = "127.0.0.1:1,broker.invalid:2"
+    with pytest.raises(ValidationError, match=r"to broker\.invalid in the clear; set kafka_tls"):
+        KafkaSettings(kafka=brokers, **sasl)
+    KafkaSettings(kafka=brokers, kafka_tls=True, **sasl)
+    KafkaSettings(kafka=brokers, kafka_insecure=True, **sasl)
+    KafkaSettings(kafka="localhost:1,127.0.0.1:2,[::1]:3", **sasl)
+
+
+async def test_a_local_port_that_names_remote_brokers_starts_no_client(monkeypatch, tmp_path):
+    """The connection and the client are mocks, so nothing is dialled."""
+    answer = Mock(brokers=[(1, "broker.invalid", 9092, None)])
+    forwarded, client = Mock(send=AsyncMock(return_value=answer)), AsyncMock()
+    monkeypatch.setattr(connection, "create_conn", AsyncMock(return_value=forwarded))
+    (password := tmp_path / "password").write_text("not-a-secret")
+    settings = KafkaSettings(kafka="127.0.0.1:1", **PLAIN | {"kafka_password_file": password})
+    with pytest.raises(SetupError, match=r"another machine.*broker\.invalid in the clear"):
+        await connection.start(settings, client)
+    client.start.assert_not_called()
 
 
 async def test_an_unreachable_broker_is_named():

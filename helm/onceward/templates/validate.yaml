@@ -20,7 +20,7 @@
   (list (and $values.redis.tls.key (not $values.redis.tls.cert)) "redis.tls.key needs redis.tls.cert")
   (list (and (or $kafka.tls.ca $kafka.tls.cert) (not $kafka.tls.enabled)) "kafka.tls.ca or kafka.tls.cert is set, but kafka.tls.enabled is false")
   (list (and $kafka.tls.key (not $kafka.tls.cert)) "kafka.tls.key needs kafka.tls.cert")
-  (list (and (has $sasl.mechanism (list "PLAIN" "OAUTHBEARER")) (not $kafka.tls.enabled)) "kafka.sasl.mechanism would send its credential in the clear; set kafka.tls.enabled")
+  (list (and (has $sasl.mechanism (list "PLAIN" "OAUTHBEARER")) (not (or $kafka.tls.enabled $values.settings.kafka_insecure))) "kafka.sasl.mechanism would send its credential in the clear; set kafka.tls.enabled, or settings.kafka_insecure inside a service mesh")
   (list (and $byPassword (not (and $sasl.username $sasl.password))) "kafka.sasl.mechanism needs kafka.sasl.username and kafka.sasl.password")
   (list (and (not $byPassword) (or $sasl.username $sasl.password)) "kafka.sasl.username and kafka.sasl.password need kafka.sasl.mechanism to be PLAIN or SCRAM")
   (list (ne (eq $sasl.mechanism "OAUTHBEARER") (not (empty $sasl.tokenHook))) "kafka.sasl.tokenHook and a kafka.sasl.mechanism of OAUTHBEARER go together")

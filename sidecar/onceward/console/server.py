@@ -8,11 +8,12 @@ from starlette.applications import Starlette
 from starlette.responses import RedirectResponse
 from starlette.routing import Mount, Route
 
-from onceward.access import PERMISSIONS, is_loopback
+from onceward.access import PERMISSIONS
 from onceward.app.backend import Backend
 from onceward.app.serving import config_of
 from onceward.console.app import build_console
 from onceward.errors import SetupError
+from onceward.settings.hosts import is_loopback
 from onceward.settings.http import Credential
 from onceward.settings.model import Settings
 

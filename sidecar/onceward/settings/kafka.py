@@ -1,10 +1,13 @@
 """How to reach Kafka, and what the namespace's topics are called."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+
+from onceward.settings.hosts import is_loopback
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 _ADDRESS = re.compile(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})")
@@ -83,6 +86,10 @@ class KafkaSettings(BaseModel):
         default=None,
         description="MODULE:FUNCTION that returns an OAUTHBEARER token for each new connection.",
     )
+    kafka_insecure: bool = Field(
+        default=False,
+        description="Let PLAIN or OAUTHBEARER reach another machine without TLS, as in a mesh.",
+    )
 
     kafka_instance_id: str | None = Field(
         default=None,
@@ -109,6 +116,22 @@ class KafkaSettings(BaseModel):
     def group(self) -> str:
         """The consumer group's name, with the default filled in."""
         return self.kafka_group or self.namespace
+
+    @property
+    def kafka_local_only(self) -> bool:
+        """Whether the credential is sent in the clear, and so must stay on this machine."""
+        in_clear = self.kafka_sasl in ("PLAIN", "OAUTHBEARER") and not self.kafka_tls
+        return in_clear and not self.kafka_insecure
+
+    def kafka_exposure(self, hosts: Iterable[str]) -> str:
+        """Why the credential may not be sent to these brokers. Empty if it may."""
+        remote = [host for host in hosts if not is_loopback(host)]
+        if not (remote and self.kafka_local_only):
+            return ""
+        return (
+            f"kafka_sasl {self.kafka_sasl} would send its credential to {remote[0]} in the clear; "
+            "set kafka_tls, or kafka_insecure if something else encrypts the connection"
+        )
 
     @field_validator("kafka_sasl", mode="before")
     @classmethod
@@ -182,4 +205,8 @@ class KafkaSettings(BaseModel):
                 raise ValueError(f"kafka_sasl is {self.kafka_sasl}, which needs {name}; set it")
             if getattr(self, name) and not wanted:
                 raise ValueError(f"{name} is unused; remove it, or set kafka_sasl to {mechanisms}")
+
+        addresses = self.kafka.split(",") if self.kafka else []
+        if exposure := self.kafka_exposure(it.rpartition(":")[0].strip("[]") for it in addresses):
+            raise ValueError(exposure)
         return self

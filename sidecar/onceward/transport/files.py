@@ -18,10 +18,11 @@ from onceward.transport.message import Message
 FILE_SOURCE = "/onceward/file"
 """The `source` of short forms. It leaves out the file's name, so a renamed file repeats nothing."""
 
-SHORT_MEMBERS = frozenset(
-    "type data id source time actionkey actionscope actionversion supersedes notbefore expirytime "
-    "correlationid actionbelief traceparent signer signature".split()
-)
+SHORT_MEMBERS = {
+    *("type", "data", "id", "source", "time", "actionkey", "actionscope", "actionversion"),
+    *("supersedes", "notbefore", "expirytime", "correlationid", "actionbelief", "traceparent"),
+    *("signer", "signature"),
+}
 """Those that a short form may have over HTTP, and the two of a signed control event."""
 
 _CHUNK_ENTRIES = 256
@@ -129,7 +130,8 @@ def _event(entry: Entry) -> bytes:
     if "type" not in names:
         raise _not_event('an event is a JSON object such as {"type": "...", "data": {...}}')
     if "specversion" not in names:
-        if unknown := names - SHORT_MEMBERS:  # A misspelt `notbefore` must not pass as an extension.
+        # A misspelt `notbefore` must not pass as an extension.
+        if unknown := names - SHORT_MEMBERS:
             raise BadInput("invalid_payload", _unknown_member(min(unknown)[:60]))
         return jsonvalue.dumps(complete(envelope, FILE_SOURCE))
     return jsonvalue.dumps(envelope) if b"\n" in text else text

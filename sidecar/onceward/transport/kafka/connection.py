@@ -124,6 +124,9 @@ async def _try(
                 f"Cannot reach {where}: {why}. Start the broker, or correct the setting kafka."
             )
         else:
+            # A port that is forwarded from this machine leads to brokers on others.
+            if exposure := settings.kafka_exposure(broker[1] for broker in answer.brokers):
+                return SetupError(f"{where} names a broker on another machine: {exposure}.")
             # aiokafka takes a refused token for success. The broker then answers with nothing.
             if answer.brokers:
                 return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -142,8 +145,9 @@ def _credentials(settings: KafkaSettings) -> str:
 
 async def start(settings: KafkaSettings, client: Any) -> None:
     """Start an aiokafka client. If it cannot connect, raise the reason."""
-    if settings.kafka_token_hook:
-        await probe(settings)  # A refused token would not fail the start, only hang it.
+    # A refused token would not fail the start, only hang it. And the start asks any listed broker.
+    if settings.kafka_token_hook or settings.kafka_local_only:
+        await probe(settings)
     try:
         await start_without_creating(client)
     except errors.KafkaConnectionError:
