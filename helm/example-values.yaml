@@ -5,7 +5,9 @@ agent:
   image: registry.example/shop-agent:1
   token: {name: shop-tokens, key: agent}
 kafka: {brokers: ["kafka:9092"]}
-redis: {url: "redis://redis:6379"}
+redis:
+  url: redis://redis:6379
+  password: {name: shop-redis, key: password}
 durability: journal
 credentials:
   on-call: {role: operator, token: {name: shop-tokens, key: on-call}}

@@ -117,6 +117,7 @@ def build() -> Schema:
             sentinelPassword=secret,
             tls=closed(**tls),
         ),
+        acceptOpenRedis=BOOLEAN,
         durability=one_of("", "fsync", "journal", "none"),
         acceptDuplicates=BOOLEAN,
         handlers=listed(text(r"[^,\s]+")),

@@ -7,5 +7,7 @@ onceward:
     enabled: false # This chart has its own Deployment.
     token: {name: support-agent, key: token}
   kafka: {brokers: ["kafka:9092"]}
-  redis: {url: "redis://redis:6379"}
+  redis:
+    url: redis://redis:6379
+    password: {name: support-redis, key: password}
   durability: journal

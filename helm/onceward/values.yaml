@@ -50,12 +50,15 @@ kafka:
 redis:
   # Required, and without a password: redis://, redis+sentinel:// or redis+cluster://; rediss for TLS.
   url: ""
+  # Required, unless tls.cert is set. With Sentinel, so is sentinelPassword.
   password: {}
   sentinelPassword: {}
   tls:
     ca: {}
     cert: {}
     key: {}
+# For development: allow a Redis without a credential. The agent can then approve its own actions.
+acceptOpenRedis: false
 
 # Required. fsync: one Redis with an append-only file. journal: any Redis, backed by a Kafka topic.
 # none: for development, and only with acceptDuplicates.

@@ -37,6 +37,8 @@ def test_the_values_schema_is_current():
         ({"durability": "none"}, "set acceptDuplicates"),
         ({"durability": "fsync", "redis": {"url": "redis+cluster://a:1"}}, "Sentinel or Cluster"),
         ({"redis": {"url": "redis://:hunter2@redis"}}, "redis.url holds a password"),
+        ({"redis": {"password": None}}, "redis.password is required"),
+        ({"redis": {"url": "redis+sentinel://a:1/shop"}}, "redis.sentinelPassword is required"),
         ({"kafka": {"sasl": {"mechanism": "PLAIN"}}}, "in the clear"),
         ({"sidecar": {"roles": ["worker"]}}, "hub.enabled is false"),
         ({"agent": {"token": secret("shop-tokens", "on-call")}}, "agent.token would give"),
@@ -78,6 +80,21 @@ def test_a_wrong_or_unsafe_value_fails_the_render_by_name(helm, values, said):
     done = helm("template", "shop", CHART, "--kube-version", "1.33.0", values=values)
     assert done.returncode != 0
     assert said in done.stderr
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"redis": {"password": None}, "acceptOpenRedis": True},
+        {"redis": {"password": None, "url": "rediss://redis", "tls": {"cert": secret("redis")}}},
+        {
+            "kafka": {"sasl": {"mechanism": "OAUTHBEARER", "tokenHook": "auth:token"}},
+            "settings": {"kafka_insecure": True},
+        },
+    ],
+)
+def test_a_certificate_or_an_explicit_choice_lifts_a_refusal(helm, values):
+    assert AGENT in helm.render(values)
 
 
 def test_the_grace_period_covers_the_longest_send_and_the_agents_exit(helm):

@@ -15,6 +15,7 @@ from onceward.settings.load import load_settings
 from onceward.transport.signing import SigningKey
 from tests.helm.values import EVERYTHING, secret
 from tests.support.ports import free_port
+from tests.support.redis_server import RedisServer
 from tests.support.sidecars import ROOT, wait_for
 from tests.support.sidecars_topics import Topics, order
 
@@ -66,9 +67,10 @@ def test_every_setting_that_the_chart_writes_is_one_that_the_program_takes(helm,
 
 
 def test_the_rendered_sidecar_passes_its_probes_gives_receipts_and_drains(
-    helm, kafka, redis_url, namespace, provider, tmp_path
+    helm, kafka, start_redis, namespace, provider, tmp_path
 ):
     port = free_port()
+    redis_url = start_redis(RedisServer(requirepass=content(secret("shop-redis", "password")))).url
     objects = helm.render(
         {
             "namespace": namespace,

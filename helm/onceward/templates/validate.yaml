@@ -5,6 +5,7 @@
 {{- $url := $values.redis.url -}}
 {{- $roles := include "onceward.roles" . | splitList "," -}}
 {{- $byPassword := and $sasl.mechanism (ne $sasl.mechanism "OAUTHBEARER") -}}
+{{- $needsPassword := not (or $values.redis.tls.cert $values.acceptOpenRedis) -}}
 {{- $checks := list
   (list (not $values.namespace) "namespace is required")
   (list (not $values.image.repository) "image.repository is required: build the project's Dockerfile, with your plugins")
@@ -14,6 +15,8 @@
   (list (not $url) "redis.url is required")
   (list (not $values.durability) "durability is required: journal for any Redis, or fsync for one Redis with an append-only file")
   (list (regexMatch "://[^/]*:[^/]*@" $url) "redis.url holds a password; put it in a Secret and set redis.password")
+  (list (and $needsPassword (not $values.redis.password)) "redis.password is required, or the agent could write to the store, since it shares the pod's network; set it or redis.tls.cert, or set acceptOpenRedis")
+  (list (and $needsPassword (contains "+sentinel" $url) (not $values.redis.sentinelPassword)) "redis.sentinelPassword is required, or the agent could point the Sentinels at a store of its own; set it or redis.tls.cert, or set acceptOpenRedis")
   (list (and (eq $values.durability "fsync") (regexMatch "^rediss?\\+" $url)) "durability is fsync, but redis.url is Sentinel or Cluster, where a failover loses writes; set durability to journal")
   (list (and (eq $values.durability "none") (not $values.acceptDuplicates)) "durability is none, so a lost write can repeat an effect; choose journal or fsync, or set acceptDuplicates")
   (list (and (or $values.redis.tls.ca $values.redis.tls.cert) (not (hasPrefix "rediss" $url))) "redis.tls is set, but redis.url does not start with rediss")
