@@ -17,6 +17,7 @@ from onceward.store.journal.markers import Markers, read_markers, require_own_st
 from onceward.store.journal.protocols import Condition
 from onceward.store.journal.witness import loss_of
 from onceward.store.protocol import Fact, Reading, Store
+from onceward.store.redis.link import is_open_to_all
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.redis.safety import AFTER_A_LOSS
 from onceward.transport.kafka.check import WILL_BE_CREATED, Finding, check_kafka
@@ -94,6 +95,8 @@ class Checker:
         try:
             found = await redis.inspect()
             self._ok("Redis", f"{redis.shards} shard(s); its settings and permissions will do")
+            with self._trying("Redis login"):
+                await self._check_login()
             with self._trying("clock"):
                 self._check_clock(redis.reading)
             with self._trying("store"):
@@ -101,6 +104,13 @@ class Checker:
             await self._check_key_rules(cast(Store, _Peeker(redis)))
         finally:
             await redis.close()
+
+    async def _check_login(self) -> None:
+        if await is_open_to_all(self._settings, f"ow:{self._settings.namespace}:"):
+            raise SetupError(
+                "Redis also serves a client that gives no password, so the agent could write to "
+                "the store. Give the user `default` a password, or run `ACL SETUSER default off`."
+            )
 
     def _check_clock(self, reading: Reading) -> None:
         skew_s = abs(time.time() - reading.store_ms / 1000)

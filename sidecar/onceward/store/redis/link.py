@@ -1,12 +1,15 @@
 """Connections to one server: credentials, TLS, and sending several commands at once."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import hiredis
 from redis.asyncio.connection import Connection, SSLConnection
-from redis.exceptions import AuthenticationError, ResponseError
+from redis.exceptions import AuthenticationError, MovedError, RedisError, ResponseError
 
 from onceward.errors import SetupError
 from onceward.settings.redis import RedisSettings
@@ -14,6 +17,8 @@ from onceward.settings.secretfiles import read_password, tls_context
 from onceward.store.redis.url import Address, parse_url
 
 Command = Sequence[bytes | str | int]
+
+_CREDENTIAL_FILES = ("redis_password_file", "redis_tls_cert", "redis_tls_key")
 
 
 class Link:
@@ -133,6 +138,29 @@ class Dialer:
         if key and not cert:
             raise SetupError("redis_tls_key is set but redis_tls_cert is not. Set both.")
         tls_context("redis", ca, cert, key)
+
+
+async def is_open_to_all(settings: RedisSettings, key: str) -> bool:
+    """Whether Redis lets a client with no login at this key, although the settings give one.
+
+    Adding an ACL user leaves the user `default` as it was.
+    """
+    url = Dialer(settings).url
+    if url.service or not (url.password or settings.redis_password_file):
+        return False
+    dialer = Dialer(settings.model_copy(update=dict.fromkeys(_CREDENTIAL_FILES)))
+    dialer.url = replace(url, user=None, password=None)
+    with suppress(SetupError, RedisError, OSError):
+        async with asyncio.timeout(settings.redis_timeout):
+            link = await dialer.dial(url.seeds[0])
+            try:
+                await link.ask("EXISTS", key)
+            except MovedError:  # Another node has the key, which a stranger would not be told.
+                pass
+            finally:
+                await link.close()
+            return True
+    return False
 
 
 def refused_login(address: Address, *, sentinel: bool = False) -> SetupError:
