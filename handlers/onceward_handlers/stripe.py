@@ -1,5 +1,7 @@
 """Payments and refunds at Stripe, through its SDK."""
 
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,13 +9,14 @@ import httpx2
 import stripe
 from pydantic import BaseModel, Field
 
-from onceward import Accepted, Context, Handler, Rejected, current_send, effect, handler
+from onceward import Accepted, Context, Handler, NotApplied, Rejected, current_send, effect, handler
 from onceward_handlers.common import outcomes
 from onceward_handlers.common.actions import Names, dependencies
 from onceward_handlers.common.config import Closed, Reference, Seconds, Text, Timeout
 from onceward_handlers.common.web import MAX_PAGES, Destination, HeaderSecret, Url, Web
 
 _KEY_WINDOW_S = 24 * 3600
+_RECENT_PAGES = 10  # Stripe lists the newest first.
 _KEY_FIELD = "onceward_key"
 _STATUSES: dict[int, outcomes.Meaning] = {
     400: "rejected",
@@ -21,10 +24,10 @@ _STATUSES: dict[int, outcomes.Meaning] = {
     403: "not_applied",
     404: "rejected",
 }
-_MOVES_MONEY = ("succeeded", "processing", "pending", "requires_capture")
 _MOVED_NONE = ("requires_payment_method", "canceled", "failed")
 
 _Service = stripe.PaymentIntentService | stripe.RefundService
+_Owner = dict[str, str]
 
 
 class Config(Destination):
@@ -33,7 +36,7 @@ class Config(Destination):
     account: str | None = Field(default=None, pattern=r"^acct_\w+$")
     max_amount: int | None = Field(default=None, ge=1)
     timeout: Timeout = 30
-    # Stripe may complete a request long after it answered 500. Resends do not wait for this.
+    # How late a request may show in a list. Resends do not wait for this.
     settle: Seconds = Field(default=3600, le=12 * 3600)
     depends_on: Names = Field(default=[])
 
@@ -88,7 +91,7 @@ def build(section: Any) -> Iterator[Handler]:
         max_network_retries=0,
         http_client=_Transport(web),
     ).v1
-    intents, refunds = api.payment_intents, api.refunds
+    intents, refunds = _Ledger(api.payment_intents), _Ledger(api.refunds)
     at_stripe = effect(
         provider="stripe", timeout=config.timeout, settle=config.settle, key_window=_KEY_WINDOW_S
     )
@@ -99,21 +102,23 @@ def build(section: Any) -> Iterator[Handler]:
         # Stripe refuses an empty description, and the action would fail for good.
         fields = {name: it for name, it in order if it and name != "reference"}
         fields |= {"confirm": True, "off_session": True}
-        return await _create(intents, key, order.reference, fields)
+        return await intents.create(key, {"customer": order.customer}, order.reference, fields)
 
     @payment.lookup
     async def find_payments(key: str, order: Payment) -> list[Movement]:
-        return await _find(intents, key, {"customer": order.customer})
+        return await intents.find(key, {"customer": order.customer})
 
     @at_stripe
     async def refund(key: str, order: Refund) -> Movement | None:
         limit(order.amount)
         fields = order.model_dump(exclude={"reference"})
-        return await _create(refunds, key, order.reference, fields)
+        return await refunds.create(
+            key, {"payment_intent": order.payment_intent}, order.reference, fields
+        )
 
     @refund.lookup
     async def find_refunds(key: str, order: Refund) -> list[Movement]:
-        return await _find(refunds, key, {"payment_intent": order.payment_intent})
+        return await refunds.find(key, {"payment_intent": order.payment_intent})
 
     def limit(amount: int) -> None:
         if config.max_amount and amount > config.max_amount:
@@ -134,42 +139,83 @@ def build(section: Any) -> Iterator[Handler]:
     yield from (pay, pay_back)
 
 
-async def _create(service: _Service, key: str, reference: str, fields: Any) -> Movement:
-    fields |= {"metadata": {_KEY_FIELD: key, "onceward_reference": reference}}
-    try:
-        made = _movement(await service.create_async(fields, {"idempotency_key": key}))
-    except (stripe.IdempotencyError, stripe.APIError):
-        raise  # Even with a 400: the key has been used, or it was not Stripe that answered.
-    except stripe.StripeError as error:
-        status = 429 if isinstance(error, stripe.RateLimitError) else error.http_status or 0
-        reason = f"HTTP {status} {error.code or type(error).__name__}: {error.user_message}"
-        outcomes.require_applied(status, error.headers or {}, reason, _STATUSES)
-        raise
-    if current_send().number > 1:  # Stripe replays its first answer, whatever has happened since.
-        made = _movement(await service.retrieve_async(made.id))
-    if made.status in _MOVED_NONE:
-        raise Rejected(f"{made.id} is {made.status}")
-    if made.status not in _MOVES_MONEY:
-        raise Accepted(f"{made.id} is {made.status}")
-    return made
+class _Ledger:
+    """Stripe's payments, or its refunds. `owner` narrows the list to a customer or a payment."""
+
+    def __init__(self, service: _Service) -> None:
+        self._service = service
+        # The keys that Stripe lately rejected. Forgetting one costs an `unknown`, and no more.
+        self._rejected: deque[str] = deque(maxlen=10_000)
+
+    async def create(self, key: str, owner: _Owner, reference: str, fields: Any) -> Movement:
+        is_resend = current_send().number > 1
+        if is_resend:
+            await self._refuse_to_revive(key, owner)
+        fields |= {"metadata": {_KEY_FIELD: key, "onceward_reference": reference}}
+        try:
+            made = _movement(await self._service.create_async(fields, {"idempotency_key": key}))
+        except (stripe.IdempotencyError, stripe.APIError):
+            raise  # Even with a 400: the key has been used, or it was not Stripe that answered.
+        except stripe.StripeError as error:
+            status = 429 if isinstance(error, stripe.RateLimitError) else error.http_status or 0
+            if _STATUSES.get(status) == "rejected":
+                self._rejected.append(key)
+            reason = f"HTTP {status} {error.code or type(error).__name__}: {error.user_message}"
+            outcomes.require_applied(status, error.headers or {}, reason, _STATUSES)
+            raise
+        if is_resend:  # Stripe replays its first answer, whatever has happened since.
+            made = _movement(await self._service.retrieve_async(made.id))
+        if made.status in _MOVED_NONE:
+            self._rejected.append(key)
+            raise Rejected(f"{made.id} is {made.status}")
+        if made.status != "succeeded":
+            raise Accepted(f"{made.id} is {made.status}")
+        return made
+
+    async def find(self, key: str, owner: _Owner) -> list[Movement]:
+        """Only Stripe's own refusal proves absence.
+
+        Stripe may complete a request at any time after it answered 500, and a reply that was lost
+        may have been a 500. So an empty list proves nothing, and the key window allows the resend.
+        """
+        found, is_whole = await self._list(key, owner, MAX_PAGES)
+        if not is_whole:
+            raise ValueError(f"the list has more than {MAX_PAGES} pages")
+        if all(map(_never_tried, found)) and key not in self._rejected:
+            raise outcomes.Ambiguous("Stripe shows no outcome, but may yet complete the request")
+        for it in found:
+            if it.status not in ("succeeded", *_MOVED_NONE):
+                raise outcomes.Ambiguous(f"{it.id} is {it.status}; recheck once it has ended")
+        return [_movement(it) for it in found if it.status == "succeeded"]
+
+    async def _refuse_to_revive(self, key: str, owner: _Owner) -> None:
+        """A bank debit can fail days later, when Stripe would take its key for a new one."""
+        try:
+            found, _ = await self._list(key, owner, _RECENT_PAGES)
+        except Exception as error:
+            raise NotApplied(f"the list could not be read before the resend: {error}") from None
+        for it in found:
+            is_old = time.time() - getattr(it, "created", time.time()) > _KEY_WINDOW_S / 2
+            if is_old and it.status in _MOVED_NONE:
+                raise Rejected(f"{it.id} is {it.status}")
+
+    async def _list(self, key: str, owner: _Owner, most_pages: int) -> tuple[list[Any], bool]:
+        """What has the key, and whether the list was read to its end. Stripe's search lags."""
+        query: Any = {**owner, "limit": 100}
+        found = []
+        for _ in range(most_pages):
+            page = await self._service.list_async(query)
+            found += [it for it in page.data if _key_of(it) == key]
+            if not page.has_more:
+                return found, True
+            query["starting_after"] = page.data[-1].id
+        return found, False
 
 
-async def _find(service: _Service, key: str, narrow: dict[str, str]) -> list[Movement]:
-    """By listing, since Stripe's search can lag by an hour."""
-    query: Any = {**narrow, "limit": 100}
-    found = []
-    for _ in range(MAX_PAGES):
-        page = await service.list_async(query)
-        found += [_movement(it) for it in page.data if _key_of(it) == key]
-        if not page.has_more:
-            break
-        query["starting_after"] = page.data[-1].id
-    else:
-        raise ValueError(f"the list has more than {MAX_PAGES} pages")
-    for it in found:
-        if it.status not in _MOVES_MONEY + _MOVED_NONE:
-            raise outcomes.Ambiguous(f"{it.id} is {it.status}; complete or cancel it at Stripe")
-    return [it for it in found if it.status in _MOVES_MONEY]
+def _never_tried(thing: Any) -> bool:
+    """A payment whose confirmation broke off has the status of a declined one, but no error."""
+    error = getattr(thing, "last_payment_error", "a refund has none")
+    return thing.status == "requires_payment_method" and error is None
 
 
 def _key_of(thing: Any) -> str | None:

@@ -1,6 +1,7 @@
 """The `stripe` handler, against localstripe and against Stripe's documented errors."""
 
 import json
+import time
 
 import pytest
 
@@ -125,3 +126,69 @@ async def test_errors_are_read_by_what_they_prove_and_the_sdk_never_retries(
     keys = [it.headers["idempotency-key"] for it in scripted.writes]
     assert keys == [action.effects[0]["key"]] * action.effects[0]["sends"]
     assert not any("x-stripe-client-telemetry" in it.headers for it in scripted.requests)
+
+
+ORDER = {"reference": "1", "customer": "cus_1", "payment_method": "pm_1"}
+ORDER |= {"amount": 1, "currency": "eur"}
+INCIDENT = (500, {"error": {"type": "api_error"}})
+
+
+def scripted_payment(server, created, held):
+    """Stripe answers each write with `created`, or with the payment. `held()` is its state."""
+
+    def payment():
+        key = server.writes[0].headers["idempotency-key"]
+        about = {"object": "payment_intent", "id": "pi_1", "amount": 1, "currency": "eur"}
+        return about | {"metadata": {"onceward_key": key}} | held()
+
+    def answer(request):
+        if request.body or request.path.endswith("/pi_1"):
+            return created or (200, payment())
+        return 200, {"object": "list", "has_more": False, "data": [payment()] if held() else []}
+
+    server.answer = answer
+    section = {"url": server.proxy.url, "api_key": "sk_test_scripted"}
+    return cases.Case("stripe", section, "stripe.payment.create", dict, len, server.proxy)
+
+
+@pytest.mark.parametrize(
+    "left", [{}, {"status": "requires_payment_method", "last_payment_error": None}]
+)
+async def test_a_replayed_500_stays_open_for_stripe_to_complete(scripted, left):
+    held = dict(left)
+    case = scripted_payment(scripted, INCIDENT, lambda: held)
+    async with case.sidecar() as sidecar:
+        action = await sidecar.run(await sidecar.submit(case.type, ORDER))
+        assert (action.state, action.receipt) == ("unknown", None)
+        held["status"] = "succeeded"
+        action = await sidecar.resolve(action, "recheck")
+    assert (action.state, action.result["id"]) == ("succeeded", "pi_1")
+
+
+async def test_an_invalid_request_fails_although_its_first_reply_was_lost(scripted):
+    case = scripted_payment(scripted, (400, {"error": {"type": "invalid_request_error"}}), dict)
+    case.proxy.lose_reply()
+    assert (await case.run(ORDER)).state == "failed"
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"),
+    [("succeeded", "succeeded"), ("requires_payment_method", "failed"), ("processing", "unknown")],
+)
+async def test_a_processing_payment_ends_as_it_does_at_stripe(scripted, ending, state):
+    def held():
+        return {"status": "processing" if len(scripted.requests) < 4 else ending}
+
+    action = await scripted_payment(scripted, None, held).run(ORDER)
+    assert action.state == state
+    assert state != "succeeded" or action.result["status"] == "succeeded"
+
+
+async def test_a_debit_that_failed_after_its_key_expired_is_not_made_again(scripted):
+    held = {"status": "processing", "created": int(time.time()) - 4 * 86400}
+    case = scripted_payment(scripted, None, lambda: held)
+    async with case.sidecar() as sidecar:
+        action = await sidecar.run(await sidecar.submit(case.type, ORDER))
+        held["status"] = "canceled"
+        action = await sidecar.resolve(action, "recheck")
+    assert (action.state, len(scripted.writes)) == ("failed", 1)
