@@ -32,7 +32,8 @@ async def send_refund(key: str, refund: Refund) -> dict:
 @send_refund.lookup
 async def find_refunds(key: str, refund: Refund) -> list[dict]:
     response = await payments().get("/refunds", params={"reference": key})
-    return response.raise_for_status().json()
+    # A server ignores a filter that it does not know, and then every refund would match.
+    return [it for it in response.raise_for_status().json() if it["reference"] == key]
 
 
 @handler("shop.refund", key="order")

@@ -50,7 +50,7 @@ async def send_message(key: str, message: Message) -> dict[str, Any]:
 
 @send_message.lookup
 async def find_messages(key: str, message: Message) -> list[dict[str, Any]]:
-    return await get("/messages", key=key)
+    return [it for it in await get("/messages", key=key) if it["key"] == key]
 
 
 @send_message.check
@@ -81,7 +81,7 @@ async def start_backfill(key: str, gap: Gap) -> dict[str, Any]:
 
 @start_backfill.lookup
 async def find_backfills(key: str, gap: Gap) -> list[dict[str, Any]]:
-    return await get("/backfills", key=key)
+    return [it for it in await get("/backfills", key=key) if it["key"] == key]
 
 
 @handler("crm.backfill")
