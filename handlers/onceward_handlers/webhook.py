@@ -66,6 +66,8 @@ def _declare(type: str, action: Action, provider: str, endpoint: Endpoint, web: 
         }
         answer = await web.write("POST", web.url, JSON | headers, body)
         answer.require_applied(_STATUSES | endpoint.statuses)
+        if answer.status not in endpoint.statuses:
+            answer.require_no_failure()
         return {"id": id}
 
     async def run(ctx: Context, payload: Payload) -> Payload | None:

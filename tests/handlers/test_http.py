@@ -273,11 +273,13 @@ async def test_a_declared_404_means_absent_and_allows_another_send(scripted):
     assert ((await case.run({"id": "1"})).state, len(scripted.writes)) == ("succeeded", 2)
 
 
-async def test_a_success_too_large_to_read_is_still_a_success(scripted):
+@pytest.mark.parametrize(("result", "state"), [({}, "succeeded"), ({"id": "/id"}, "unknown")])
+async def test_an_answer_too_large_to_read_succeeds_only_if_no_result_is_declared(
+    scripted, result, state
+):
     answers(scripted, (201, {"id": 1, "pad": "x" * 200_000}))
-    case = declared(scripted, {"max_response_bytes": 1000}, result={"id": "/id"})
-    action = await case.run({"id": "1"})
-    assert (action.state, action.result) == ("succeeded", {"id": None})
+    action = await declared(scripted, {"max_response_bytes": 1000}, result=result).run({"id": "1"})
+    assert (action.state, len(scripted.writes)) == (state, 1)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,13 @@ async def test_only_a_reply_of_the_protocol_settles_a_send(scripted, answer, sta
     assert (action.state, len(scripted.requests)) == (state, sends)
 
 
+async def test_null_matches_are_an_empty_list(scripted):
+    replies = iter([(500, {}), APPLIED])
+    scripted.answer = lambda it: next(replies) if it.path == "/a/send" else (200, {"matches": None})
+    action = await declared(scripted, {"name": "a", "lookup": True}).run({"id": "1"})
+    assert (action.state, action.effects[0]["sends"]) == ("succeeded", 2)
+
+
 async def test_a_lookup_reply_without_matches_is_no_evidence(scripted):
     scripted.answer = lambda request: (500, {}) if request.path == "/a/send" else (200, {})
     action = await declared(scripted, {"name": "a", "lookup": True}).run({"id": "1"})

@@ -45,3 +45,27 @@ async def test_a_receiver_that_promised_nothing_gets_one_delivery(scripted, stat
     case = cases.webhook(scripted)
     scripted.answer = lambda _: (status, b"")
     assert ((await case.run(case.fresh())).state, len(scripted.requests)) == (state, 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "statuses", "state"),
+    [
+        (b"OK", {}, "succeeded"),
+        (b"<!DOCTYPE html><title>Sign in</title>", {}, "unknown"),
+        (b"<!DOCTYPE html><title>Thanks</title>", {200: "applied"}, "succeeded"),
+        ({"success": False}, {}, "unknown"),
+    ],
+)
+async def test_a_sign_in_page_or_an_error_is_no_delivery(scripted, body, statuses, state):
+    case = cases.webhook(scripted)
+    case.section["billing"]["statuses"] = statuses
+    scripted.answer = lambda _: (200, body)
+    assert ((await case.run(case.fresh())).state, len(scripted.requests)) == (state, 1)
+
+
+async def test_the_documented_receiver_need_not_deduplicate(scripted):
+    case = cases.webhook(scripted)
+    ours = {name: case.section["billing"][name] for name in ("url", "secret")}
+    case.section["billing"] = cases.documented_section("webhook")["billing"] | ours
+    case.proxy.lose_reply()
+    assert ((await case.run(case.fresh())).state, len(scripted.taken)) == ("unknown", 1)

@@ -46,6 +46,8 @@ class Pages(Closed):
     parameter: str | None = None
     first: int | None = None
     """It has no default: a guess of 1 would skip the first page of a list that starts at 0."""
+    optional: bool = False
+    """The provider leaves `at` out of its last page."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,6 +61,8 @@ class Pages(Closed):
             if (getattr(self, name) is None) == (self.by in ways):
                 verb = "needs" if self.by in ways else "takes no"
                 raise ValueError(f"paging by {self.by} {verb} `{name}`")
+        if self.optional and self.at is None:
+            raise ValueError(f"paging by {self.by} takes no `optional`")
         return self
 
 

@@ -86,7 +86,7 @@ def _effect(step: Step, service: str, web: Web) -> Effect[Work, Any]:
 
     async def lookup(key: str, work: Work) -> list[Any]:
         call = ReadCall(key=key, **dict(work))
-        return (await _ask(web, f"/{step.name}/lookup", call, protocol.LOOKUP_REPLY)).matches
+        return await _look_up(web, f"/{step.name}/lookup", call)
 
     async def check(key: str, work: Work) -> Clear | Stale | Obsolete:
         call = ReadCall(key=key, **dict(work))
@@ -102,7 +102,7 @@ def _effect(step: Step, service: str, web: Web) -> Effect[Work, Any]:
 
     async def undo_lookup(key: str, work: Work, result: Any) -> list[Any]:
         call = ReadCall(key=key, result=result, **dict(work))
-        return (await _ask(web, f"/{step.name}/undo/lookup", call, protocol.LOOKUP_REPLY)).matches
+        return await _look_up(web, f"/{step.name}/undo/lookup", call)
 
     if step.lookup:
         send.lookup(proves_absence=step.proves_absence)(lookup)
@@ -129,6 +129,10 @@ async def _send(web: Web, path: str, about: ReadCall) -> Any:
     if reply.outcome == "rejected":
         raise Rejected(reply.reason)
     raise NotApplied(reply.reason, retry_after=reply.retry_after)
+
+
+async def _look_up(web: Web, path: str, call: ReadCall) -> list[Any]:
+    return (await _ask(web, path, call, protocol.LOOKUP_REPLY)).matches or []
 
 
 async def _ask(web: Web, path: str, call: ReadCall, shape: TypeAdapter[Reply]) -> Reply:

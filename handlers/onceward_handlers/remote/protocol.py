@@ -69,7 +69,7 @@ class Pending(Closed):
 class LookupReply(Closed):
     """Everything that exists under the key, each in the form of a send's result."""
 
-    matches: list[Any]
+    matches: list[Any] | None = Field(description="Null is an empty list.")
 
 
 class IsClear(Closed):
