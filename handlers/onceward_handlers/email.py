@@ -2,9 +2,11 @@
 
 import asyncio
 import imaplib
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from email import message_from_bytes
 from email.header import Header
 from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
@@ -27,11 +29,26 @@ from onceward_handlers.common.config import (
     Timeout,
     is_loopback,
 )
+from onceward_handlers.common.outcomes import Ambiguous
 
 _QUOTABLE = r"^[ !#-\[\]-~]+$"
 _MAX_IMAP_BYTES = 1_000_000
-_LOGIN_NEEDED = 530
-"""Like a 401, it is about the configuration and not about the message."""
+
+# These match a reply's code and text, which may begin with an enhanced status code (RFC 3463).
+_ABOUT_US = re.compile(
+    r"53\d|5\d\d 5\.([357]\.|1\.[78]\b)"
+    r"|5\d\d (?!5\.(1\.[1-9]|2\.)).*\b(relay|auth|log ?in|sender|helo|client host)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""Before the content: a refusal of our login, host or sender, which servers hold until RCPT."""
+_DEFERRED = re.compile(
+    r"4\d\d 4\.([12567]\.|3\.[12]\b)|45[02] (?!4\.)|53\d"
+    r"|4\d\d (.*gr[ae]y-?list|(please )?try (again )?later\W*$)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""After the content: the server chose not to take it yet, as in greylisting or over a quota."""
+_REFUSED = re.compile(r"5\d\d (?!5\.4\.[127]\b)")
+"""After the content: a refusal for good, unless it says that the next server gave no answer."""
 
 
 class Server(Closed):
@@ -117,7 +134,7 @@ def build(section: Any) -> Iterator[Handler]:
         # A server can take a message and file no copy, or file it late.
         @message.lookup(proves_absence=False)
         def find_copies(key: str, request: Message) -> list[Sent]:
-            return [sent(key)] * _count_copies(imap, sent(key).message_id, config.timeout)
+            return [sent(key)] * _count_sends(imap, sent(key).message_id, config.timeout)
 
     held_by = dependencies(config.depends_on, Message)
 
@@ -144,7 +161,7 @@ def _compose(config: Config, request: Message, sent: Sent) -> bytes:
     mail["Message-ID"] = sent.message_id
     if request.in_reply_to:
         mail["In-Reply-To"] = mail["References"] = request.in_reply_to
-    return mail.as_bytes()
+    return mail.as_bytes(policy=mail.policy.clone(linesep="\r\n"))
 
 
 async def _submit(config: Config, tls: ssl.SSLContext | None, to: str, content: bytes) -> None:
@@ -162,12 +179,11 @@ async def _submit(config: Config, tls: ssl.SSLContext | None, to: str, content: 
     )
     with closing(smtp):
         await _open_envelope(smtp, config, to)
-        try:
-            await smtp.data(content)
-        except aiosmtplib.SMTPDataError as error:
-            if 400 <= error.code < 600:
-                raise _refusal(error) from None
-            raise
+        # The client's own `data` does not tell a reply to DATA from one to the final dot.
+        assert smtp.protocol
+        lines = content.removesuffix(b"\r\n") + b"\r\n"
+        smtp.protocol.write(lines.replace(b"\n.", b"\n..") + b".\r\n")
+        _require_taken(await smtp.protocol.read_response())
         with suppress(aiosmtplib.SMTPException, OSError):  # The message is the server's by now.
             await smtp.quit(timeout=0.25)
 
@@ -180,16 +196,24 @@ async def _open_envelope(smtp: aiosmtplib.SMTP, config: Config, to: str) -> None
             await smtp.mail(config.sender)
             for recipient in dict.fromkeys(filter(None, [to, config.copy_to])):
                 await smtp.rcpt(recipient)
+            if (reply := await smtp.execute_command(b"DATA")).code != 354:
+                raise aiosmtplib.SMTPDataError(reply.code, reply.message)
     except (aiosmtplib.SMTPException, OSError) as error:
         if isinstance(error, aiosmtplib.SMTPRecipientRefused) and error.recipient == to:
-            raise _refusal(error) from None
+            words = f"{error.code} {error.message}".replace(to, "")
+            if error.code >= 500 and not _ABOUT_US.match(words):
+                raise Rejected(f"SMTP {error.code}: {error.message}") from None
         raise NotApplied(f"before the message was sent: {str(error) or 'no answer'}") from None
 
 
-def _refusal(error: aiosmtplib.SMTPResponseException) -> Exception:
-    reason = f"SMTP {error.code}: {error.message}"
-    final = error.code >= 500 and error.code != _LOGIN_NEEDED
-    return Rejected(reason) if final else NotApplied(reason)
+def _require_taken(reply: aiosmtplib.SMTPResponse) -> None:
+    """A relay that reports a failure of its own may have passed the message on before it."""
+    if reply.code == 250:
+        return
+    words, reason = f"{reply.code} {reply.message}", f"SMTP {reply.code}: {reply.message}"
+    if _DEFERRED.match(words):
+        raise NotApplied(reason)
+    raise Rejected(reason) if _REFUSED.match(words) else Ambiguous(reason)
 
 
 class _Bounded(imaplib.IMAP4):
@@ -216,7 +240,8 @@ class _BoundedTls(_Bounded, imaplib.IMAP4_SSL):
     pass
 
 
-def _count_copies(box: Mailbox, message_id: str, timeout: float) -> int:
+def _count_sends(box: Mailbox, message_id: str, timeout: float) -> int:
+    """One send can leave several copies, such as the server's and `copy_to`. They share a Date."""
     imap: imaplib.IMAP4
     if box.security == "tls":
         imap = _BoundedTls(box.host, box.port, ssl_context=box.tls(), timeout=timeout)
@@ -231,7 +256,11 @@ def _count_copies(box: Mailbox, message_id: str, timeout: float) -> int:
         status, lines = imap.search(None, "HEADER", "Message-ID", f'"{message_id}"')
         if status != "OK":
             raise ValueError("the IMAP server refused the search")
-        return sum(len(line.split()) for line in lines if line)
+        if not (numbers := b" ".join(filter(None, lines)).decode().split()):
+            return 0
+        _, parts = imap.fetch(",".join(numbers), "(BODY.PEEK[HEADER.FIELDS (MESSAGE-ID DATE)])")
+        copies = [message_from_bytes(part[1]) for part in parts if isinstance(part, tuple)]
+        return len({it["Date"] for it in copies if message_id in it.get("Message-ID", "")})
     finally:
         with suppress(OSError):
             imap.shutdown()

@@ -2,12 +2,13 @@
 
 import email
 import email.policy
+import re
 import socketserver
 import threading
 
 import pytest
 from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import AuthResult
+from aiosmtpd.smtp import SMTP, AuthResult
 
 from onceward.errors import BadInput
 from tests.handlers import cases
@@ -37,6 +38,7 @@ async def test_text_arrives_as_written_and_adds_no_header_or_recipient(case, mai
     action = await case.run(payload)
     got = last_message(mail)
     assert mail.envelopes[-1].rcpt_tos == [payload["to"]]
+    assert not re.search(rb"(?<!\r)\n", mail.envelopes[-1].content)
     assert (got["Subject"], got.get_body("plain").get_content()) == (subject, text)
     assert got["Message-ID"] == action.result["message_id"]
     assert got["Message-ID"] == f"<{action.effects[0]['key']}@example.com>"
@@ -86,6 +88,16 @@ async def test_without_a_copy_a_lost_reply_is_unknown_and_never_sent_again(case,
         ("to", "550 no such user", "failed", 1),
         ("to", b"550 Empf\xe4nger unbekannt", "failed", 1),
         ("to", "530 log in first", "succeeded", 2),
+        ("to", "554 5.7.1 Relay access denied", "succeeded", 2),
+        ("to", "550 5.7.54 Not from here", "succeeded", 2),
+        ("to", "550 relay not permitted", "succeeded", 2),
+        ("to", "550 5.1.0 Sender address rejected", "succeeded", 2),
+        ("to", "550 5.1.1 User unknown in relay recipient table", "failed", 1),
+        ("to", "550 <author@example.org> is unknown", "failed", 1),
+        ("DATA", "451 4.7.1 Come back in a minute", "succeeded", 2),
+        ("DATA", "451 Greylisted for 60 seconds", "succeeded", 2),
+        ("DATA", "452 4.3.1 Out of disk", "succeeded", 2),
+        ("DATA", "554 5.7.1 Looks like spam", "failed", 1),
         ("copy@example.com", "550 no such user", "succeeded", 2),
         ("DATA", "451 try later", "succeeded", 2),
         ("DATA", "554 spam", "failed", 1),
@@ -93,11 +105,51 @@ async def test_without_a_copy_a_lost_reply_is_unknown_and_never_sent_again(case,
 )
 async def test_a_refusal_is_temporary_or_final_by_its_code(case, mail, at, reply, state, sends):
     case.section["copy_to"] = "copy@example.com"
-    payload = case.fresh()
+    payload = case.fresh(to="author@example.org")
+    before = case.count(payload)
     mail.refusals[payload.get(at, at)] = reply
     action = await case.run(payload)
     assert (action.state, action.effects[0]["sends"]) == (state, sends)
-    assert case.count(payload) == (state == "succeeded")
+    assert case.count(payload) - before == (state == "succeeded")
+
+
+@pytest.mark.parametrize("files_copies", [True, False])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "451 4.3.0 Please try again later",
+        "451 4.4.2 Lost the next server",
+        "421 4.4.1 No answer",
+        "450 4.4.0 Upstream error",
+        "451 The upstream timed out, try again later",
+        "554 5.4.7 The next server took too long",
+    ],
+)
+async def test_a_servers_own_failure_after_the_content_is_no_refusal(
+    case, mail, reply, files_copies
+):
+    mail.failure, mail.files_copies = reply, files_copies
+    action = await case.run(payload := case.fresh(), backoff=300)
+    assert (action.state, case.count(payload)) == ("succeeded" if files_copies else "unknown", 1)
+
+
+@pytest.mark.parametrize("reply", ["451 4.3.0 Queue error", "554 5.7.1 Access denied"])
+async def test_a_refusal_of_the_data_command_is_tried_again(case, monkeypatch, reply):
+    replies, take = [reply], SMTP.smtp_DATA
+
+    async def refuse_once(server, argument):
+        await (server.push(replies.pop()) if replies else take(server, argument))
+
+    monkeypatch.setattr(SMTP, "smtp_DATA", refuse_once)
+    action = await case.run(payload := case.fresh())
+    assert (action.state, action.effects[0]["sends"], case.count(payload)) == ("succeeded", 2, 1)
+
+
+@pytest.mark.parametrize(("year", "effect"), [(b" 20", "applied"), (b" 19", "duplicate")])
+async def test_two_copies_are_a_duplicate_only_if_their_dates_differ(case, mail, year, effect):
+    mail.copies = lambda it: [it, re.sub(rb" 20(?=\d\d \d\d:)", year, it)]
+    case.proxy.lose_reply()
+    assert (await case.run(case.fresh())).effects[0]["state"] == effect
 
 
 @pytest.mark.parametrize("security", ["tls", "starttls"])

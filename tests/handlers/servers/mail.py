@@ -23,6 +23,9 @@ class Mail:
         self.files_copies = True
         self.refusals = {}
         """SMTP replies, by recipient or for "DATA". Each is given once."""
+        self.failure = None
+        """The reply to the next message, given after that has been delivered."""
+        self.copies = lambda content: [content]
 
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address in self.refusals:
@@ -37,8 +40,10 @@ class Mail:
         if self.files_copies:
             with imaplib.IMAP4("127.0.0.1", self.imap_port) as imap:
                 imap.login(USER, PASSWORD)
-                assert imap.append("INBOX", None, None, envelope.content)[0] == "OK"
-        return "250 OK"
+                for copy in self.copies(envelope.content):
+                    assert imap.append("INBOX", None, None, copy)[0] == "OK"
+        reply, self.failure = self.failure, None
+        return reply or "250 OK"
 
 
 @contextmanager
