@@ -1,5 +1,7 @@
 """The `calendar` and `contacts` handlers, against Radicale."""
 
+import re
+import secrets
 from datetime import UTC, datetime
 
 import httpx2
@@ -28,6 +30,159 @@ def edit(radicale, case, contact, old, new, save_as=None):
     assert old in text
     path = path_of(case, f"{save_as or uid_of(contact)}.vcf")
     cases.dav(radicale, "PUT", path, text.replace(old, new)).raise_for_status()
+
+
+def in_front(scripted, radicale, case, **answers):
+    """Put a gateway before Radicale. Each answer is for a method: `(request, forward) -> reply`."""
+
+    def forward(request, path=None):
+        names = ("authorization", "content-type", "depth", "if-match", "if-none-match")
+        headers = {name: it for name, it in request.headers.items() if name in names}
+        url = radicale.direct + (path or request.path)
+        reply = cases.direct.request(request.method, url, headers=headers, content=request.body)
+        return reply.status_code, reply.content, {"etag": reply.headers.get("etag", "")}
+
+    def answer(request):
+        return (
+            answers[request.method](request, forward)
+            if request.method in answers
+            else forward(request)
+        )
+
+    scripted.answer = answer
+    case.section["url"] = scripted.url + path_of(case)
+
+
+def under_its_own_address(request, forward):
+    new = "if-none-match" in request.headers
+    return forward(request, new and f"{request.path.rpartition('/')[0]}/{secrets.token_hex(4)}")
+
+
+def lines_of(radicale, case, *names):
+    text = cases.dav(radicale, "GET", path_of(case)).text
+    return sorted(it for it in text.splitlines() if re.match(rf"({'|'.join(names)})[;:]", it))
+
+
+BOTH = pytest.mark.parametrize("make", [cases.calendar, cases.contacts])
+SIGN_IN = b"<html><form><input type=password></form></html>"
+
+
+@BOTH
+@pytest.mark.parametrize("page", [(200, SIGN_IN), (201, SIGN_IN), (200, b"")])
+async def test_a_success_that_stored_nothing_is_not_believed(radicale, scripted, make, page):
+    case, pages = make(radicale), [page]
+    in_front(scripted, radicale, case, PUT=lambda it, on: pages.pop() if pages else on(it))
+    action = await case.run(payload := case.fresh())
+    assert (action.state, action.effects[0]["sends"], case.count(payload)) == ("succeeded", 2, 1)
+
+
+@BOTH
+@pytest.mark.parametrize("status", [200, 400, 403, 409, 412, 415])
+async def test_an_odd_answer_to_a_write_that_was_stored_is_a_success(
+    radicale, scripted, make, status
+):
+    case = make(radicale)
+    in_front(scripted, radicale, case, PUT=lambda it, on: on(it) and (status, b"Hm"))
+    action = await case.run(payload := case.fresh(), max_attempts=1)
+    assert (action.state, action.effects[0]["sends"], case.count(payload)) == ("succeeded", 1, 1)
+
+
+@BOTH
+async def test_a_refusal_is_final_once_the_item_is_seen_to_be_absent(radicale, scripted, make):
+    case = make(radicale)
+    in_front(scripted, radicale, case, PUT=lambda *_: (415, b""))
+    action = await case.run(case.fresh())
+    assert (action.state, action.effects[0]["sends"]) == ("failed", 1)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (403, b'<error xmlns="DAV:"><no-uid-conflict/></error>'),
+        (400, b"Calendar object with uid already exists in this calendar collection."),
+    ],
+)
+async def test_an_event_whose_uid_is_taken_is_booked(radicale, scripted, refusal):
+    case = cases.calendar(radicale)
+    in_front(scripted, radicale, case, PUT=lambda *_: refusal)
+    assert (await case.run(case.fresh())).state == "succeeded"
+
+
+@BOTH
+async def test_an_item_is_found_under_the_servers_own_address(radicale, scripted, make):
+    case = make(radicale)
+    in_front(scripted, radicale, case, PUT=lambda *it: under_its_own_address(*it) and (502, b""))
+    action = await case.run(payload := case.fresh())
+    assert (action.state, len(scripted.writes), case.count(payload)) == ("succeeded", 1, 1)
+
+
+async def test_a_card_is_changed_under_the_servers_own_address(radicale, scripted):
+    case = cases.contacts(radicale)
+    in_front(scripted, radicale, case, PUT=under_its_own_address)
+    for name in ("Ada", "Ada King"):
+        assert (await case.run(case.fresh(contact="c", name=name))).state == "succeeded"
+    assert [it.fn.value for it in cases.held(radicale, case)] == ["Ada King"]
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        (200, SIGN_IN),
+        (207, b""),
+        (207, b"<html/>"),
+        (501, b""),
+        (207, b'<multistatus xmlns="DAV:"><response><href>/a</href></response></multistatus>'),
+        (207, b'<multistatus xmlns="DAV:"/>', {"age": "86400"}),
+    ],
+)
+async def test_only_a_whole_fresh_list_shows_that_an_event_is_absent(radicale, scripted, listing):
+    case = cases.calendar(radicale)
+    in_front(scripted, radicale, case, PUT=lambda *_: (502, b""), REPORT=lambda *_: listing)
+    action = await case.run(case.fresh())
+    assert (action.state, len(scripted.writes)) == ("unknown", 1)
+
+
+async def test_a_card_that_has_lost_its_keys_proves_nothing(radicale):
+    case = cases.contacts(radicale)
+    case.proxy.lose_reply(then=lambda: edit(radicale, case, "c", "X-ONCEWARD-", "X-OTHER-"))
+    action = await case.run(case.fresh(contact="c"))
+    assert (action.state, action.effects[0]["sends"]) == ("unknown", 1)
+
+
+@pytest.mark.parametrize(
+    ("edited", "saves", "left"),
+    [
+        ("EMAIL;TYPE=HOME:h@x\r\nEMAIL:a@x", "b", ["EMAIL:b@x", "EMAIL;TYPE=HOME:h@x"]),
+        ("EMAIL;TYPE=HOME:a@x\r\nEMAIL:a@x", "b", ["EMAIL:b@x", "EMAIL;TYPE=HOME:a@x"]),
+        ("EMAIL:h@x", "bc", ["EMAIL:c@x", "EMAIL:h@x"]),
+        ("EMAIL;TYPE=WORK:a@x", "b", ["EMAIL;TYPE=WORK:b@x"]),
+        ("EMAIL:a@x\r\nEMAIL:h@x", "h", ["EMAIL:h@x"]),
+        ("EMAIL:a@x\r\nEMAIL:h@x", "hhbc", ["EMAIL:c@x", "EMAIL:h@x"]),
+    ],
+)
+async def test_a_save_replaces_only_the_address_that_a_save_added(radicale, edited, saves, left):
+    case = cases.contacts(radicale)
+    await case.run(case.fresh(contact="c", email="a@x"))
+    edit(radicale, case, "c", "EMAIL:a@x", edited)
+    for letter in saves:
+        await case.run(case.fresh(contact="c", email=f"{letter}@x"))
+    assert lines_of(radicale, case, "EMAIL") == left
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "left"),
+    [
+        ("FN:Ada", "FN:Ada", ["FN:Ada King", "N:Ada King;;;;"]),
+        ("FN:Ada", "FN:Countess", ["FN:Ada King", "N:Ada King;;;;", "NICKNAME:Countess"]),
+        ("N:Ada;;;;", "N:Byron;Ada;;Lady;", ["FN:Ada King", "N:Byron;Ada;;Lady;"]),
+    ],
+)
+async def test_a_save_keeps_a_name_that_a_person_gave(radicale, old, new, left):
+    case = cases.contacts(radicale)
+    await case.run(case.fresh(contact="c", name="Ada"))
+    edit(radicale, case, "c", old, new)
+    await case.run(case.fresh(contact="c", name="Ada King"))
+    assert lines_of(radicale, case, "FN", "N", "NICKNAME") == left
 
 
 async def test_text_stays_within_its_calendar_field(radicale):

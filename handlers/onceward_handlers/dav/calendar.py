@@ -11,9 +11,13 @@ from onceward_handlers.common.actions import dependencies
 from onceward_handlers.common.config import Closed, Line, Moment, Reference, Text
 from onceward_handlers.common.outcomes import Ambiguous
 from onceward_handlers.dav import lines
-from onceward_handlers.dav.collection import STATUSES, Collection, Settings
-
-_RESEND_FOR_S = 3600
+from onceward_handlers.dav.collection import (
+    CALENDAR,
+    Collection,
+    Settings,
+    require_stored,
+    uid_is_taken,
+)
 
 
 class Event(Closed):
@@ -37,25 +41,22 @@ class Booked(BaseModel):
 
 def build(section: Any) -> Iterator[Handler]:
     config = Settings.model_validate(section)
-    calendar = Collection(config, config.timeout, "text/calendar")
-    # The conditional PUT is the server's own deduplication, for as long as the event exists.
-    window = config.timeout + config.settle + _RESEND_FOR_S
+    calendar = Collection(config, config.timeout, CALENDAR)
 
-    @effect(provider="calendar", timeout=config.timeout, settle=config.settle, key_window=window)
+    # No key window: If-None-Match stops no second event where the server chooses the address.
+    @effect(provider="calendar", timeout=config.timeout, settle=config.settle)
     async def booking(key: str, event: Event) -> Booked | None:
-        answer = await calendar.put(f"{key}.ics", _content(key, event))
-        if answer.status != 412:
-            answer.require_applied(STATUSES)
-        elif not await find(key, event):
-            raise Ambiguous("the server said that the event exists, and then did not have it")
+        answer = await calendar.put(key, _content(key, event))
+        if not uid_is_taken(answer):  # Only this booking has that UID.
+            await require_stored(answer, lambda: find(key, event), conflict="ambiguous")
         return Booked(uid=key)
 
     @booking.lookup
     async def find(key: str, event: Event) -> list[Booked]:
-        item = await calendar.get(f"{key}.ics")
-        if item and key not in lines.values(item.lines, "UID"):
+        items = await calendar.find(key)
+        if not all(lines.holds(item.lines, "UID", key) for item in items):
             raise Ambiguous("something other than this event is at its address")
-        return [Booked(uid=key)] if item else []
+        return [Booked(uid=key) for _ in items]
 
     held_by = dependencies(config.depends_on, Event)
 

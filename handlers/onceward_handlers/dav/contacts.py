@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
-from xml.etree import ElementTree
-from xml.sax.saxutils import escape
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -22,13 +20,20 @@ from onceward import (
 )
 from onceward_handlers.common.actions import dependencies
 from onceward_handlers.common.config import Address, Closed, Line, Moment, Name, Reference
-from onceward_handlers.dav import lines
+from onceward_handlers.common.outcomes import Ambiguous
 from onceward_handlers.dav.cards import Card, uid_of
-from onceward_handlers.dav.collection import STATUSES, XML, Collection, Location, Settings
+from onceward_handlers.dav.collection import (
+    ADDRESS_BOOK,
+    Collection,
+    Item,
+    Location,
+    NoSearch,
+    Settings,
+    require_stored,
+)
 
 _CLOCK_SLACK = timedelta(minutes=5)
 _NEVER = datetime.min.replace(tzinfo=UTC)
-_CARDDAV = "urn:ietf:params:xml:ns:carddav"
 
 Short = Annotated[Line, AfterValidator(str.strip), Field(min_length=1, max_length=200)]
 
@@ -59,14 +64,14 @@ class Saved(BaseModel):
 
 def build(section: Any) -> Iterator[Handler | Verifier]:
     config = Config.model_validate(section)
-    book = Collection(config, config.timeout, "text/vcard")
-    surface = Collection(config.surface, config.timeout, "text/vcard") if config.surface else book
+    book = Collection(config, config.timeout, ADDRESS_BOOK)
+    surface = Collection(config.surface, config.timeout, ADDRESS_BOOK) if config.surface else book
 
     @effect(provider="contacts", timeout=config.timeout, settle=config.settle)
     async def card(key: str, contact: Contact) -> Saved | None:
         uid = uid_of(contact.contact)
         try:
-            item = await book.get(f"{uid}.vcf")
+            item = await _item_to_change(book, uid)
             held = Card(item.lines) if item else Card.new(uid)
         except Exception as error:
             raise NotApplied(f"cannot read the contact: {error}") from None
@@ -79,16 +84,17 @@ def build(section: Any) -> Iterator[Handler | Verifier]:
                 exclude={"reference", "contact", "as_of"}, exclude_none=True
             )
             held.save(key, fields, config.mapping, contact.as_of)
-            answer = await book.put(f"{uid}.vcf", held.lines, item.etag if item else None)
-            answer.require_applied(STATUSES)
+            answer = await book.put(uid, held.lines, over=item)
+            await require_stored(answer, lambda: find(key, contact), conflict="not_applied")
         return Saved(uid=uid, as_of=contact.as_of)
 
     @card.lookup
     async def find(key: str, contact: Contact) -> list[Saved]:
         uid = uid_of(contact.contact)
-        item = await book.get(f"{uid}.vcf")
-        found = item is not None and key in Card(item.lines).keys
-        return [Saved(uid=uid, as_of=contact.as_of)] if found else []
+        cards = [Card(item.lines) for item in await book.find(uid)]
+        if cards and not any(it.keys for it in cards):
+            raise Ambiguous("a client has removed the card's X-ONCEWARD-KEYS")
+        return [Saved(uid=uid, as_of=contact.as_of) for it in cards if key in it.keys]
 
     @handler(
         "contacts.contact.save",
@@ -115,6 +121,16 @@ def build(section: Any) -> Iterator[Handler | Verifier]:
     yield from (save, verify_contact)
 
 
+async def _item_to_change(book: Collection, uid: str) -> Item | None:
+    try:
+        items = await book.find(uid)
+    except NoSearch:  # Its address is free, and such a server has no other way to name a card.
+        return None
+    if len(items) > 1:
+        raise ValueError(f"{len(items)} cards have the UID {uid}; merge them")
+    return items[0] if items else None
+
+
 def _require_newer(contact: Contact, held: Card) -> None:
     if contact.as_of and contact.as_of > datetime.now(UTC) + _CLOCK_SLACK:
         raise Rejected("as_of is in the future")
@@ -129,16 +145,16 @@ async def _findings(
     if not contact:
         raise ValueError("name the dependency contacts:ID, with the contact's id")
     uid = uid_of(contact)
-    item = await book.get(f"{uid}.vcf")
-    card = Card(item.lines) if item else Card.new(uid)
+    items = await book.find(uid)
+    card = Card(items[0].lines) if items else Card.new(uid)
     alike = await _search(book, uid, card.fields.get("email"))
     listed = alike if surface is book else await _search(surface, uid, None)
-    seen = next((it.fields for it in listed if it.first("UID") == uid), None)
+    seen = next((it.fields for it in listed if it.uid == uid), None)
 
     hint = subject.repair_result
     repaired = hint.get("as_of") if isinstance(hint, dict) and hint.get("uid") == uid else None
     return [
-        verify.identity(expected=uid, found=[it.first("UID") for it in alike]),
+        verify.identity(expected=uid, found=[it.uid for it in alike]),
         verify.mapping(expected=config.mapping, found=card.mapping),
         verify.authority(
             expected={field: "onceward" for field in config.required if field in card.fields},
@@ -154,27 +170,7 @@ async def _findings(
 
 async def _search(book: Collection, uid: str, email: str | None) -> list[Card]:
     """The cards with this UID or this address, as a client that searches the book sees them."""
-    found: dict[str | None, Card] = {}
-    for name, text in (("UID", uid), ("EMAIL", email)):
-        if text is None:
-            continue
-        query = (
-            f'<c:addressbook-query xmlns="DAV:" xmlns:c="{_CARDDAV}">'
-            f'<prop><c:address-data/></prop><c:filter><c:prop-filter name="{name}">'
-            f"<c:text-match>{escape(text)}</c:text-match>"
-            "</c:prop-filter></c:filter></c:addressbook-query>"
-        )
-        headers = XML | {"depth": "1"}
-        answer = await book.web.read("REPORT", book.web.at("/"), headers, query.encode())
-        if b"<!DOCTYPE" in (body := answer.expect(207).body):
-            raise ValueError("the server's XML has a DOCTYPE, which is not read")
-        for response in ElementTree.fromstring(body).iter("{DAV:}response"):
-            if " 507 " in response.findtext("{DAV:}status", ""):
-                raise ValueError("the server cut its list short")
-            content = lines.read(response.findtext(f".//{{{_CARDDAV}}}address-data", "").encode())
-            if not (content or response.findtext("{DAV:}href", "").endswith("/")):
-                raise ValueError("the server listed a card and did not give its content")
-            # Servers match parts of a value.
-            if text.lower() in map(str.lower, lines.values(content, name)):
-                found[response.findtext("{DAV:}href")] = Card(content)
-    return list(found.values())
+    found = await book.search("UID", uid)
+    if email:
+        found |= await book.search("EMAIL", email)
+    return [Card(content) for content in found.values()]

@@ -46,6 +46,17 @@ def name_of(line: str) -> str:
     return parts[1].upper() if parts else ""
 
 
+def head_of(line: str) -> str:
+    """A line without its value: its group, name and parameters, and the colon."""
+    parts = _PARTS.fullmatch(line)
+    return line[: parts.start(2)] if parts else line
+
+
+def holds(lines: Iterable[str], name: str, text: str) -> bool:
+    """Some clients turn a UID into a URN when they save an item."""
+    return text.lower() in (it.lower().removeprefix("urn:uuid:") for it in values(lines, name))
+
+
 def values(lines: Iterable[str], name: str) -> list[str]:
     """The text of each property of this name, whatever its group and parameters."""
     parsed = filter(None, map(_PARTS.fullmatch, lines))
