@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from onceward_handlers.browser.config import Site
 from onceward_handlers.browser.network import Network
 from tests.handlers import cases
 from tests.handlers.servers.running import Scripted
@@ -286,3 +287,137 @@ async def test_a_cookie_that_is_not_ascii_does_not_disable_its_account(scripted)
             action = await sidecar.run(await sidecar.submit(case.type, ONE | {"id": id}))
             assert action.state == "succeeded"
     assert len(scripted.writes) == 2
+
+
+def with_history(server, pages, answer=(500, {}), **history):
+    """`pages` gives a page or a whole reply by path, with KEY for the key that was searched for."""
+    history = {"path": "/history", "query": {"q": "${key}"}, "ready": "ul", "rows": "li"} | history
+    case = site(server, PLAIN_FORM, answer, timeout=18, history=history)
+    serve = server.answer
+
+    def reply(request):
+        page = pages.get(request.path)
+        page = page(request) if callable(page) else page
+        if isinstance(page, str):
+            page = page.replace("KEY", request.query.get("q", ""))
+            return 200, f"<p id=me></p>{page}".encode(), HTML
+        return page or serve(request)
+
+    server.answer = reply
+    return case
+
+
+async def run_once_more_at_most(case):
+    return await case.run(ONE, max_attempts=2, backoff=300, reconcile_budget=1)
+
+
+def submissions(server):
+    return [it for it in server.writes if it.path == "/form"]
+
+
+OTHERS = "<ul><li>Another entry</ul>"
+OLD = HTML | {"age": "86400"}
+
+
+@pytest.mark.parametrize(
+    ("page", "cause"),
+    [
+        (OTHERS + "<script>fetch('/query', {method: 'POST'})</script>", "read /query"),
+        (OTHERS + "<script>fetch('ELSEWHERE/rows')</script>", "also_load_from"),
+        (OTHERS + "<script src=ELSEWHERE/rows.js></script>", "/rows.js"),
+        (OTHERS + "<script>fetch('/cached')</script>", "Age: 86400"),
+        ((200, f"<p id=me></p>{OTHERS}".encode(), OLD), "Age: 86400"),
+        ("<ul></ul>", "shows no rows"),
+        (OTHERS + "<div>KEY</div>", "outside its rows"),
+        ("<ul><li>Nothing found for KEY</ul>", "repeats the search"),
+    ],
+)
+async def test_a_history_that_may_be_wrong_proves_nothing(scripted, bystander, page, cause):
+    page = page.replace("ELSEWHERE", bystander.url) if isinstance(page, str) else page
+    case = with_history(scripted, {"/history": page, "/cached": (200, b"[]", OLD)})
+    action = await run_once_more_at_most(case)
+    assert (action.state, len(scripted.writes)) == ("unknown", 1)
+    assert cause in action.reason
+
+
+@pytest.mark.parametrize("page", [OTHERS, "<ul></ul><p class=none>Nothing found for KEY</p>"])
+async def test_other_rows_or_the_sites_own_word_prove_absence(scripted, bystander, page):
+    """A cached form and a picture that is blocked take nothing from that."""
+    pages = {"/history": page + f"<img src={bystander.url}/logo.png>"}
+    case = with_history(scripted, pages, empty=".none")
+    form = (200, f"<p id=me></p>{PLAIN_FORM}".encode(), OLD)
+    pages["/form"] = lambda request: form if request.method == "GET" else None
+    await run_once_more_at_most(case)
+    assert len(scripted.writes) == 2
+
+
+def filed(server):
+    return "".join(f"<li>{it.body.decode()}" for it in submissions(server))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "<a rel=next href=/rest>More</a>",
+        """<script>onload = () => fetch("/rest").then((it) => it.text())
+          .then((it) => document.querySelector("ul").innerHTML = it)</script>""",
+    ],
+)
+async def test_the_rest_of_a_history_is_read(scripted, rest):
+    pages = {"/history": OTHERS + rest, "/rest": lambda _: f"<ul>{filed(scripted)}</ul>"}
+    action = await run_once_more_at_most(with_history(scripted, pages))
+    assert (action.state, len(scripted.writes)) == ("succeeded", 1)
+
+
+async def test_an_error_message_does_not_fail_what_the_history_shows(scripted):
+    pages = {"/history": lambda _: f"<ul>{filed(scripted)}</ul>"}
+    case = with_history(scripted, pages, (200, b"<p id=refused>Could not notify</p>", HTML))
+    assert ((await refusing(case).run(ONE)).state, len(scripted.writes)) == ("succeeded", 1)
+
+
+LOGIN = b"<p id=done>Please log in</p><input id=p type=password>"
+WAITS = "fetch('/form', {method: 'POST'}).finally(done)"
+
+
+@pytest.mark.parametrize(
+    ("script", "answer", "cause"),
+    [
+        ("", (200, LOGIN, HTML), "login form"),
+        (WAITS, (200, LOGIN, HTML), "login form"),
+        (WAITS, (302, b"", {"location": "/login"}), "logged out"),
+        (WAITS, (422, {}), "after HTTP 422"),
+        (f"done(); {WAITS}", (200, {}), "before the site had answered"),
+    ],
+)
+async def test_a_success_that_the_answer_does_not_bear_out_is_none(scripted, script, answer, cause):
+    page = f"""<input><button onclick="{script}">Save</button><script>
+      const done = () => document.body.insertAdjacentHTML("beforeend", "<p id=done>Saved</p>")
+      </script>"""
+    case = site(scripted, page if script else PLAIN_FORM, answer)
+    serve = scripted.answer
+    scripted.answer = lambda it: (
+        (200, LOGIN, HTML) if it.method == "GET" and scripted.writes else serve(it)
+    )
+    action = await case.run(ONE)
+    assert (action.state, len(scripted.writes)) == ("unknown", 1)
+    assert cause in str(action.history)
+
+
+async def test_a_form_that_saves_by_a_read_is_not_sent_again(scripted):
+    case = site(scripted, FORM.replace("method=post", "action=/save"), SAVED, timeout=12)
+    action = await case.run(ONE)
+    assert (action.state, sum(it.path == "/save" for it in scripted.requests)) == ("unknown", 1)
+
+
+async def test_text_that_its_field_would_cut_is_not_sent(scripted):
+    case = site(scripted, FORM.replace("name=a", "name=a maxlength=31"), SAVED)
+    action = await case.run(ONE, max_attempts=1)
+    assert ("cut its text short" in action.reason, scripted.writes) == (True, [])
+
+
+def test_another_origin_must_be_encrypted_too(scripted):
+    section = site(scripted, FORM, SAVED).section["site"]
+    section["also_load_from"] = ["http://login.example.com"]
+    with pytest.raises(ValueError, match="not encrypted"):
+        Site.model_validate(section)
+    Site.model_validate(section | {"insecure": True})

@@ -3,11 +3,12 @@
 import shutil
 from typing import Annotated, Self
 
+import httpx2
 from pydantic import AfterValidator, Field, FilePath, model_validator
 
 from onceward import Secret
 from onceward_handlers.common.actions import Action, PayloadField
-from onceward_handlers.common.config import Closed, Name, Seconds, Timeout
+from onceward_handlers.common.config import Closed, Name, Seconds, Timeout, is_loopback
 from onceward_handlers.common.outcomes import Statuses
 from onceward_handlers.common.template import PathTemplate, Scalar, check_names, names_in
 from onceward_handlers.common.web import Destination, ResponseBytes, Url
@@ -60,6 +61,7 @@ class Form(Place):
 class History(Place):
     ready: Selector
     rows: Selector
+    empty: Selector | None = None
     next: Selector | None = None
     proves_absence: bool = True
 
@@ -105,6 +107,17 @@ class Site(Destination):
     @property
     def shortest_timeout(self) -> float:
         return min(action.timeout for action in self.actions.values())
+
+    @model_validator(mode="after")
+    def _check_other_origins(self) -> Self:
+        """A password can be typed at any of them."""
+        for url in map(httpx2.URL, self.also_load_from):
+            if url.scheme == "http" and not (self.insecure or is_loopback(url.host)):
+                raise ValueError(
+                    f"also_load_from has {url}, which is not encrypted; "
+                    "use https://, or set insecure: true"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_login(self) -> Self:

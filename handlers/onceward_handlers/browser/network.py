@@ -15,6 +15,7 @@ import httpx2
 from playwright.async_api import Browser, CDPSession, Error, Request, Route
 
 from onceward_handlers.browser.config import Site
+from onceward_handlers.common.caches import Cached
 from onceward_handlers.common.web import Answer, Web
 
 OFFLINE = ("--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server")
@@ -22,6 +23,8 @@ OFFLINE = ("--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server")
 READS = ("GET", "HEAD")
 FAILURE = "x-onceward-failure"
 """The header that says why a read was answered here, and not by the site."""
+STALE = "x-onceward-stale"
+"""The header that says why an answer is a cache's copy, which a history cannot rely on."""
 
 _OF_THE_CONNECTION = ("connection", "content-encoding", "content-length", "transfer-encoding")
 
@@ -66,8 +69,13 @@ class Network:
         try:
             url, headers = httpx2.URL(request["url"]), _end_to_end(request["headers"])
             async with asyncio.timeout(self._timeout):  # A stream of events never ends.
-                answer = await self._web_of(url).read(request["method"], url, headers)
-            return _response(answer.status, _headers_of(answer), answer.body)
+                web, notes = self._web_of(url), []
+                try:
+                    answer = await web.read(request["method"], url, headers)
+                except Cached as error:  # It will do for a form.
+                    notes = [(STALE, str(error))]
+                    answer = await web.write(request["method"], url, headers, b"")
+            return _response(answer.status, _headers_of(answer) + notes, answer.body)
         except Exception as error:
             if not is_page:  # A script could show a made-up answer as an empty list.
                 return None

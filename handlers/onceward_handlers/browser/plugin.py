@@ -1,28 +1,35 @@
 """Filling in a form, submitting it once, and finding it in the site's own history."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import httpx2
-from playwright.async_api import Locator, Page, Route
+from playwright.async_api import Page, Route
 from pydantic import BaseModel
 
 from onceward import Context, Handler, NotApplied, Rejected, Resource, effect, resource
-from onceward_handlers.browser.config import Form, History, Place, Site, Submission
+from onceward_handlers.browser.config import Form, Place, Site, Submission
+from onceward_handlers.browser.history import find_rows
 from onceward_handlers.browser.network import Network, show
-from onceward_handlers.browser.session import Session, Tab
+from onceward_handlers.browser.session import Session, Tab, visible
 from onceward_handlers.common import template
 from onceward_handlers.common.actions import Payload
 from onceward_handlers.common.config import by_provider
 from onceward_handlers.common.outcomes import Ambiguous, Meaning
-from onceward_handlers.common.web import MAX_PAGES
+from onceward_handlers.common.web import Answer
 
 _MAX_TEXT_CHARS = 300
 # Here `applied` only lets the page see the answer, and the page decides. A 307 or 308 is not
 # among them, since it asks for a second write.
 _SHOWN: dict[int, Meaning] = dict.fromkeys((202, 301, 302, 303, 400, 422), "applied")
+_PASSWORD_FIELD = re.compile(rb"<input[^<>]*\stype=[\"']?password", re.IGNORECASE)
+_TOO_LONG = """(it, text) => {
+    const limit = (it.control ?? it).maxLength;
+    return limit >= 0 && text.length > limit;
+}"""
 
 
 class Submitted(BaseModel):
@@ -58,30 +65,46 @@ def _declare(
         path = template.fill_path(place.path, values)
         return web.at(path, template.fill_pairs(place.query, values))
 
-    @effect(provider=provider, timeout=action.timeout, settle=action.settle)
-    async def submit(key: str, payload: Payload) -> Submitted | None:
-        values = template.values_of(payload, key)
+    async def find(key: str, payload: Payload) -> list[Submitted]:
+        if not history:
+            return []
+
+        def url_for(sought: str) -> httpx2.URL:
+            return address(history, template.values_of(payload, sought))
+
+        rows = await find_rows(session(), payload["account"], history, key, url_for)
+        return [Submitted(text=_short(text)) for text in rows]
+
+    async def send_form(values: template.Values, account: str) -> Submitted:
         async with AsyncExitStack() as stack:
+            url, before_click = address(form, values), None
             try:
                 async with asyncio.timeout(action.timeout * 2 / 3):
-                    opening = session().tab(payload["account"], address(form, values))
-                    tab = await stack.enter_async_context(opening)
+                    tab = await stack.enter_async_context(session().tab(account, url))
                     target = web.at(template.fill_path(form.posts_to or form.path, values))
-                    route = await _fill_in(tab, form, values, target)
-            except Exception as error:  # The tab has let no write out.
+                    await _fill_in(tab.page, form, values)
+                    held, before_click = tab.hold_write(target.path), tab.passed_on
+                    await tab.page.locator(form.click).click(no_wait_after=True)
+                    route = await held
+            except Exception as error:
+                if before_click is not None and tab.passed_on > before_click:
+                    doubt = "a read that followed the click may have saved the form"
+                    raise Ambiguous(f"{_cause(error)}; {doubt}") from None
                 raise NotApplied(f"before the form was sent: {_cause(error)}") from None
-            answer = await network.write(route.request)
-            answer.require_applied(_SHOWN | form.statuses)
-            await show(route, answer)
-            return await _outcome(tab.page, form)
+            return await _send(session(), network, tab, route, form, url)
+
+    @effect(provider=provider, timeout=action.timeout, settle=action.settle)
+    async def submit(key: str, payload: Payload) -> Submitted | None:
+        try:
+            return await send_form(template.values_of(payload, key), payload["account"])
+        except Rejected:
+            with suppress(Exception):  # A site can save a form, and then show an error.
+                if found := await find(key, payload):
+                    return found[0]
+            raise
 
     if history:
-
-        @submit.lookup(proves_absence=history.proves_absence)
-        async def find(key: str, payload: Payload) -> list[Submitted]:
-            url = address(history, template.values_of(payload, key))
-            async with session().tab(payload["account"], url) as tab:
-                return await _read_history(session(), tab, history, key)
+        submit.lookup(proves_absence=history.proves_absence)(find)
 
     async def run(ctx: Context, payload: Payload) -> Submitted | None:
         for path in (form.path, form.posts_to, history and history.path):
@@ -91,56 +114,60 @@ def _declare(
     return action.declare(type, run, uses=[*network.clients, session], lane="account")
 
 
-async def _fill_in(tab: Tab, form: Form, values: template.Values, target: httpx2.URL) -> Route:
-    """Returns the request that the click made, which has not left the browser."""
-    page = tab.page
+async def _fill_in(page: Page, form: Form, values: template.Values) -> None:
     for selector, text in template.fill_pairs(form.fill, values).items():
+        if await page.locator(selector).evaluate(_TOO_LONG, text):  # It could lose the key.
+            raise ValueError(f"the field {selector} would cut its text short")
         await page.locator(selector).fill(text)
     for selector, option in template.fill_pairs(form.select, values).items():
         await page.locator(selector).select_option(option)
     for selector in form.tick:
         await page.locator(selector).check()
     for name, sign in (("applied", form.applied), ("rejected", form.rejected)):
-        if sign and await _visible(page, sign).count():
+        if sign and await visible(page, sign).count():
             raise ValueError(f"form.{name} matches before the click, so it would prove nothing")
-    held = tab.hold_write(target.path)
-    await page.locator(form.click).click(no_wait_after=True)
-    return await held
 
 
-async def _outcome(page: Page, form: Form) -> Submitted:
-    applied = _visible(page, form.applied)
-    rejected = _visible(page, form.rejected) if form.rejected else None
+async def _send(
+    session: Session, network: Network, tab: Tab, route: Route, form: Form, form_url: httpx2.URL
+) -> Submitted:
+    """Let the held write out, and believe the page only where the answer bears it out."""
+    page, by_script = tab.page, not route.request.is_navigation_request()
+    early = by_script and await visible(page, form.applied).count()
+    answer = await network.write(route.request)
+    answer.require_applied(_SHOWN | form.statuses)
+    # A script may take any answer for a success, or not wait for one.
+    if early:
+        raise Ambiguous("form.applied matched before the site had answered")
+    if by_script and _is_login_form(answer):
+        raise Ambiguous("the site answered with a login form")
+    await show(route, answer)
+    submitted = await _outcome(session, page, form)
+    if answer.status >= 400 and answer.status not in form.statuses:
+        raise Ambiguous(f"the page showed a success after HTTP {answer.status}")
+    if by_script and 300 <= answer.status < 400 and not await session.visit(page, form_url):
+        raise Ambiguous("the site answered with a redirect, and the account is logged out")
+    return submitted
+
+
+def _is_login_form(answer: Answer) -> bool:
+    is_page = "html" in answer.headers.get("content-type", "")
+    return is_page and bool(_PASSWORD_FIELD.search(answer.body))
+
+
+async def _outcome(session: Session, page: Page, form: Form) -> Submitted:
+    applied = visible(page, form.applied)
+    rejected = visible(page, form.rejected) if form.rejected else None
     await (applied.or_(rejected) if rejected else applied).first.wait_for(timeout=0)
     # A success can quote text that `rejected` matches, above its own confirmation.
     await page.wait_for_load_state("domcontentloaded")
+    if await session.asks_to_log_in(page):
+        raise Ambiguous("the site answered with a login form")
     if texts := await applied.all_inner_texts():
         return Submitted(text=_short(texts[0]))
     if rejected and (texts := await rejected.all_inner_texts()):
         raise Rejected(_short(texts[0]))
     raise Ambiguous("the page's message went away before it was read")
-
-
-def _visible(page: Page, selector: str) -> Locator:
-    """Many pages hold both messages all along, and show one."""
-    return page.locator(selector).filter(visible=True)
-
-
-async def _read_history(session: Session, tab: Tab, history: History, key: str) -> list[Submitted]:
-    found, page = [], tab.page
-    for _ in range(MAX_PAGES):
-        await page.locator(history.ready).first.wait_for(state="attached")
-        rows = page.locator(history.rows).filter(has_text=key)
-        found += [Submitted(text=_short(text)) for text in await rows.all_inner_texts()]
-        if tab.failed_read and not found:  # Many pages show an empty list then.
-            raise ValueError(f"the history page could not read {tab.failed_read}")
-        link = page.locator(history.next).first if history.next else None
-        if link is None or not await link.count():
-            return found
-        href = await link.get_attribute("href")
-        if not (href and await session.visit(page, httpx2.URL(page.url).join(href))):
-            raise ValueError("history.next is no link to a page that the account can read")
-    raise ValueError(f"the history has more than {MAX_PAGES} pages; narrow its query")
 
 
 def _short(text: str) -> str:

@@ -11,17 +11,26 @@ from playwright.async_api import (
     BrowserContext,
     CDPSession,
     Error,
+    Locator,
     Page,
     Playwright,
     Request,
+    Response,
     Route,
     async_playwright,
 )
 
 from onceward_handlers.browser.config import Site
-from onceward_handlers.browser.network import FAILURE, OFFLINE, READS, Network, show
+from onceward_handlers.browser.network import FAILURE, OFFLINE, READS, STALE, Network, show
 
 _MAX_LOGIN_CHECK_MS = 3000
+_DATA = ("document", "script", "fetch", "xhr", "eventsource")
+"""The kinds of request on which the rows of a page can depend."""
+
+
+def visible(page: Page, selector: str) -> Locator:
+    """Many pages hold all their messages all along, and show one."""
+    return page.locator(selector).filter(visible=True)
 
 
 class Tab:
@@ -33,16 +42,52 @@ class Tab:
         self._network, self._timeout = network, site.shortest_timeout
         self._reads = {network.site.at(path).path for path in site.reads_by_post}
         self._awaited: tuple[str, asyncio.Future[Route]] | None = None
-        self.failed_read = ""
-        """The path of data that the present page asked for and did not get."""
-        page.on("response", lambda it: self._note(it.request, failed=it.status >= 400))
-        page.on("requestfailed", lambda it: self._note(it, failed=it.failure == "net::ERR_FAILED"))
+        self._loading: set[Request] = set()
+        self._loaded = asyncio.Event()
+        self._missing = ""
+        self.passed_on = 0
+        """How many of the page's requests have been let out."""
+        page.on("request", self._begin)
+        page.on("response", self._check)
+        page.on("requestfinished", self._end)
+        page.on("requestfailed", lambda it: self._end(it, failed=True))
+        page.on("websocket", lambda it: self._miss(it.url))
 
-    def _note(self, request: Request, *, failed: bool) -> None:
+    async def require_whole(self) -> None:
+        """Wait for the data that the present page asked for, and raise if it lacks any."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout / 3):
+                while self._loading and not self._missing:
+                    self._loaded.clear()
+                    await self._loaded.wait()
+        for request in self._loading:
+            self._miss(request.url, "it gave no answer in time")
+        if self._missing:
+            raise ValueError(f"the history page could not read {self._missing}")
+
+    def _begin(self, request: Request) -> None:
         if request.is_navigation_request() and request.frame is self.page.main_frame:
-            self.failed_read = ""
-        elif failed and request.resource_type in ("fetch", "xhr"):
-            self.failed_read = httpx2.URL(request.url).path
+            self._missing, self._loading = "", set()
+        if request.resource_type in _DATA:
+            self._loading.add(request)
+
+    def _check(self, response: Response) -> None:
+        flaw = f"HTTP {response.status}" if response.status >= 400 else response.headers.get(STALE)
+        if flaw and response.request in self._loading:
+            self._miss(response.url, flaw)
+
+    def _end(self, request: Request, *, failed: bool = False) -> None:
+        if request in self._loading:
+            self._loading.remove(request)
+            self._loaded.set()
+            if failed:
+                self._miss(request.url)
+
+    def _miss(self, address: str, why: str = "") -> None:
+        url = httpx2.URL(address)
+        host = "" if self._network.site.owns(url) else url.netloc.decode()
+        why = why or "it failed, or reads_by_post and also_load_from do not allow it"
+        self._missing = self._missing or f"{host}{url.path}: {why}"
 
     def hold_write(self, path: str) -> "asyncio.Future[Route]":
         self._awaited = path, asyncio.get_running_loop().create_future()
@@ -59,16 +104,17 @@ class Tab:
         harmless = self.logging_in or (own and url.path in self._reads)
         with suppress(Error):  # The page has been closed.
             if reads and self._network.reaches(url):
+                self.passed_on += 1
                 await route.continue_()
             elif not (harmless and await self._pass_on(route)):
                 await route.abort("aborted")  # Unlike other errors, this leaves the page as it is.
 
     async def _pass_on(self, route: Route) -> bool:
+        self.passed_on += 1
         try:
             async with asyncio.timeout(self._timeout):  # No send's deadline covers this task.
                 await show(route, await self._network.write(route.request))
         except Exception:  # To the page it is a request that failed.
-            self._note(route.request, failed=True)
             return False
         return True
 
@@ -120,6 +166,11 @@ class Session:
         with suppress(Error):
             await either.first.wait_for(state="attached", timeout=_MAX_LOGIN_CHECK_MS)
         return bool(response and response.ok and await logged_in.count())
+
+    async def asks_to_log_in(self, page: Page) -> bool:
+        site = self._site
+        field = page.locator(site.login.password if site.login else "input[type=password]")
+        return bool(await field.count() and not await page.locator(site.logged_in).count())
 
     async def _log_in(self, tab: Tab, name: str, url: httpx2.URL) -> None:
         page, login, account = tab.page, self._site.login, self._site.accounts[name]
