@@ -70,6 +70,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self.ready = deque()
         self._timers = []
         self._count = 0
+        self._factory = None
         self._on_error = on_error
         # Held to the end, or the collector would run the `finally` blocks of a killed process.
         self._tasks = []
@@ -91,6 +92,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self.ready.append(handle)
         return handle
 
+    call_soon_threadsafe = call_soon
+
     def call_later(self, delay, callback, *args, context=None):
         handle = _Handle(callback, args, context)
         self._count += 1
@@ -106,9 +109,21 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def create_task(self, coro, *, name=None, context=None):
         if context is not None and PROCESS not in context:
             context.run(PROCESS.set, PROCESS.get())
-        task = asyncio.Task(coro, loop=self, name=name, context=context)
+        if self._factory:
+            task = self._factory(self, coro, name=name, context=context)
+        else:
+            task = asyncio.Task(coro, loop=self, name=name, context=context)
         self._tasks.append(task)
         return task
+
+    def get_task_factory(self):
+        return self._factory
+
+    def set_task_factory(self, factory):
+        self._factory = factory
+
+    def set_default_executor(self, executor):
+        """No thread runs in virtual time."""
 
     def call_exception_handler(self, context):
         """Only destructors call this here, and when they run is not part of a schedule."""

@@ -58,8 +58,8 @@ MUTATIONS = [
     sending(
         "R2",
         "an error counts as not applied",
-        "Reply(SendStatus.AMBIGUOUS,",
-        "Reply(SendStatus.REFUSED,",
+        "Reply(SendStatus.AMBIGUOUS, reason=describe(",
+        "Reply(SendStatus.REFUSED, reason=describe(",
     ),
     evidence(
         "R2",

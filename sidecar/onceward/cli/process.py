@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,16 @@ from onceward.app import status
 from onceward.app.backend import load_catalog
 from onceward.app.sidecar import Sidecar
 from onceward.plugins.catalog import Catalog
+from onceward.runtime.background import Followed
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
+
+
+class Loop(uvloop.Loop):
+    """Lets a send see what it gives to a pool of its own, for which asyncio has no hook."""
+
+    def run_in_executor(self, executor: Executor | None, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        return super().run_in_executor(executor and Followed(executor), func, *args)
 
 
 def run(settings: Settings, events: Path | None = None) -> int:
@@ -26,7 +35,7 @@ def run(settings: Settings, events: Path | None = None) -> int:
     # As a container's first process, it would otherwise ignore a SIGTERM that comes while it loads.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(status.INTERRUPTED if events else 0))
     catalog = load_catalog(settings)
-    loop = uvloop.new_event_loop()
+    loop = Loop()
     asyncio.set_event_loop(loop)
     loop.set_exception_handler(_log_stray)
     # Not `asyncio.run`, which would wait without end for a handler that ignores cancellation.

@@ -121,6 +121,7 @@ _SENTENCES: dict[str, Callable[[Detail, str], str]] = {
         f"Send {it['send']} of {it['step']} {_REPLIES[it['outcome']]}"
         + (f" (reported late: {it['late']})" if "late" in it else "")
     ),
+    "work_ended": lambda it, _: f"What send {it['send']} of {it['step']} left running has ended",
     "lookup": _lookup,
     "audit_abandoned": lambda it, _: (
         f"The look for a late send of {it['step']} was given up: {it['error']}"

@@ -38,6 +38,8 @@ class Send(Struct, frozen=True, array_like=True, gc=False):
     at_ms: int
     deadline_ms: int
     status: SendStatus = SendStatus.IN_FLIGHT
+    running: bool = False
+    """Its effect has ended, but a task or a thread that it started was not seen to end (R17)."""
 
     @property
     def open(self) -> bool:
@@ -97,6 +99,11 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
         if self.matches:
             return EffectState.APPLIED if self.matches == 1 else EffectState.DUPLICATE
         return EffectState.OPEN if self.open else EffectState.NOT_APPLIED
+
+    @property
+    def running(self) -> bool:
+        """Work that a send left behind may still reach the provider."""
+        return any(send.running and send.open for send in self.sends)
 
     @property
     def needs_audit(self) -> bool:

@@ -1,22 +1,25 @@
-"""One run of a handler, and the `ctx` that it acts through (R1, R6)."""
+"""One run of a handler, and the `ctx` that it acts through (R1, R6, R17)."""
 
 import asyncio
 import inspect
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from onceward.core.change import Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
 from onceward.core.policy import MAX_STEPS
-from onceward.core.record import Send, SendStatus
+from onceward.core.record import Record, Send, SendStatus
 from onceward.core.rules import approvals, attempts, evidence, sends
 from onceward.core.rules.gate import Clearance
+from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
 from onceward.plugins.effects import Effect
 from onceward.plugins.signals import Duration, Rejected, to_ms
 from onceward.runtime import sending, steps
+from onceward.runtime.background import Background
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
@@ -28,6 +31,8 @@ from onceward.secrets import describe, scrub
 
 T = TypeVar("T")
 
+LATE_STEP = "ctx.perform was called after the handler had returned, and that step was not sent"
+
 _MAX_FACT_ROUNDS = 10
 _UNCONFIRMED = sending.never_started("its intent was not confirmed")
 
@@ -36,12 +41,32 @@ class AttemptOver(BaseException):
     """Unwinds a handler whose attempt has ended. Catching it changes nothing."""
 
 
+def _step_came_late(change: Change) -> None:
+    if change.record.state is State.SUCCEEDED:
+        change.alarm("contradiction", LATE_STEP)
+
+
+class _Context:
+    """The handler's `ctx`. Nothing else refers to it, so while it lives a step can still come."""
+
+    def __init__(self, attempt: "Attempt", record: Record) -> None:
+        self.action_id, self.key, self.scope = record.id, record.key, record.scope
+        self._attempt = attempt
+
+    def perform(self, effect: Effect[Any, Any], request: Any, *, step: str | None = None) -> Any:
+        return self._attempt.perform(effect, request, step)
+
+    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
+        return self._attempt.remember(name, compute)
+
+    def approval(self, summary: str, *, expires: Duration) -> Any:
+        return self._attempt.approval(summary, expires)
+
+
 class Attempt:
     def __init__(
         self, engine: Engine, gate: Gate, brakes: Brakes, lease: Lease, program: Program
     ) -> None:
-        record = lease.record
-        self.action_id, self.key, self.scope = record.id, record.key, record.scope
         self._engine = engine
         self._gate = gate
         self._brakes = brakes
@@ -54,19 +79,19 @@ class Attempt:
         self._recalled: set[str] = set()
         self._unsaved: dict[str, bytes] = {}
         self._asked = self._approvals = self._unstarted = 0
-        self._probed = False
+        self._probed = self._returned = False
         self._own_time_from = engine.clock.monotonic()
 
     async def run(self) -> None:
         ending = await self._call_handler()
         async with self._turn:  # A step that the handler did not await may be under way.
             if not self._over:
-                self._over = True
+                self._over = self._returned = True
                 await self._commit(ending)
 
     async def _call_handler(self) -> Rule[None]:
         try:
-            value = await self._program.run(self)
+            value = await self._run_to_its_end()
             if self._unstarted:
                 raise RuntimeError("the handler returned without awaiting ctx.perform")
             result = self._program.result(value)
@@ -77,9 +102,31 @@ class Attempt:
         except BaseException as error:
             cause = self._cause(error)
             if not (self._over or self._lease.abandoned):
-                log.warning("handler failed", action=self.action_id, error=cause)
+                log.warning("handler failed", action=self._lease.id, error=cause)
             return lambda change: attempts.fail(change, self._fence, cause)
         return partial(self._unless_diverged, attempts.succeed, result)
+
+    async def _run_to_its_end(self) -> Any:
+        """A handler has not ended while a task or a thread that it started can perform a step."""
+        ctx = _Context(self, self._lease.record)
+        held = weakref.ref(ctx, lambda _: background.notify())
+        with closing(Background(self._program.function)) as background:
+            with background:
+                value = await self._program.run(ctx)
+            del ctx
+            error = None
+
+            def ended() -> bool:
+                nonlocal error
+                if held() and not error:  # A task that failed holds it through its traceback.
+                    error = background.error()
+                    return bool(error) or not (background.running() or background.has_helpers())
+                return True
+
+            await background.wait(ended)
+        if error:
+            raise error
+        return value
 
     def _cause(self, error: BaseException) -> str:
         return "the sidecar stopped" if self._lease.abandoned else describe(error)
@@ -101,7 +148,7 @@ class Attempt:
         return True
 
     def perform(
-        self, effect: Effect[Any, Any], request: Any, *, step: str | None = None
+        self, effect: Effect[Any, Any], request: Any, step: str | None
     ) -> Coroutine[Any, Any, Any]:
         """No `async def`, so that a call that is never awaited is noticed. So too `approval`."""
         self._unstarted += 1
@@ -113,6 +160,8 @@ class Attempt:
         self._unstarted -= 1
         async with self._turn:
             if self._over:
+                if self._returned:
+                    self._lease.insist(_step_came_late)
                 raise AttemptOver
             try:
                 if asked > self._approvals:
@@ -181,7 +230,7 @@ class Attempt:
             await self._end(attempts.postpone, permit)
         self._probed = permit.probe
         reply: evidence.Reply | None = _UNCONFIRMED
-        started = False
+        started, background = False, Background(effect._send)
         try:
             send, deadline = await self._intend(effect, intent, key)
             if lease.lost or engine.clock.latest_ms() >= lease.record.stamp.lease_until_ms:
@@ -190,7 +239,7 @@ class Attempt:
                 reply, started = None, True
                 with engine.observer.span("send", lease.record, step=intent.step, key=key):
                     reply = await sending.send(
-                        effect, key, arguments, send, deadline, lambda: lease.abandoned
+                        effect, key, arguments, send, deadline, lambda: lease.abandoned, background
                     )
             return reply
         except AttemptOver:
@@ -200,6 +249,22 @@ class Attempt:
             self._brakes.leave(permit, reply if started else None)
             if (seen := reply) is not None:
                 lease.insist(lambda it: evidence.take_reply(it, self._fence, intent.step, seen))
+            if reply and reply.running:
+                self._await_ending(background, intent.step)
+            else:
+                background.close()
+
+    def _await_ending(self, background: Background, step: str) -> None:
+        """No worker waits for what a send left running. Its ending is evidence, like a reply."""
+        engine, ended = self._engine, background.outlive()
+
+        def report(_: object) -> None:
+            engine.left_running.discard(ended)
+            at_ms = engine.clock.latest_ms()
+            self._lease.insist(lambda it: evidence.take_ending(it, self._fence, step, at_ms))
+
+        engine.left_running.add(ended)
+        ended.add_done_callback(report)
 
     async def _intend(
         self, effect: Effect[Any, Any], intent: sends.Intent, key: str
@@ -254,7 +319,7 @@ class Attempt:
                 raise
         return shape.load(raw)
 
-    def approval(self, summary: str, *, expires: Duration) -> Coroutine[Any, Any, str]:
+    def approval(self, summary: str, expires: Duration) -> Coroutine[Any, Any, str]:
         expires_in_ms = to_ms(expires, "expires")
         if clip(summary) != summary or not summary.strip():
             raise ValueError("an approval's summary must have 1 to 1,000 characters")

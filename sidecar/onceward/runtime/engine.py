@@ -36,6 +36,8 @@ class Engine:
         self.clock = Clock(store, wall, monotonic)
         self.committer = Committer(store, self.clock, policy, self.observer)
         self.submit = self.committer.submit
+        self.left_running: set[asyncio.Future[None]] = set()
+        """For each send whose tasks or threads outlive it, their ending."""
         self.key_rules = KeyRules(store)
 
     async def records(self, ids: Sequence[str]) -> list[Record | None]:

@@ -19,6 +19,7 @@ class Program:
         self._record = record
         self._handler = catalog.handlers[record.handler_type]
         self._undoing = record.kind == "compensation"
+        self.function = self._handler._function
         self.policy = "" if self._undoing else self._handler._policy
 
     def run(self, ctx: Context) -> Awaitable[Any]:

@@ -12,7 +12,7 @@ from onceward.runtime import calls
 from onceward.runtime.engine import Engine
 from onceward.runtime.lease import Lease
 from onceward.runtime.program import Program
-from onceward.runtime.sending import result_bytes
+from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe
 
 MIN_LOOKUP_TIMEOUT_MS = 10_000
@@ -61,7 +61,10 @@ async def _look(
         return evidence.Lookup(began_ms, error=describe(error))
     if not matches:
         return evidence.Lookup(began_ms)
-    return evidence.Lookup(began_ms, len(matches), result_bytes(effect, matches[0])[0])
+    result, problem = result_bytes(effect, matches[0])
+    if problem and step.open:  # The handler would go on with null in its place.
+        return evidence.Lookup(began_ms, error=f"there is a match, but {problem}")
+    return evidence.Lookup(began_ms, len(matches), result)
 
 
 async def look_up(effect: Effect[Any, Any], key: str, request: bytes) -> list[Any]:
@@ -73,4 +76,7 @@ async def look_up(effect: Effect[Any, Any], key: str, request: bytes) -> list[An
     matches = await calls.read(effect._lookup, key, *arguments, timeout_ms=timeout_ms)
     if not isinstance(matches, list | tuple):  # A forgotten `return` must not read as "no match".
         raise TypeError(f"a lookup returns a list of matches, not {type(matches).__name__}")
+    for match in matches:  # An error's body or a sign-in page must not read as "applied".
+        if wrong := misfit(effect, match, result_bytes(effect, match)[0]):
+            raise TypeError(f"a match {wrong}")
     return list(matches)

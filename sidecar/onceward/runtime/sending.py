@@ -1,10 +1,13 @@
-"""One send: started only before its deadline, and classified by what it proves (R1, R2)."""
+"""One send: started only before its deadline, and classified by what it proves (R1, R2, R17)."""
 
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from onceward.core import jsonvalue
 from onceward.core.policy import MAX_DELAY_MS
@@ -14,8 +17,12 @@ from onceward.plugins.effects import Effect, Sending, sending
 from onceward.plugins.evidence import ANYTHING
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
+from onceward.runtime.background import Background
 from onceward.runtime.clock import Clock
 from onceward.secrets import describe, scrub
+
+UNFIT = "does not fit the declared type"
+_DEFINITE = (SendStatus.APPLIED, SendStatus.REFUSED, SendStatus.REJECTED)
 
 
 class Abandoned(BaseException):
@@ -53,9 +60,38 @@ async def send(
     intent: Send,
     deadline: Deadline,
     abandoned: Callable[[], bool],
+    background: Background,
 ) -> Reply:
     """Whatever the effect does, cancellation included, comes back as a reply."""
+    with background:
+        reply = await _call(effect, key, arguments, intent, deadline, abandoned)
+    if reply.status in _DEFINITE and (doubt := await _doubt(reply, background, deadline)):
+        reply = Reply(SendStatus.AMBIGUOUS, reason=doubt, overran_ms=deadline.overran_ms())
+    return replace(reply, running=True) if background.running() else reply
 
+
+async def _doubt(reply: Reply, background: Background, deadline: Deadline) -> str:
+    """Why the work that an effect left behind makes its answer no proof, or empty."""
+    if left := background.running():
+        with suppress(asyncio.CancelledError):  # The sidecar stops, and records what it knows.
+            await background.wait(lambda: not background.running(), deadline.left_s())
+        if background.running():
+            return "it left a task or a thread running past its timeout"
+        if reply.status is not SendStatus.APPLIED and not all(it.cancelled() for it in left):
+            return f"it refused while a task or a thread of its own was running: {reply.reason}"
+    if error := background.error():
+        return f"a task or a thread that it left behind raised {describe(error)}"
+    return ""
+
+
+async def _call(
+    effect: Effect[Any, Any],
+    key: str,
+    arguments: tuple[Any, ...],
+    intent: Send,
+    deadline: Deadline,
+    abandoned: Callable[[], bool],
+) -> Reply:
     def start() -> Any:
         if deadline.left_s() <= 0:
             raise NotApplied(never_started("its deadline had passed").reason)
@@ -83,6 +119,9 @@ async def send(
     finally:
         sending.reset(token)
     result, problem = result_bytes(effect, value)
+    if wrong := misfit(effect, value, result):
+        reason = f"its result {wrong}"
+        return Reply(SendStatus.AMBIGUOUS, reason=reason, overran_ms=deadline.overran_ms())
     return Reply(SendStatus.APPLIED, result, problem)
 
 
@@ -99,7 +138,7 @@ async def _in_thread(start: Callable[[], Any], abandoned: Callable[[], bool]) ->
 
 
 def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
-    """The result to store, and what is wrong with it. The effect is applied all the same."""
+    """The result to store, and why it cannot be stored."""
     try:
         try:
             result = effect._result.dump(value)
@@ -110,3 +149,15 @@ def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
     if len(result) > jsonvalue.MAX_BYTES:
         return b"null", f"its result is larger than {jsonvalue.MAX_BYTES} bytes"
     return result, ""
+
+
+def misfit(effect: Effect[Any, Any], value: Any, stored: bytes) -> str:
+    """Why a value, which `result_bytes` gave as `stored`, lacks the effect's declared type."""
+    shape = effect._result
+    try:
+        if shape.annotation is not Any:
+            unstored = stored == b"null" and value is not None  # It may only be too large.
+            shape.load(ANYTHING.dump(value) if unstored else stored)
+    except Exception as error:
+        return f"{UNFIT}: {scrub(str(error))}"
+    return ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from onceward.core.identity import external_key
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.states import State
+from onceward.runtime.sending import UNFIT
 from onceward.testing.report import Mistake, shown, verdict_of
 from onceward.testing.witness import Counts, Sent
 
@@ -68,6 +69,8 @@ def _in_step(
 ) -> Iterator[Mistake]:
     name = repr(step.name)
     for sent in sends:
+        if sent.outcome == "returned" and (wrong := sent.misfit):
+            yield _unfit(f"the result of {name} {wrong}")
         if sent.outcome == "refused" and sent.grew > 0:
             yield Mistake(
                 "false_refusal",
@@ -94,7 +97,9 @@ def _in_step(
             f"the lookup of {name} found a match although nothing was sent. It must return only "
             "what the provider holds under this key.",
         )
-    if step.open and step.last_error:
+    if step.open and UNFIT in step.last_error:
+        yield _unfit(f"the lookup of {name} kept failing: {step.last_error}")
+    elif step.open and step.last_error:
         yield Mistake("lookup_fails", f"the lookup of {name} kept failing: {step.last_error}")
 
 
@@ -117,6 +122,11 @@ def _lookup_mistake(step: Step, later: bool) -> Mistake:
     )
 
 
+def _unfit(what: str) -> Mistake:
+    remedy = "The effect, its lookup and its callback must all give the declared type."
+    return Mistake("result_unfit", f"{what}. {remedy}")
+
+
 def _divergence(reason: str) -> Mistake:
     if "another request" in reason:
         return Mistake(
@@ -124,10 +134,7 @@ def _divergence(reason: str) -> Mistake:
             f"{reason}. Get whatever varies, such as a time or a random id, from ctx.remember.",
         )
     if "result" in reason:
-        return Mistake(
-            "result_unfit",
-            f"{reason}. The effect, its lookup and its callback must all give the declared type.",
-        )
+        return _unfit(reason)
     return Mistake(
         "steps_change",
         f"{reason}. Every run must perform the same steps; decide through ctx.remember.",

@@ -26,6 +26,7 @@ from onceward.testing.clock import Clock
 from onceward.transport.message import DeadLetter
 
 _STOP_S = 5
+_LEFT_RUNNING_S = 10
 
 
 class Hooks(Observer):
@@ -121,6 +122,10 @@ class Host:
             await asyncio.sleep(0)  # An admitted action is handed to the worker by a callback.
             if node.worker and node.worker.tasks:
                 await asyncio.wait(list(node.worker.tasks.values()))
+                continue
+            if left_running := node.engine.left_running:  # They run in real time.
+                await asyncio.wait(left_running, timeout=_LEFT_RUNNING_S)
+                left_running.clear()
                 continue
             lanes = node.lanes()
             due_ms = (await self._store.claim(0, dict.fromkeys(lanes, 0), 0)).next_due_ms

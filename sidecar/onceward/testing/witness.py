@@ -11,6 +11,7 @@ from onceward.errors import SetupError
 from onceward.plugins.effects import Effect, current_send
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
+from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe
 from onceward.testing.faults import CUTS, Cut, Fault, Send, cut_in_thread, resolved
 
@@ -39,6 +40,10 @@ class Sent:
     @property
     def applied(self) -> bool:
         return self.outcome == "returned" or self.grew > 0
+
+    @property
+    def misfit(self) -> str:
+        return misfit(self.effect, self.value, result_bytes(self.effect, self.value)[0])
 
     async def look_up(self) -> list[Any]:
         lookup = self.effect._lookup

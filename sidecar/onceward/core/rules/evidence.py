@@ -26,6 +26,8 @@ class Reply(Struct, frozen=True, gc=False):
     overran_ms: int = 0
     """If it ended after its deadline, as a thread may: when, at the latest."""
     retry_after_ms: int = 0
+    running: bool = False
+    """Work of the send goes on. `take_ending` is told when that is over."""
 
 
 class Lookup(Struct, frozen=True, gc=False):
@@ -63,10 +65,24 @@ def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> No
         apply(change, step, reply.result, send=send)
     elif reply.status in (SendStatus.REFUSED, SendStatus.REJECTED):
         refute(change, step, [send], reply.status, reply.reason)
-    elif send.open or (overran and send.status is SendStatus.ABSENT and not record.terminal):
+    elif send.open or (
+        (overran or reply.running) and send.status is SendStatus.ABSENT and not record.terminal
+    ):
         deadline_ms = max(send.deadline_ms, reply.overran_ms)
-        change.put(_with(step, replace(send, status=reply.status, deadline_ms=deadline_ms)))
+        send = replace(send, status=reply.status, deadline_ms=deadline_ms, running=reply.running)
+        change.put(_with(step, send))
     if record.fence != fence:
+        _ask_for_a_look(change)
+
+
+def take_ending(change: Change, fence: Fence, step_name: str, at_ms: int) -> None:
+    """The work that a send left running had ended by this time, which is its real deadline."""
+    step = change.record.step(step_name)
+    send = next((it for it in step.sends if it.fence == fence), None) if step else None
+    if step and send and send.running:
+        deadline_ms = max(send.deadline_ms, at_ms)
+        change.put(_with(step, replace(send, running=False, deadline_ms=deadline_ms)))
+        change.note("work_ended", step=step.name, send=send.number)
         _ask_for_a_look(change)
 
 
@@ -84,11 +100,15 @@ def take_lookup(change: Change, step_name: str, lookup: Lookup) -> None:
     if lookup.matches:
         change.note("lookup", step=step.name, matches=lookup.matches)
         apply(change, step, lookup.result, matches=lookup.matches)
-    elif step.open and step.terms.proves_absence and all_quiet(change, step, lookup.began_ms):
+    elif _may_be_absent(step) and all_quiet(change, step, lookup.began_ms):
         change.note("lookup", step=step.name, matches=0, conclusive=True)
         refute(change, step, [send for send in step.sends if send.open], SendStatus.ABSENT)
     else:
         change.note_repeat("lookup", step=step.name, matches=0, conclusive=False)
+
+
+def _may_be_absent(step: Step) -> bool:
+    return step.open and step.terms.proves_absence and not step.running
 
 
 def all_quiet(change: Change, step: Step, at_ms: int) -> bool:

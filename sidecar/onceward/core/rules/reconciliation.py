@@ -37,11 +37,14 @@ def quiet_at(policy: Policy, step: Step) -> int:
 
     A send whose reply was lost may have been accepted, so any open one gets `callback_within`.
     Skew counts twice: the clocks that timed the send and the reading may be off in opposite ways.
+    Work that is still running has no such time, so this is then when an operator takes over.
     """
     terms = step.terms
     last_ms = max(
         send.deadline_ms + (terms.callback_within_ms if send.open else 0) for send in step.sends
     )
+    if step.running:
+        last_ms += policy.reconcile_budget_ms
     return last_ms + terms.settle_ms + 2 * policy.max_skew_ms
 
 
@@ -53,6 +56,7 @@ def may_resend(change: Change, step: Step, delay_ms: int = 0) -> bool:
         terms.key_window_ms > 0
         and lands_ms + 2 * change.policy.max_skew_ms <= step.sends[0].at_ms + terms.key_window_ms
         and step.rejection is None
+        and not step.running
         and not (record.stop or step.void or endings.out_of_attempts(change))
         and not (record.quarantine and terms.lookup)  # Reading beats waiting for a release.
         and step.sends[-1].status is not SendStatus.ACCEPTED
@@ -103,6 +107,8 @@ def _next_look(change: Change, step: Step) -> int | None:
             times.append(now_ms + change.policy.backoff(change.id, 1))
     if terms.callback_within_ms:
         times.append(last.deadline_ms + terms.callback_within_ms)
+    if step.running and terms.key_window_ms:  # It can be sent again once that work has ended.
+        times.append(quiet_ms)
     if last.status is SendStatus.LOST:  # Its worker may only be slow, and yet report.
         times.append(last.deadline_ms)
     return min((time for time in times if time > now_ms), default=None)
@@ -110,6 +116,8 @@ def _next_look(change: Change, step: Step) -> int | None:
 
 def _why_unknown(change: Change, step: Step) -> str:
     terms = step.terms
+    if step.running:
+        return "the effect started a task or a thread that was not seen to end, and may yet send"
     if terms.lookup and step.looked_at_ms >= quiet_at(change.policy, step):
         return "the lookup found nothing, which proves nothing at this provider"
     if terms.lookup:
