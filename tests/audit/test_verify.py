@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 from msgspec.structs import replace
 
-from onceward.app.stores import STORE_FILE
+from onceward.app.folder import STORE_FILE
 from onceward.core.history import history_of, pack_entry
 from onceward.core.stamp import Stamp
 from onceward.store.protocol import Stored

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 
-from onceward.app.stores import STORE_FILE, make_store
+from onceward.app.folder import DEAD_FILE, require_usual_place, was_used
+from onceward.app.stores import make_store
 from onceward.audit.notary import Notary
 from onceward.core.policy import Policy
 from onceward.errors import SetupError
@@ -19,9 +20,6 @@ from onceward.settings.model import Settings
 from onceward.transport.deadfile import DeadFile
 from onceward.transport.message import DeadLetters
 from onceward.transport.signing import Keyring
-
-OUTBOX_FILE = "outbox.jsonl"
-DEAD_FILE = "dead.jsonl"
 
 
 class Backend:
@@ -58,7 +56,8 @@ class Backend:
 @asynccontextmanager
 async def connect(settings: Settings, catalog: Catalog | None = None) -> AsyncIterator[Backend]:
     """Open a namespace for one command. It does no work of its own, and publishes nothing."""
-    if settings.embedded and not (settings.data_dir / STORE_FILE).exists():
+    require_usual_place(settings)
+    if settings.embedded and not was_used(settings.data_dir):
         raise SetupError(f"{settings.data_dir} holds no store; pass the --data-dir of the sidecar")
     backend = Backend(settings, catalog=catalog)
     try:

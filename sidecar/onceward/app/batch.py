@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from onceward.app import status
-from onceward.app.backend import OUTBOX_FILE
+from onceward.app.folder import OUTBOX_FILE
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
 from onceward.core.change import lapses_at

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import cast
 
 from onceward.app.backend import load_catalog, require_kafka
+from onceward.app.folder import STORE_FILE, require_usual_place, was_used
 from onceward.app.sidecar import check_handlers, topics_in_use
-from onceward.app.stores import STORE_FILE, make_redis, make_store
+from onceward.app.stores import make_redis, make_store
 from onceward.errors import OncewardError, SetupError, StoreLost
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.keyrules import KeyRules
@@ -78,8 +79,9 @@ class Checker:
             self._ok("keys", f"the receipt key {path} can be read")
 
     async def _check_embedded(self) -> None:
-        path = self._settings.data_dir / STORE_FILE
-        if not path.exists():
+        require_usual_place(self._settings)
+        path = self._settings.data_dir.absolute() / STORE_FILE
+        if not was_used(path.parent):
             self._ok("store", f"{path} will be created")
             return
         store = make_store(self._settings)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from onceward.app.backend import OUTBOX_FILE, Backend, require_kafka
+from onceward.app.backend import Backend, require_kafka
+from onceward.app.folder import OUTBOX_FILE
 from onceward.app.stores import make_publisher, open_to_serve
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.observe.metrics import Metrics

@@ -12,19 +12,18 @@ from onceward.store.protocol import Fact, Store
 from onceward.transport.message import Publisher
 
 if TYPE_CHECKING:
+    from onceward.app.folderstore import FolderStore
     from onceward.store.journal import JournalStore
     from onceward.store.journal.recovery import WritesOf
     from onceward.store.redis.restorable import RestorableRedis
-
-STORE_FILE = "store.sqlite"
 
 
 def make_store(settings: Settings) -> Store:
     """It is not yet open. Missing settings never select the embedded store."""
     if settings.embedded:
-        from onceward.store.sqlite import SqliteStore
+        from onceward.app.folderstore import FolderStore
 
-        return SqliteStore(settings.data_dir / STORE_FILE)
+        return FolderStore(settings.data_dir, settings.namespace)
     redis = make_redis(settings)
     if settings.durability == "none":
         log.warning("durability is none: if Redis loses a write, an effect can be sent twice")
@@ -52,6 +51,7 @@ async def open_to_serve(
     """Open a store from `make_store` as a sidecar, which also guards against its loss (R13)."""
     if settings.embedded:
         await store.open()
+        await cast("FolderStore", store).adopt(policy.where)
         return
     from onceward.store.journal import Duties
     from onceward.store.journal.markers import read_markers, switch_error

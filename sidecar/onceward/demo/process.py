@@ -20,6 +20,7 @@ class Embedded:
         self._folder = folder
         self._settings = {"embedded": True, "namespace": "demo", "name": "demo", **settings}
         self._settings["entry_points"] = False  # The user's own plugins are no part of it.
+        self._settings["data_dir"] = str(folder.absolute() / ".onceward")
         self._log = folder / "sidecar.log"
 
     def run(self, events: Iterable[Any]) -> list[dict[str, Any]]:

@@ -25,7 +25,11 @@ class Settings(ObserveSettings, HttpSettings, WorkSettings, RedisSettings, Kafka
     embedded: bool = Field(
         default=False, description="Keep everything in data_dir, with no Kafka or Redis."
     )
-    data_dir: Path = Field(default=Path(".onceward"), description="The folder of embedded mode.")
+    data_dir: Path = Field(
+        default=Path(".onceward"),
+        description="The folder of embedded mode. Give a whole path if the command is run from "
+        "more than one directory.",
+    )
     keyring: Path | None = Field(
         default=None, description="A YAML file of the public keys that may sign control events."
     )

@@ -1,7 +1,8 @@
 """The outbox as a JSON Lines file, for embedded mode."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -19,6 +20,37 @@ class _Progress(msgspec.Struct):
     """The store may offer the lines from this offset on again."""
     end: int = 0
     """The cursor covers the lines before this offset."""
+
+
+class _Action(msgspec.Struct):
+    scope: str = ""
+
+
+class _Data(msgspec.Struct):
+    action: _Action = msgspec.field(default_factory=_Action)
+
+
+class Published(msgspec.Struct):
+    """What tells the file's events apart."""
+
+    type: str
+    source: str
+    subject: str
+    data: _Data
+
+
+_decode = msgspec.json.Decoder(Published).decode
+
+
+def read_published(line: bytes) -> Published | None:
+    """None for a line that is no event, such as a blank one from an editor."""
+    with suppress(msgspec.DecodeError, UnicodeError):
+        return _decode(line)
+    return None
+
+
+def published_in(file: LineFile) -> Iterator[tuple[bytes, Published]]:
+    return ((line, event) for _, line in file.lines(0) if (event := read_published(line)))
 
 
 class FilePublisher:
@@ -78,11 +110,23 @@ class FilePublisher:
     async def close(self) -> None:
         self._token = None
 
-    def _load(self, file: LineFile) -> _Progress:
+    def cursor(self) -> str | None:
+        """The last one published, without fencing anyone."""
+        with suppress(OSError):
+            return self._read().cursor
+        return None
+
+    async def forget_cursor(self) -> None:
+        await with_lock(self._path, lambda _file: self._save(_Progress()))
+
+    def _read(self) -> _Progress:
         try:
-            progress = msgspec.json.decode(self._progress_path.read_bytes(), type=_Progress)
+            return msgspec.json.decode(self._progress_path.read_bytes(), type=_Progress)
         except (FileNotFoundError, msgspec.DecodeError, ValueError):
             return _Progress()
+
+    def _load(self, file: LineFile) -> _Progress:
+        progress = self._read()
         if progress.end > file.size:
             progress.start = progress.end = 0  # Someone emptied or rotated the file.
         return progress

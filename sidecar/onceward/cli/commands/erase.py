@@ -2,7 +2,8 @@ import click
 import msgspec
 
 from onceward.app import status
-from onceward.app.backend import DEAD_FILE, OUTBOX_FILE, Backend
+from onceward.app.backend import Backend
+from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
 from onceward.audit.erasing import erase_scope
 from onceward.cli.actions import on_backend, with_decision
 from onceward.cli.output import confirm, json_option, print_json, progress, say

@@ -6,7 +6,8 @@ from typing import BinaryIO
 
 import click
 
-from onceward.app.backend import OUTBOX_FILE, Backend
+from onceward.app.backend import Backend
+from onceward.app.folder import OUTBOX_FILE
 from onceward.audit import published, table
 from onceward.audit.export import Export, Selection
 from onceward.cli.actions import on_backend

@@ -20,18 +20,27 @@ def command(settings: Settings, accept_loss: bool, by: str) -> None:
     Stop every sidecar first. A forgotten action is not finished, and is sent again if it is
     delivered again, so check recent actions at their providers.
     """
-    if settings.embedded or settings.durability == "journal":
-        raise SetupError(
-            "this is for Redis without a journal; a journaled store recovers by itself"
-        )
+    if settings.durability == "journal":
+        raise SetupError("this is for a store without a journal; one that has recovers by itself")
     if not accept_loss:
         raise BadInput(
             "refused",
             "a forgotten action that is delivered again would be sent again; pass --accept-loss to "
-            "agree to that, or restore Redis from its latest append-only file instead",
+            "agree to that, or restore the store from its latest files instead",
         )
-    loss = asyncio.run(_reopen(settings, by[:200]))
+    reopen = _reopen_folder if settings.embedded else _reopen
+    loss = asyncio.run(reopen(settings, by[:200]))
     say(f"The loss is accepted ({loss}), and the store is open. Start the sidecars.")
+
+
+async def _reopen_folder(settings: Settings, by: str) -> str:
+    from onceward.app.folderstore import FolderStore
+
+    store = FolderStore(settings.data_dir, settings.namespace)
+    try:
+        return await store.accept_loss(by)
+    finally:
+        await store.close()
 
 
 async def _reopen(settings: Settings, by: str) -> str:

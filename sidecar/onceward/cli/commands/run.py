@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from onceward.app.folder import require_usual_place
 from onceward.cli.options import with_settings
 from onceward.errors import SetupError
 from onceward.settings.model import Settings
@@ -26,4 +27,5 @@ def command(settings: Settings, events: Path | None) -> None:
 
     if events and not settings.embedded:
         raise SetupError("--input needs --embedded; to put a file on Kafka, use `onceward send`")
+    require_usual_place(settings, events)
     raise SystemExit(run(settings, events))

@@ -16,7 +16,7 @@ from pathlib import Path
 from msgspec import msgpack
 
 from onceward.core.stamp import Stamp
-from onceward.errors import StoreFull, Unavailable
+from onceward.errors import StoreFull, StoreLost, Unavailable
 from onceward.store.protocol import (
     Claimed,
     Depth,
@@ -47,10 +47,11 @@ class SqliteStore:
     def __init__(self, path: Path | None, *, wall: Callable[[], float] = time.time) -> None:
         self.shards = 1
         self.reading = Reading(0, 0.0, 0.0)
-        self._path = path
+        self.identity = ""
+        self._path = path and path.absolute()
         self._wall = wall
         self._db: sqlite3.Connection | None = None
-        self._identity = ""
+        self._file_id = (0, 0)
         self._mailboxes: defaultdict[Signal, list[Mailbox]] = defaultdict(list)
         self._data_version = 0
         self._poll: asyncio.TimerHandle | None = None
@@ -59,8 +60,9 @@ class SqliteStore:
         if self._db is None:
             path = self._path
             self._db = schema.open_file(path) if path else schema.open_memory(repr(self._wall()))
+            self._file_id = _file_id(path)
         with self._transaction() as db:
-            (self._identity,) = db.execute("SELECT identity FROM meta").fetchone()
+            (self.identity,) = db.execute("SELECT identity FROM meta").fetchone()
         self._read_clock()
 
     async def close(self) -> None:
@@ -212,13 +214,20 @@ class SqliteStore:
                 last = row[0]
                 events += _decode_events(row[1])
             rows.close()
-        return OutboxBatch(events, f"{self._identity}/{last}")
+        return OutboxBatch(events, f"{self.identity}/{last}")
 
     async def advance_outbox(self, shard: int, cursor: str) -> None:
         identity, _, last = cursor.partition("/")
-        if identity == self._identity and last.isdecimal():
+        if identity == self.identity and last.isdecimal():
             with self._transaction(write=True) as db:
                 db.execute("DELETE FROM outbox WHERE seq <= ?", (int(last),))
+
+    def has_reached(self, cursor: str) -> bool:
+        """Whether this store gave out that cursor. An older copy of it did not."""
+        identity, _, last = cursor.partition("/")
+        with self._transaction() as db:
+            found = db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'outbox'").fetchone()
+        return identity == self.identity and last.isdecimal() and int(last) <= (found or [0])[0]
 
     async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
         with self._transaction(write=True) as db:
@@ -269,6 +278,11 @@ class SqliteStore:
         db = self._db
         if db is None:
             raise Unavailable("The store is not open.")
+        if _file_id(self._path) != self._file_id:  # SQLite would go on writing to the old one.
+            raise StoreLost(
+                f"The store {self._path} was removed, emptied or replaced while in use, so nothing "
+                "is sent. Stop the sidecar, and put the file back."
+            )
         try:
             try:
                 db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
@@ -286,6 +300,14 @@ class SqliteStore:
                 f"The store {self._path} failed: {error}. "
                 "Check its disk, and that no other program keeps it locked."
             ) from None
+
+
+def _file_id(path: Path | None) -> tuple[int, int]:
+    try:
+        found = path.stat() if path else None
+    except OSError:
+        found = None
+    return (found.st_dev, found.st_ino) if found and found.st_size else (0, 0)
 
 
 def _read_fact(db: sqlite3.Connection, name: str) -> Fact:
