@@ -1,7 +1,6 @@
 """Writes records to Kafka within a deadline."""
 
 import asyncio
-import random
 from collections.abc import Sequence
 
 from aiokafka import AIOKafkaProducer, errors
@@ -29,8 +28,10 @@ class Producer:
         """Return the last record's offset (-1 for no records) once every replica has them all.
 
         Without `partition`, keys are placed as Java's client places them, and records without a
-        key share one partition. After an error any of the records may have been written: it is
-        `BadInput` if one is too large for the topic, and otherwise `Unavailable`.
+        key go to the first partition, so that they keep their order from one call to the next.
+
+        After an error any of the records may have been written: it is `BadInput` if one is too
+        large for the topic, and otherwise `Unavailable`.
         """
         if not records:
             return -1
@@ -81,10 +82,10 @@ async def _write(
     count = len(await producer.partitions_for(topic))
     placed: dict[tuple[str, int], list[Record]] = {}
     if partition is None:
-        partition = unkeyed = random.randrange(count)
+        partition = 0
         for record in records:
             key = record[0]
-            partition = unkeyed if key is None else (murmur2(key) & 0x7FFFFFFF) % count
+            partition = 0 if key is None else (murmur2(key) & 0x7FFFFFFF) % count
             placed.setdefault((topic, partition), []).append(record)
     elif 0 <= partition < count:
         placed[topic, partition] = list(records)
