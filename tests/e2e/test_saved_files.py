@@ -13,7 +13,7 @@ from onceward import Secret
 from onceward.errors import SetupError
 from onceward.plugins.loading import import_named
 from onceward.settings.load import load_settings
-from onceward.transport.files import in_chunks, read_events
+from onceward.transport.chunks import read_chunks
 from tests.support.ports import free_port
 from tests.support.sidecars import PATIENCE_S, ROOT, environment
 
@@ -55,11 +55,11 @@ def test_a_no_break_space_in_a_value_is_kept(tmp_path):
     assert settings.plugins == {"text": "Total:\xa05\n"}
 
 
-def test_many_oversized_entries_take_little_memory(tmp_path):
+async def test_many_oversized_entries_take_little_memory(tmp_path):
     (path := tmp_path / "events.jsonl").write_bytes((b"x" * 1_100_000 + b"\n") * 40)
     tracemalloc.start()
     try:
-        assert sum(map(len, in_chunks(read_events(path)))) == 40
+        assert sum([len(chunk) async for chunk in read_chunks(path)]) == 40
         assert tracemalloc.get_traced_memory()[1] < 15_000_000
     finally:
         tracemalloc.stop()

@@ -2,13 +2,11 @@
 
 import asyncio
 import sys
-from contextlib import suppress
 from pathlib import Path
-
-import msgspec
 
 from onceward.app import status
 from onceward.app.folder import OUTBOX_FILE
+from onceward.app.receipts import Receipts
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
 from onceward.core.change import lapses_at
@@ -19,9 +17,8 @@ from onceward.core.states import TRANSITIONS, State
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.admit import Admitted
 from onceward.settings.model import Settings
-from onceward.store.protocol import OutboxEvent
-from onceward.transport.files import BadLine, in_chunks, read_events
-from onceward.transport.linefile import LineFile, with_lock
+from onceward.transport.chunks import read_chunks
+from onceward.transport.files import BadLine
 from onceward.transport.message import DeadLetter, Message
 
 HORIZON_MS = 600_000
@@ -30,19 +27,14 @@ HORIZON_MS = 600_000
 _MAX_REASONS = 20
 
 
-class _Published(msgspec.Struct):
-    type: str
-    subject: str = ""
-
-
 class Batch:
     """Prints the receipt of each action in the file, also those that ended in an earlier run."""
 
     def __init__(self, settings: Settings, catalog: Catalog, path: Path) -> None:
-        self.sidecar = Sidecar(settings, catalog, self._print)
+        self._receipts = Receipts(settings.data_dir / OUTBOX_FILE)
+        self.sidecar = Sidecar(settings, catalog, self._receipts.print_new)
         self._path = path
         self._asked: set[str] = set()
-        self._printed: set[str] = set()
         self._reasons_said: set[str] = set()
         self._bad_lines = 0
 
@@ -50,7 +42,9 @@ class Batch:
         """Returns the exit status."""
         await self._feed()
         waiting = await self._work()
-        await self._print_earlier_receipts()
+        ended = self._asked - {record.id for record in waiting}
+        if gone := len(await self._receipts.print_earlier(ended)):
+            _say(f"{gone} of these actions ended earlier, and their receipts are no longer kept")
         waiting = [
             record for record in waiting if record.id in self._asked or record.kind != "action"
         ]
@@ -58,12 +52,18 @@ class Batch:
             told = explain(record, self.sidecar.engine.policy)
             needed = f" Needed: {told.next}." if told.next else ""
             _say(f"{record.type} {record.key} ({record.id}): {told.summary}{needed}")
-        return status.REFUSED if self._bad_lines else status.UNFINISHED if waiting else 0
+        if failure := self._receipts.failure:
+            _say(f"cannot write to standard output: {failure}; run this again for the receipts")
+        return status.REFUSED if self._bad_lines or failure else status.UNFINISHED if waiting else 0
 
     async def _feed(self) -> None:
-        node, chunks = self.sidecar.node, in_chunks(read_events(self._path))
-        empty = True
-        while chunk := await asyncio.to_thread(lambda: next(chunks, None)):
+        node, empty = self.sidecar.node, True
+        ended: set[str] = set()
+        async for chunk in read_chunks(self._path):
+            if not chunk:  # A pipe's writer may be waiting for the receipt of a repeat.
+                await self._receipts.print_earlier(ended)
+                ended = set()
+                continue
             empty = False
             now_ms = node.engine.clock.now_ms()
             letters = [
@@ -73,7 +73,9 @@ class Batch:
             ]
             await node.intake.bury(letters)
             taken = await node.intake.take([it for it in chunk if isinstance(it, Message)])
-            self._asked.update(it.record.id for it in taken if isinstance(it, Admitted))
+            records = [it.record for it in taken if isinstance(it, Admitted)]
+            self._asked.update(record.id for record in records)
+            ended.update(record.id for record in records if record.terminal)
             letters += [it for it in taken if isinstance(it, DeadLetter)]
             for letter in sorted(letters, key=lambda letter: letter.message.offset):
                 _say(f"{letter.message.topic}, line {letter.message.offset}: {letter.reason}")
@@ -128,23 +130,6 @@ class Batch:
             return explain(record, node.engine.policy).owner == "gate"
         due_ms = record.due_ms
         return due_ms is None or due_ms < node.engine.clock.now_ms() + HORIZON_MS
-
-    def _print(self, event: OutboxEvent) -> None:
-        if event.kind == "receipt" and event.action_id not in self._printed:
-            self._printed.add(event.action_id)
-            sys.stdout.buffer.write(event.value + b"\n")
-            sys.stdout.buffer.flush()
-
-    async def _print_earlier_receipts(self) -> None:
-        def print_asked(outbox: LineFile) -> None:
-            for _, line in outbox.lines(0):
-                with suppress(msgspec.DecodeError):  # Such as a blank line from an editor.
-                    it = msgspec.json.decode(line, type=_Published)
-                    if it.type == "onceward.receipt" and it.subject in self._asked:
-                        self._print(OutboxEvent(it.subject, "receipt", line))
-
-        if self._asked - self._printed:
-            await with_lock(self.sidecar.settings.data_dir / OUTBOX_FILE, print_asked)
 
 
 def _repairs_of(record: Record) -> list[str]:

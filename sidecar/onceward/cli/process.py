@@ -33,7 +33,7 @@ class Loop(uvloop.Loop):
 def run(settings: Settings, events: Path | None = None) -> int:
     """Serve until SIGTERM, or until a file of events is done. Returns the exit status."""
     # As a container's first process, it would otherwise ignore a SIGTERM that comes while it loads.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(status.INTERRUPTED if events else 0))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(_stopped(events)))
     catalog = load_catalog(settings)
     loop = Loop()
     asyncio.set_event_loop(loop)
@@ -75,22 +75,29 @@ async def _main(settings: Settings, catalog: Catalog, events: Path | None) -> in
         stack.push_async_callback(sidecar.stop)
         main = asyncio.create_task(start_and_work())
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, _shut_down, main, settings)
+            asyncio.get_running_loop().add_signal_handler(
+                number, _shut_down, main, settings, events
+            )
         with suppress(asyncio.CancelledError):
             return await main
+    return _stopped(events)
+
+
+def _stopped(events: Path | None) -> int:
+    """The exit status after a signal. A file's run that was cut short is no success."""
     return status.INTERRUPTED if events else 0
 
 
-def _shut_down(main: "asyncio.Task[int]", settings: Settings) -> None:
+def _shut_down(main: "asyncio.Task[int]", settings: Settings, events: Path | None) -> None:
     if main.cancel():
         log.info("shutting down")
-        timer = threading.Timer(settings.shutdown_timeout, _exit_now)
+        timer = threading.Timer(settings.shutdown_timeout, _exit_now, [_stopped(events)])
         timer.daemon = True
         timer.start()
 
 
-def _exit_now() -> None:
+def _exit_now(exit_status: int) -> None:
     """Safe at any moment: it is no worse than the crash that every rule allows for."""
     log.warning("shutdown_timeout has passed, so the sidecar exits now")
     sys.stderr.flush()
-    os._exit(0)
+    os._exit(exit_status)

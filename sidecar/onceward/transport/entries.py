@@ -2,8 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from onceward.core.encoding import detect_encoding
 
@@ -52,9 +52,12 @@ class Entry(NamedTuple):
         return self.line + len(re.findall(r"\r\n?|\n", self.text[: found.start()]))
 
 
-def split_entries(stream: BinaryIO) -> Iterator[Entry]:
-    """Each line, pretty-printed object or element of a leading array, with its first line."""
-    text = _Text(stream)
+def split_entries(read: Callable[[int], bytes]) -> Iterator[Entry]:
+    """Each line, pretty-printed object or element of a leading array, with its first line.
+
+    `read` gives up to so many bytes, and none only at the end.
+    """
+    text = _Text(read)
     first = True
     while ahead := text.skip_space():
         if first and ahead == "[":
@@ -129,8 +132,8 @@ def _skip_string(text: "_Text") -> None:
 class _Text:
     """A cursor over decoded text that counts lines and keeps what it passes after `begin`."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._read = getattr(stream, "read1", stream.read)  # Never wait for a pipe to fill a chunk.
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
         head = b""
         while len(head) < 4 and (more := self._read(4 - len(head))):
             head += more

@@ -2,9 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from difflib import get_close_matches
+from functools import partial
+from io import FileIO
 from pathlib import Path
+from select import select
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -25,8 +29,6 @@ SHORT_MEMBERS = {
 }
 """Those that a short form may have over HTTP, and the two of a signed control event."""
 
-_CHUNK_ENTRIES = 256
-_CHUNK_BYTES = 2 << 20
 _HEADERS = (("content-type", STRUCTURED.encode()),)
 _PACKED = ("\x1f\udc8b", "PK\x03\x04")  # How gzip and zip files start.
 
@@ -49,42 +51,35 @@ class BadLine(Struct, frozen=True, gc=False):
         return f"{self.name}, line {self.line}: {self.reason}"
 
 
-def read_events(path: Path | BinaryIO, name: str | None = None) -> Iterator[Message | BadLine]:
+def read_events(
+    path: Path | BinaryIO, name: str | None = None, on_pause: Callable[[], None] = lambda: None
+) -> Iterator[Message | BadLine]:
     """Each entry in turn, as a structured-mode message whose offset is the line it starts on.
 
     `name` is the messages' topic, by default the path. The path `-` is standard input. An
-    unreadable file is a `SetupError`.
+    unreadable file is a `SetupError`. `on_pause` is called before each wait for a pipe's writer.
     """
     if path == Path("-"):
-        path, name = sys.stdin.buffer, name or "stdin"
+        # Unbuffered: Python cannot exit while a thread waits in the buffer of standard input.
+        path, name = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer), name or "stdin"
     name = name or (str(path) if isinstance(path, Path) else "input")
     try:
-        if isinstance(path, Path):
-            with path.open("rb") as stream:
-                yield from _read(stream, name)
-        else:
-            yield from _read(path, name)
+        with path.open("rb", buffering=0) if isinstance(path, Path) else nullcontext(path) as file:
+            yield from _read(partial(_some_bytes, file, on_pause), name)
     except OSError as error:
         raise SetupError(f"cannot read {name}: {error.strerror or error}") from None
 
 
-def in_chunks(entries: Iterable[Message | BadLine]) -> Iterator[list[Message | BadLine]]:
-    """Entries in lists that take little memory, however large each entry is."""
-    chunk: list[Message | BadLine] = []
-    size = 0
-    for entry in entries:
-        chunk.append(entry)
-        size += len(entry.raw if isinstance(entry, BadLine) else entry.value or b"")
-        if len(chunk) == _CHUNK_ENTRIES or size >= _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _some_bytes(file: BinaryIO, on_pause: Callable[[], None], size: int) -> bytes:
+    if isinstance(file, FileIO) and not select([file], [], [], 0)[0]:
+        on_pause()
+        select([file], [], [])
+    return file.read(size)
 
 
-def _read(stream: BinaryIO, name: str) -> Iterator[Message | BadLine]:
+def _read(read: Callable[[int], bytes], name: str) -> Iterator[Message | BadLine]:
     broken: Entry | None = None
-    for index, entry in enumerate(split_entries(stream)):
+    for index, entry in enumerate(split_entries(read)):
         if index == 0 and entry.text.startswith(_PACKED):
             reason = "the file is a gzip or zip archive; unpack it first"
             yield BadLine(name, entry.line, "not_cloudevent", reason, entry.original())

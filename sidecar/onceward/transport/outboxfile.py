@@ -1,5 +1,6 @@
 """The outbox as a JSON Lines file, for embedded mode."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -49,8 +50,9 @@ def read_published(line: bytes) -> Published | None:
     return None
 
 
-def published_in(file: LineFile) -> Iterator[tuple[bytes, Published]]:
-    return ((line, event) for _, line in file.lines(0) if (event := read_published(line)))
+def published_in(file: LineFile) -> Iterator[tuple[int, Published]]:
+    """Each event, with the offset of its line."""
+    return ((at, event) for at, line in file.lines(0) if (event := read_published(line)))
 
 
 class FilePublisher:
@@ -60,7 +62,8 @@ class FilePublisher:
     offers those events again, and they are recognised by their bytes (R11) among the newest lines.
     So no whole line is ever taken back from someone who follows the file.
 
-    `on_event` gets each event once it is on disk. A crash can cost that call, but not the line.
+    `on_event` gets each event in a thread, once it is on disk. A crash can cost that call, but not
+    the line.
     """
 
     def __init__(self, path: Path, on_event: Callable[[OutboxEvent], None] | None = None) -> None:
@@ -103,9 +106,9 @@ class FilePublisher:
             self._save(progress)
             return fresh
 
-        for event in await with_lock(self._path, work):
-            if self._on_event:
-                self._on_event(event)
+        fresh = await with_lock(self._path, work)
+        if on_event := self._on_event:
+            await asyncio.to_thread(lambda: [on_event(event) for event in fresh])
 
     async def close(self) -> None:
         self._token = None

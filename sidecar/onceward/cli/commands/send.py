@@ -2,7 +2,7 @@ import asyncio
 import io
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import click
@@ -16,8 +16,9 @@ from onceward.cli.output import progress, say
 from onceward.core import jsonvalue
 from onceward.errors import BadInput
 from onceward.settings.model import Settings
+from onceward.transport.chunks import Chunk, read_chunks
 from onceward.transport.cloudevents import decode, encode
-from onceward.transport.files import BadLine, in_chunks, read_events
+from onceward.transport.files import BadLine
 from onceward.transport.message import Message
 from onceward.transport.signing import SigningKey, sign
 
@@ -55,15 +56,13 @@ def command(
     A bad line is reported by its number, the rest is sent, and the exit status is 1.
     """
     key = SigningKey.load(key_file) if key_file else None
-    sent, bad = asyncio.run(_send(settings, _entries(what, data, attributes), key))
+    sent, bad = asyncio.run(_send(settings, _chunks(what, data, attributes), key))
     say(f"Sent {sent} {'event' if sent == 1 else 'events'}." + (f" Refused {bad}." if bad else ""))
     if bad:
         raise SystemExit(status.REFUSED)
 
 
-def _entries(
-    what: str, data: str | None, attributes: tuple[str, ...]
-) -> Iterator[Message | BadLine]:
+def _chunks(what: str, data: str | None, attributes: tuple[str, ...]) -> AsyncIterator[Chunk]:
     if data is not None:
         envelope = {"type": what, "id": uuid.uuid4().hex, "source": "/onceward/cli"}
         for attribute in attributes:
@@ -72,23 +71,23 @@ def _entries(
                 raise click.BadParameter("write NAME=VALUE", param_hint="--attribute")
             envelope[name] = value
         text = jsonvalue.dumps({**envelope, "data": parse_json(data, "--data")})
-        return read_events(io.BytesIO(text), "the event")
+        return read_chunks(io.BytesIO(text), "the event")
     if attributes:
         raise click.UsageError("--attribute goes with --data")
     if what.lstrip().startswith(("{", "[")):
-        return read_events(io.BytesIO(what.encode()), "the event")
+        return read_chunks(io.BytesIO(what.encode()), "the event")
     if what != "-" and not os.access(what, os.F_OK):
         raise click.UsageError(f"there is no file {what[:200]!r}; for a type, add --data JSON")
-    return read_events(Path(what))
+    return read_chunks(Path(what))
 
 
 async def _send(
-    settings: Settings, entries: Iterator[Message | BadLine], key: SigningKey | None
+    settings: Settings, chunks: AsyncIterator[Chunk], key: SigningKey | None
 ) -> tuple[int, int]:
     sent = bad = 0
     async with open_inlet(settings) as put:
         with progress("Sending") as advance:
-            for chunk in in_chunks(entries):
+            async for chunk in chunks:
                 ready = [_prepared(entry, settings, key) for entry in chunk]
                 refused = await put([it for it in ready if isinstance(it, Message)])
                 problems = [(it.line, it.reason) for it in ready if isinstance(it, BadLine)]
