@@ -87,7 +87,8 @@ class Office:
                 lines, file = file, self.folder / f"checked-{number}.jsonl"
                 file.write_text("".join(_line(it) for it in lines))
             paths.append(file)
-        done = self.cli("verify", "--json", *paths, *(["--keyring", self.keyring] * signed))
+        flags = ["--keyring", self.keyring] if signed else ["--skip-signatures"]
+        done = self.cli("verify", "--json", *paths, *flags)
         *problems, summary = map(json.loads, done.stdout.splitlines())
         assert done.exit_code == bool(problems)
         assert summary["problems"] == len(problems)

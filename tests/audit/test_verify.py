@@ -26,6 +26,18 @@ def test_what_was_published_and_exported_verifies(archive):
     assert done.stdout.startswith("OK. Problems: 0, receipts: 5, history events: 6,")
 
 
+def test_signed_input_does_not_pass_while_its_signatures_are_unchecked(archive, receipt):
+    receipt["data"]["result"] = "forged"  # No chain covers the result.
+    export = archive.command("export", "--no-receipts", "--receipt-key", archive.key).stdout
+    for text in (json.dumps(receipt), export):
+        done = archive.cli("verify", "-", input=text)
+        assert done.exit_code == 1 and "not checked; give --keyring" in done.stdout
+        assert archive.cli("verify", "-", "--skip-signatures", input=text).exit_code == 0
+    unsigned = {name: it for name, it in receipt.items() if not name.startswith("seal")}
+    done = archive.cli("verify", "-", input=json.dumps(unsigned))
+    assert done.exit_code == 0 and "No signature was checked" in done.stdout
+
+
 def swap(entries):
     entries[2], entries[3] = entries[3], entries[2]
 
@@ -112,7 +124,8 @@ def test_a_key_that_is_used_again_after_retention_has_a_receipt_of_its_own(offic
     asyncio.run(use(forget=False))
     first, second = office.events("receipt")
     assert first["subject"] == second["subject"]
-    done = office.cli("verify", "--json", office.outbox, "-", input=office.command("export").stdout)
+    export = office.command("export").stdout
+    done = office.cli("verify", "--json", "--skip-signatures", office.outbox, "-", input=export)
     assert (done.exit_code, json.loads(done.stdout)["checked"]["without_receipt"]) == (0, 0)
 
     twins = map(json.dumps, [first, second | {"id": first["id"]}])

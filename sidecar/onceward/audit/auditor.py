@@ -77,6 +77,8 @@ class Auditor:
         self._relayed: dict[str, _Copy] = {}
         self._later_parts: defaultdict[str, dict[int, tuple[str, _Story]]] = defaultdict(dict)
         self.checked: Counter[str] = Counter()
+        self.first_unchecked = ""
+        """The place of the first signature that went unchecked for want of a keyring."""
 
     def read(self, name: str, lines: Iterable[bytes]) -> Iterator[Problem]:
         export = None
@@ -115,6 +117,8 @@ class Auditor:
             found = check(place, life, story)
         elif not line.kind and line.type != "onceward.state":
             raise ValueError("its type is not known")
+        if self._keyring is None and (line.seal or line.sealedby):
+            self.first_unchecked = self.first_unchecked or place
         if (line.type or line.kind == "end") and (doubt := self._doubt(raw, line)):
             found.append(doubt)
         if line.type == "onceward.receipt" and not found:

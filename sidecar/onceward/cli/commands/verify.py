@@ -34,15 +34,21 @@ _COUNTED = {
     envvar="ONCEWARD_KEYRING",
     help="The public keys. With it, whatever is unsigned is a problem.",
 )
+@click.option(
+    "--skip-signatures", is_flag=True, help="Check only the chains, although the input is signed."
+)
 @json_option
-def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> None:
+def command(
+    files: tuple[Path, ...], keyring: Path | None, skip_signatures: bool, as_json: bool
+) -> None:
     """Check receipts, history events and exports, offline.
 
     FILES are JSON Lines. It names each entry that was altered, is missing or is out of order,
-    and the exit status is then 1.
+    and the exit status is then 1. Signed input does not pass without --keyring either.
     """
-    auditor, count = Auditor(Keyring(keyring) if keyring else None), 0
-    for problem in _problems(auditor, files):
+    keyring = None if skip_signatures else keyring
+    auditor, count = Auditor(Keyring(keyring.expanduser()) if keyring else None), 0
+    for problem in _problems(auditor, files, skip_signatures):
         count += 1
         if as_json:
             print_json(problem)
@@ -61,12 +67,14 @@ def command(files: tuple[Path, ...], keyring: Path | None, as_json: bool) -> Non
         say(f"{'FAILED' if count else 'OK'}. " + ", ".join([f"Problems: {count}", *counts]) + ".")
         if alone := checked["without_receipt"]:
             say(f"Histories with no receipt here to compare them with: {alone}.")
-        if keyring is None:
+        if keyring is None and not count:
             say("No signature was checked, so a rewritten chain would pass. Give --keyring.")
     raise SystemExit(status.REFUSED if count else 0)
 
 
-def _problems(auditor: Auditor, files: tuple[Path, ...]) -> Iterator[Problem]:
+def _problems(
+    auditor: Auditor, files: tuple[Path, ...], skip_signatures: bool
+) -> Iterator[Problem]:
     size = sum(path.stat().st_size for path in files if path.is_file())
     with progress("Verifying", size or None) as done:
         for path in files:
@@ -75,6 +83,9 @@ def _problems(auditor: Auditor, files: tuple[Path, ...]) -> Iterator[Problem]:
             except OSError as error:
                 raise SetupError(f"cannot read {path}: {error.strerror}") from None
     yield from auditor.finish()
+    if auditor.first_unchecked and not skip_signatures:
+        remedy = "give --keyring, or --skip-signatures to check only the chains"
+        yield Problem(auditor.first_unchecked, "", f"it is signed, but was not checked; {remedy}")
 
 
 def _lines(path: Path, done: Callable[[int], None]) -> Iterator[bytes]:
