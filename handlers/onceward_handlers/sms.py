@@ -1,13 +1,14 @@
-"""Text messages through Twilio's Messages API, settled by its signed status callbacks."""
+"""Text messages through Twilio's Messages API, settled by signed callbacks or by their SID."""
 
 import base64
 import hmac
 import re
 from collections.abc import Iterator
+from itertools import product
 from typing import Annotated, Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 from onceward import (
     Accepted,
@@ -29,17 +30,24 @@ from onceward_handlers.common.outcomes import Meaning
 from onceward_handlers.common.web import FORM, Auth, Destination, Url, Web
 
 _STATUSES: dict[int, Meaning] = {400: "rejected", 403: "not_applied", 404: "not_applied"}
-# An undelivered message went to the carrier and is billed, and `sent` may have come before it.
-_LEFT = ("sent", "delivered", "partially_delivered", "undelivered", "read")
-_NEVER_LEFT = ("failed", "canceled")
+_DELIVERED = ("delivered", "partially_delivered", "read")
+_NOT_DELIVERED = ("undelivered", "failed", "canceled")
+_RETRIES = "rc=5&rp=all"
+"""Twilio's connection overrides. By default it repeats a callback only after a failed connect."""
+_URL: TypeAdapter[str] = TypeAdapter(Url)
 
 
-def _usable_by_twilio(url: str) -> str:
+def _usable_by_twilio(text: str) -> str:
+    """The URL with its connection overrides, which follow a `#`."""
+    url, _, overrides = text.partition("#")
+    _URL.validate_python(url)
+    if not re.fullmatch(r"(\w+=[\w,.-]+(&\w+=[\w,.-]+)*)?", overrides, re.ASCII):
+        raise ValueError(f"after # come Twilio's connection overrides, such as {_RETRIES}")
     if "?" in url:
         raise ValueError("leave out the query, which is where the external key goes")
     if "_" in urlsplit(url).netloc:  # It would answer 400, and every message would fail for good.
         raise ValueError("Twilio refuses a host name with an underscore; use another")
-    return url
+    return f"{url}#{urlencode(dict(parse_qsl(f'{_RETRIES}&{overrides}')), safe=',')}"
 
 
 def _sender(text: str) -> str:
@@ -53,7 +61,7 @@ class Config(Destination):
     account_sid: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")
     auth_token: Secret
     sender: Annotated[str, AfterValidator(_sender)]
-    callback_url: Annotated[Url, AfterValidator(_usable_by_twilio)]
+    callback_url: Annotated[str, AfterValidator(_usable_by_twilio)]
     allowed_prefixes: list[Annotated[str, Field(pattern=r"^\+[0-9]+$")]] = Field(default=[])
     timeout: Timeout = 15
     settle: Seconds = 60
@@ -72,10 +80,19 @@ class Sent(BaseModel):
     status: str
 
 
+class _Resource(BaseModel):
+    """A message as the API and the callbacks describe it."""
+
+    sid: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    status: str
+    error_code: int | str | None = None
+
+
 def build(section: Any) -> Iterator[Handler | Receiver]:
     config = Config.model_validate(section)
     web = Web(config, config.timeout, Auth(username=config.account_sid, password=config.auth_token))
-    url = web.at(f"/2010-04-01/Accounts/{config.account_sid}/Messages.json")
+    messages = f"/2010-04-01/Accounts/{config.account_sid}/Messages"
+    callback_url, _, overrides = config.callback_url.partition("#")
     sender_field = "MessagingServiceSid" if len(config.sender) == 34 else "From"
 
     @effect(
@@ -91,11 +108,21 @@ def build(section: Any) -> Iterator[Handler | Receiver]:
             "To": request.to,
             "Body": request.text,
             sender_field: config.sender,
-            "StatusCallback": f"{config.callback_url}?key={key}&send={current_send().number}",
+            "StatusCallback": f"{callback_url}?key={key}&send={current_send().number}#{overrides}",
         }
-        answer = await web.write("POST", url, FORM, urlencode(form).encode())
+        answer = await web.write("POST", web.at(f"{messages}.json"), FORM, urlencode(form).encode())
         answer.require_applied(_STATUSES)
-        raise Accepted(f"queued as {answer.json()['sid']}")
+        sid = _Resource.model_validate(answer.json()).sid
+        raise Accepted(f"queued as {sid}", reference=sid)
+
+    @message.poll
+    async def fetch(key: str, sid: str) -> Report:
+        answer = await web.read("GET", web.at(f"{messages}/{quote(sid, safe='')}.json"))
+        found = _Resource.model_validate(answer.expect(200).json())
+        if found.sid != sid:
+            raise ValueError(f"the answer for {sid} is about {found.sid}")
+        # Some carriers never report a delivery, and this one has had `settle` to report a failure.
+        return _report(key, None, found, applied=(*_DELIVERED, "sent"))
 
     held_by = dependencies(config.depends_on, Message)
 
@@ -105,10 +132,17 @@ def build(section: Any) -> Iterator[Handler | Receiver]:
         return await ctx.perform(message, request)
 
     @receiver("sms")
-    async def status_callback(request: Incoming) -> Report | None:
+    async def status_callback(request: Incoming) -> Report:
         pairs = parse_qsl(request.body.decode(errors="replace"), keep_blank_values=True)
         _require_signature(config, request, pairs)
-        return _report(dict(parse_qsl(request.query)), dict(pairs))
+        query, form = dict(parse_qsl(request.query)), dict(pairs)
+        try:
+            key, send = query["key"], int(query["send"])
+            sid, status = form["MessageSid"], form["MessageStatus"]
+        except KeyError as error:
+            raise ValueError(f"the callback lacks {error}") from None
+        told = _Resource(sid=sid, status=status, error_code=form.get("ErrorCode"))
+        return _report(key, send, told, applied=_DELIVERED)
 
     yield from (send_message, status_callback)
 
@@ -121,8 +155,10 @@ def _require_signature(config: Config, request: Incoming, pairs: list[tuple[str,
     parts = urlsplit(config.callback_url)
     host = parts.netloc.removesuffix(f":{parts.port}")
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    for netloc in (host, f"{host}:{port}"):  # Twilio signs the URL with or without its port.
-        signed = f"{parts._replace(netloc=netloc).geturl()}?{request.query}{fields}"
+    # The URL may be signed with or without its port, and with or without its overrides.
+    for netloc, fragment in product((host, f"{host}:{port}"), ("", parts.fragment)):
+        url = parts._replace(netloc=netloc, query=request.query, fragment=fragment)
+        signed = url.geturl() + fields
         digest = hmac.digest(token, signed.encode(errors="replace"), "sha1")
         if hmac.compare_digest(base64.b64encode(digest), given):
             return
@@ -131,15 +167,11 @@ def _require_signature(config: Config, request: Incoming, pairs: list[tuple[str,
     raise PermissionError("the signature is wrong; check auth_token and callback_url")
 
 
-def _report(query: dict[str, str], form: dict[str, str]) -> Report | None:
-    try:
-        key, send = query["key"], int(query["send"])
-        sent = Sent(sid=form["MessageSid"], status=form["MessageStatus"])
-    except KeyError as error:
-        raise ValueError(f"the callback lacks {error}") from None
-    if sent.status in _LEFT:
-        return Report(key, "applied", send, sent.model_dump())
-    if sent.status in _NEVER_LEFT:
-        code = form.get("ErrorCode") or "none"
-        return Report(key, "rejected", send, reason=f"{sent.sid} {sent.status}, error code {code}")
-    return None
+def _report(key: str, send: int | None, message: _Resource, applied: tuple[str, ...]) -> Report:
+    sid, status = message.sid, message.status
+    if status in applied:
+        return Report(key, "applied", send, Sent(sid=sid, status=status).model_dump())
+    if status in _NOT_DELIVERED:
+        reason = f"{sid} {status}, error code {message.error_code or 'none'}"
+        return Report(key, "rejected", send, reason=reason)
+    return Report(key, "accepted", send, reference=sid)

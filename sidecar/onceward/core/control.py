@@ -35,10 +35,12 @@ class CallbackData(Struct, kw_only=True, forbid_unknown_fields=True):
     """Report the outcome of an effect. Signed by a provider."""
 
     key: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
-    outcome: Literal["applied", "not_applied", "rejected"]
+    outcome: Literal["applied", "not_applied", "rejected", "accepted"]
     send: Annotated[int, Meta(ge=1)] | None = None
     result: Any = None
     reason: Text = ""
+    reference: Annotated[str, Meta(max_length=200)] = ""
+    """With `accepted`: the provider's own name for the request, by which it can be polled."""
 
 
 class RepairData(Struct, forbid_unknown_fields=True):

@@ -123,6 +123,11 @@ _SENTENCES: dict[str, Callable[[Detail, str], str]] = {
     ),
     "work_ended": lambda it, _: f"What send {it['send']} of {it['step']} left running has ended",
     "lookup": _lookup,
+    "poll": lambda it, _: (
+        f"A poll of {it['step']} failed, which proves nothing: {it['error']}"
+        if "error" in it
+        else f"A poll says that send {it['send']} of {it['step']} was {_spaced(it['outcome'])}"
+    ),
     "audit_abandoned": lambda it, _: (
         f"The look for a late send of {it['step']} was given up: {it['error']}"
     ),

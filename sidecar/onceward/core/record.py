@@ -40,6 +40,8 @@ class Send(Struct, frozen=True, array_like=True, gc=False):
     status: SendStatus = SendStatus.IN_FLIGHT
     running: bool = False
     """Its effect has ended, but a task or a thread that it started was not seen to end (R17)."""
+    reference: str = ""
+    """The provider's own name for a request that it accepted. It is never published."""
 
     @property
     def open(self) -> bool:
@@ -57,6 +59,7 @@ class Terms(Struct, frozen=True, array_like=True, gc=False):
     proves_absence: bool = True
     threaded: bool = False
     undo: bool = False
+    poll: bool = False
 
 
 class EffectState(StrEnum):
@@ -104,6 +107,12 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
     def running(self) -> bool:
         """Work that a send left behind may still reach the provider."""
         return any(send.running and send.open for send in self.sends)
+
+    @property
+    def polled(self) -> Send | None:
+        """The send that the provider can be asked about by its reference."""
+        named = [send for send in self.sends if send.open and send.reference]
+        return named[-1] if named and self.terms.poll and not self.matches else None
 
     @property
     def needs_audit(self) -> bool:

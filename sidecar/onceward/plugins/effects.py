@@ -86,6 +86,7 @@ class Effect(Generic[Request, Result]):
         self._result: Shape[Result] = Shape(result)
         self._undoes = undoes
         self._lookup: Callable[..., Any] | None = None
+        self._poll: Callable[..., Any] | None = None
         self._check: Callable[..., Any] | None = None
         self._undo: Effect[Any, Any] | None = None
 
@@ -117,6 +118,17 @@ class Effect(Generic[Request, Result]):
             return find
 
         return declare(find) if find else declare
+
+    def poll(self, ask: Function, /) -> Function:
+        """Declare `(key, reference) -> Report | None`: what became of an accepted request.
+
+        It is given the `reference` of `Accepted`, from `timeout` plus `settle` after the send
+        until it reports an outcome. None and any exception settle nothing.
+        """
+        annotations_of(ask, ["key", "reference"])
+        self._poll = ask
+        self._terms = replace(self._terms, poll=True)
+        return ask
 
     def check(self, check: Function, /) -> Function:
         """Declare `(key, request) -> Clear | Stale | Obsolete`, run before each new intent.

@@ -34,7 +34,7 @@ def reachable(roots: Iterable[object]) -> list[Effect[Any, Any] | Resource[Any]]
 
 def _referred_by(thing: object) -> Iterator[object]:
     if isinstance(thing, Effect):
-        yield from (thing._send, thing._lookup, thing._check, thing._undo)
+        yield from (thing._send, thing._lookup, thing._poll, thing._check, thing._undo)
     elif isinstance(thing, Resource):
         yield thing._function
     elif isinstance(thing, FunctionType):

@@ -24,11 +24,13 @@ class Report:
 
     key: str
     """The effect's external key."""
-    outcome: Literal["applied", "not_applied", "rejected"]
+    outcome: Literal["applied", "not_applied", "rejected", "accepted"]
     send: int | None = None
     """A negative counts only if it names its send, or there was just one."""
     result: Any = None
     reason: str = ""
+    reference: str = ""
+    """With `accepted`, which settles nothing: the same as that of `Accepted`."""
 
 
 class Receiver:

@@ -49,10 +49,20 @@ class Rejected(Exception):
 
 
 class Accepted(Exception):
-    """The provider took the request, and a callback or a lookup will tell the outcome.
+    """The provider took the request, and a callback, a poll or a lookup will tell the outcome.
 
-    The effect stays open and is not sent again on the strength of a key window.
+    The effect stays open and is not sent again on the strength of a key window. `reference` is the
+    provider's own name for the request, which is kept for the effect's `poll`.
     """
+
+    reference = ""
+
+    def __init__(self, reason: object = "", *, reference: str = "") -> None:
+        super().__init__(reason)
+        require_type(str, reference=reference)
+        if len(reference) > 200 or not reference.isprintable():
+            raise ValueError("a reference has up to 200 printable characters")
+        self.reference = reference
 
 
 @dataclass(frozen=True)

@@ -275,7 +275,7 @@ def as_name(fields: Sequence[str]) -> Sequence[str] | None:
 
 def callback_of(data: CallbackData) -> evidence.Callback:
     result = stored_json(data.result, "the result")
-    return evidence.Callback(data.key, data.outcome, data.send, result, data.reason)
+    return evidence.Callback(data.key, data.outcome, data.send, result, data.reason, data.reference)
 
 
 def stored_json(value: Any, what: str) -> bytes:

@@ -109,9 +109,8 @@ async def _call(
     except Rejected as error:
         return Reply(SendStatus.REJECTED, reason=scrub(str(error)))
     except Accepted as error:
-        return Reply(
-            SendStatus.ACCEPTED, reason=scrub(str(error)), overran_ms=deadline.overran_ms()
-        )
+        reply = Reply(SendStatus.ACCEPTED, reason=scrub(str(error)), reference=error.reference)
+        return replace(reply, overran_ms=deadline.overran_ms())
     except (Abandoned, GeneratorExit):
         raise
     except BaseException as error:

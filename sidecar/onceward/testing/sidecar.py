@@ -153,7 +153,7 @@ class Sidecar:
         if told is None:
             return None
         result = ANYTHING.dump(told.result)
-        callback = Callback(told.key, told.outcome, told.send, result, told.reason)
+        callback = Callback(told.key, told.outcome, told.send, result, told.reason, told.reference)
         operations = self._host.node.operations
         by = provider or "provider"
         record = await operations.report(callback, by, provider=provider, any_result=True)

@@ -169,8 +169,8 @@ async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:
             if report := await _await_callback(rig, key):
                 await sidecar.callback(report, provider=step.provider)
                 continue
-        # Only a lookup or a resend needs the provider to have lived through the time.
-        skip = not (step.terms.lookup or step.terms.key_window_ms)
+        # Only a reading or a resend needs the provider to have lived through the time.
+        skip = not (step.terms.lookup or step.terms.key_window_ms or step.polled)
         await host.wait_until((record.due_ms or 0) / 1000, skip=skip)
     return (await sidecar.get(id)).state
 

@@ -50,7 +50,14 @@ def blank(record: Record, secret: bytes) -> None:
     record.stop = record.stop and replace(record.stop, reason="")
     record.approvals = tuple(replace(approval, summary="") for approval in record.approvals)
     record.steps = tuple(
-        replace(step, request=b"", result=b"null", last_error="", rejection=step.rejection and "")
+        replace(
+            step,
+            request=b"",
+            sends=tuple(replace(send, reference="") for send in step.sends),
+            result=b"null",
+            last_error="",
+            rejection=step.rejection and "",
+        )
         for step in record.steps
     )
     own = chain.action_secret(secret, record.id)

@@ -1,4 +1,4 @@
-"""What replies, lookups and callbacks prove (R2, R3, R5, R7, R8).
+"""What replies, lookups, polls and callbacks prove (R2, R3, R5, R7, R8).
 
 Evidence needs no lease: it is true whoever saw it, and however late. Taking the same evidence
 twice changes nothing.
@@ -28,6 +28,7 @@ class Reply(Struct, frozen=True, gc=False):
     retry_after_ms: int = 0
     running: bool = False
     """Work of the send goes on. `take_ending` is told when that is over."""
+    reference: str = ""
 
 
 class Lookup(Struct, frozen=True, gc=False):
@@ -39,10 +40,11 @@ class Lookup(Struct, frozen=True, gc=False):
 
 class Callback(Struct, frozen=True, gc=False):
     key: str
-    outcome: Literal["applied", "not_applied", "rejected"]
+    outcome: Literal["applied", "not_applied", "rejected", "accepted"]
     send: int | None = None
     result: bytes = b"null"
     reason: str = ""
+    reference: str = ""
 
 
 def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> None:
@@ -70,7 +72,7 @@ def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> No
     ):
         deadline_ms = max(send.deadline_ms, reply.overran_ms)
         send = replace(send, status=reply.status, deadline_ms=deadline_ms, running=reply.running)
-        change.put(_with(step, send))
+        change.put(_with(step, replace(send, reference=reply.reference or send.reference)))
     if record.fence != fence:
         _ask_for_a_look(change)
 
@@ -108,12 +110,25 @@ def take_lookup(change: Change, step_name: str, lookup: Lookup) -> None:
 
 
 def _may_be_absent(step: Step) -> bool:
-    return step.open and step.terms.proves_absence and not step.running
+    return step.open and step.terms.proves_absence and not (step.running or step.polled)
 
 
 def all_quiet(change: Change, step: Step, at_ms: int) -> bool:
     in_flight = step.sends[-1].status is SendStatus.IN_FLIGHT
     return not in_flight and at_ms >= reconciliation.quiet_at(change.policy, step)
+
+
+def take_poll(change: Change, step_name: str, answer: Callback, error: str = "") -> None:
+    """The provider's word on one send, which was asked for by its reference."""
+    step = change.record.step(step_name)
+    if step is None or answer.send is None:
+        return
+    step = replace(step, lookups=step.lookups + 1, last_error=clip(error))
+    change.put(step)
+    note = change.note_repeat if answer.outcome == "accepted" else change.note
+    told = {"error": step.last_error} if error else {"outcome": answer.outcome}
+    note("poll", step=step.name, send=answer.send, **told)
+    _take_outcome(change, step, step.sends[answer.send - 1], answer)
 
 
 def take_callback(change: Change, callback: Callback, who: str, provider: str = "") -> None:
@@ -131,19 +146,29 @@ def take_callback(change: Change, callback: Callback, who: str, provider: str = 
 
     was_open = step.open
     counts = callback.outcome == "applied" or send is not None
-    note = change.note if was_open and counts else change.note_repeat
+    settles = was_open and counts and callback.outcome != "accepted"
+    note = change.note if settles else change.note_repeat
     note("callback", who, step=step.name, send=number, outcome=callback.outcome, counts=counts)
-    if callback.outcome == "applied":
-        apply(change, step, callback.result, send=send)
-    elif send is not None:
-        final = callback.outcome == "rejected"
-        status = SendStatus.REJECTED if final else SendStatus.REFUSED
-        refute(change, step, [send], status, callback.reason or "the provider's callback says so")
+    _take_outcome(change, step, send, callback)
     waiting = record.state in (State.RECONCILING, State.UNKNOWN)
     if waiting and was_open and record.open_step is None:
         reconciliation.go_on(change, "a callback settled its effect", who)
+    elif waiting and was_open and not step.polled and record.open_step and record.open_step.polled:
+        reconciliation.go_on(change, "a callback named the request, so it can be polled", who)
     elif not was_open:
         _ask_for_a_look(change)
+
+
+def _take_outcome(change: Change, step: Step, send: Send | None, told: Callback) -> None:
+    if told.outcome == "applied":
+        apply(change, step, told.result, send=send)
+    elif send is None:
+        return
+    elif told.outcome != "accepted":
+        status = SendStatus.REJECTED if told.outcome == "rejected" else SendStatus.REFUSED
+        refute(change, step, [send], status, told.reason or "the provider says so")
+    elif send.open and told.reference:
+        change.put(_with(step, replace(send, reference=told.reference)))
 
 
 def apply(

@@ -48,6 +48,11 @@ def quiet_at(policy: Policy, step: Step) -> int:
     return last_ms + terms.settle_ms + 2 * policy.max_skew_ms
 
 
+def poll_at(step: Step) -> int | None:
+    """A poll leaves the provider its `settle` in which to finish, and to call back."""
+    return step.polled.deadline_ms + step.terms.settle_ms if step.polled else None
+
+
 def may_resend(change: Change, step: Step, delay_ms: int = 0) -> bool:
     """Whether the provider would still recognise the key when the send lands (R4)."""
     record, terms = change.record, step.terms
@@ -56,7 +61,7 @@ def may_resend(change: Change, step: Step, delay_ms: int = 0) -> bool:
         terms.key_window_ms > 0
         and lands_ms + 2 * change.policy.max_skew_ms <= step.sends[0].at_ms + terms.key_window_ms
         and step.rejection is None
-        and not step.running
+        and not (step.running or step.polled)
         and not (record.stop or step.void or endings.out_of_attempts(change))
         and not (record.quarantine and terms.lookup)  # Reading beats waiting for a release.
         and step.sends[-1].status is not SendStatus.ACCEPTED
@@ -98,10 +103,12 @@ def plan(change: Change, fence: Fence, step_name: str, terms: Terms | None) -> N
 def _next_look(change: Change, step: Step) -> int | None:
     now_ms, terms, last = change.now_ms, step.terms, step.sends[-1]
     quiet_ms = quiet_at(change.policy, step)
+    retry_ms = now_ms + change.policy.backoff(change.id, step.lookups)
+    budget_ms = max(quiet_ms, step.rechecked_ms) + change.policy.reconcile_budget_ms
     times = []
+    if poll_ms := poll_at(step):
+        times.append(poll_ms if now_ms < poll_ms else min(retry_ms, budget_ms))
     if terms.lookup and step.looked_at_ms < quiet_ms:
-        retry_ms = now_ms + change.policy.backoff(change.id, step.lookups)
-        budget_ms = max(quiet_ms, step.rechecked_ms) + change.policy.reconcile_budget_ms
         times.append(min(retry_ms, quiet_ms if now_ms < quiet_ms else budget_ms))
         if not step.last_error and quiet_ms <= now_ms < budget_ms:  # It only began too early.
             times.append(now_ms + change.policy.backoff(change.id, 1))
@@ -118,6 +125,8 @@ def _why_unknown(change: Change, step: Step) -> str:
     terms = step.terms
     if step.running:
         return "the effect started a task or a thread that was not seen to end, and may yet send"
+    if step.polled:
+        return f"no poll gave an outcome in time: {step.last_error or 'it is still under way'}"
     if terms.lookup and step.looked_at_ms >= quiet_at(change.policy, step):
         return "the lookup found nothing, which proves nothing at this provider"
     if terms.lookup:
