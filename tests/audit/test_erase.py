@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 
 import pytest
@@ -10,6 +11,8 @@ from onceward.core.record import Record
 from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Decision
 from onceward.runtime.admit import Conflict
+from onceward.transport.files import read_events
+from onceward.transport.message import DeadLetter
 from tests.audit import bank
 
 PRIVATE = (b"dora", b"priv-")
@@ -19,6 +22,17 @@ async def erase(office, *more):
     arguments = "--scope", "dora", "--why", "T-7", "--by", "ana", "--yes", "--json", *more
     done = await asyncio.to_thread(office.command, "erase", "--receipt-key", office.key, *arguments)
     return done.exit_code, json.loads(done.stdout)
+
+
+def files_with(office, *words):
+    return [it.name for it in office.data.iterdir() if any(map(it.read_bytes().count, words))]
+
+
+async def published_receipts(office):
+    async with asyncio.timeout(60):
+        while (await office.sidecar.engine.store.depth([])).outbox:
+            await asyncio.sleep(0.01)
+    return office.events("receipt")
 
 
 async def assert_nothing_private(office, ids):
@@ -43,9 +57,10 @@ async def test_erasing_leaves_no_content_and_the_chain_verifies(office):
         other = await office.run("pay", "kept")
         ids = [it.id for it in mine] + [dict(mine[2].links)["compensation"]]
 
+        receipts = await published_receipts(office)
         status, told = await erase(office)
         assert (status, told["erased"], told["waiting"], len(told["repairs"])) == (0, 5, {}, 1)
-        assert "outbox.jsonl" in told["remains"][0]
+        assert files_with(office, *PRIVATE) == []
         await assert_nothing_private(office, ids)
         names = [indexes.by_scope("dora"), indexes.by_key("priv-a")]
         names += [indexes.by_correlation("priv-run")]
@@ -58,7 +73,7 @@ async def test_erasing_leaves_no_content_and_the_chain_verifies(office):
     assert not any(word.decode() in json.dumps(lines) for word in PRIVATE)
     last = next(it for it in lines if it.get("erased"))["history"][-1]
     assert (last["what"], last["who"], last["detail"]) == ("erased", "ana", {"grounds": "T-7"})
-    assert office.verify(office.outbox, lines) == []
+    assert office.verify(office.outbox, lines) == office.verify(receipts, lines) == []
     for id in ids:
         shown = await asyncio.to_thread(office.command, "show", id)
         assert (shown.exit_code, "erased" in shown.stdout.lower()) == (0, True), shown.output
@@ -109,12 +124,80 @@ async def test_erasing_waits_for_an_open_effect_even_when_it_cancels(office):
         assert (await office.reach(idle.id, "canceled")).erased
         assert b"priv-a" in (await office.sidecar.engine.record(unknown.id)).open_step.request
 
+        assert {it["subject"] for it in office.events()} == {unknown.id}
+
         erasing = asyncio.create_task(erase(office))
         operations = office.sidecar.node.operations
         await operations.resolve(unknown.id, Decision("ana", "saw priv-a"), "applied", result={})
         assert (await erasing)[0] == 0
         await assert_nothing_private(office, [unknown.id, idle.id])
-    assert {it["data"]["action"]["key"] for it in office.events("receipt")} == {"priv-a", "priv-b"}
+    assert files_with(office, *PRIVATE) == []
+
+
+async def test_with_no_sidecar_running_an_unpublished_receipt_is_cleared_too(office):
+    async with office.open():
+        await office.run("gated", "priv-a", "awaiting_approval", customer="dora", fate="large")
+        await office.run("pay", "kept")
+    kept = [it for it in office.events() if it["data"]["action"]["scope"] == "carol"]
+    assert (await erase(office, "--cancel"))[0] == 0
+    assert files_with(office, *PRIVATE) == []
+    async with office.open():
+        new = await office.run("pay", "new")
+    assert [it for it in office.events() if it["subject"] != new.id] == kept
+    assert len(office.events("receipt")) == 2
+    assert office.outbox.stat().st_mode & 0o777 == 0o600
+
+
+async def test_receipts_are_cleared_that_conceal_their_scope_or_outlived_their_action(office):
+    async with office.open(retention=1):
+        old = await office.run("pay", "priv-old", customer="dora")
+        async with asyncio.timeout(60):
+            while not (await office.sidecar.engine.record(old.id)).tombstone:
+                await asyncio.sleep(0.05)
+    async with office.open():
+        hidden = await office.run("secret", "priv-hidden", "awaiting_approval", customer="dora")
+        other = await office.run("secret", "other", "awaiting_approval")
+    assert {it["subject"] for it in office.events()} == {old.id, hidden.id, other.id}
+    await erase(office, "--cancel")
+    assert {it["subject"] for it in office.events()} == {other.id}
+
+
+@pytest.mark.parametrize(
+    ("scope", "theirs", "others"),
+    [
+        (
+            "d\xf6ra",
+            [
+                '{"type": "bank.pay", "data": {"customer": "d\xf6ra"}}',
+                '{"type": "bank.typo", "data": {"client": "d\\u00f6ra"}}',
+                '{"type": "onceward.cancel", "data": {"scope": "d\xf6ra"}}',
+                '{"type": "bank.pay", "data": {"customer": "d\xf6ra", ',
+            ],
+            [
+                '{"type": "bank.pay", "data": {"customer": "carol", "note": "d\xf6ra"}}',
+                '{"type": "bank.typo", "data": {"customer": "isad\xf6ra"}}',
+            ],
+        ),
+        (
+            "7",
+            ['{"type": "bank.typo", "data": {"customer": 7}}', '{"actionscope": "7", oops}'],
+            ['{"type": "bank.typo", "data": {"customer": 77, "cents": 7, "ref": "7"}}'],
+        ),
+    ],
+)
+async def test_only_the_scopes_own_dead_letters_are_removed(office, scope, theirs, others):
+    async with office.open():
+        dead = office.sidecar.backend.dead
+        entries = read_events(io.BytesIO("\n".join(theirs + others).encode()))
+        messages = [getattr(it, "message", it) for it in entries]
+        await dead.put([DeadLetter(it, "refused", "", 1) for it in messages])
+        await dead.mark_redriven((await dead.page(limit=1))[0].id, by="ana", why="priv-reason")
+        arguments = "erase", "--scope", scope, "--why", "T-7", "--yes"
+        done = await asyncio.to_thread(office.command, *arguments)
+        assert f"dead.jsonl: {len(theirs)}." in done.stdout
+        left = await dead.page(limit=9, redriven=True)
+    assert [it.message.value for it in left] == [it.value for it in messages[len(theirs) :]]
+    assert files_with(office, b"priv-reason") == []
 
 
 def test_erasing_asks_first(archive):

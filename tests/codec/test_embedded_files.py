@@ -89,6 +89,19 @@ async def test_processes_share_a_dead_letter_file(path):
     assert len(await DeadFile(path).page(limit=999)) == 80 == path.read_bytes().count(b"\n")
 
 
+async def test_no_letter_is_lost_to_a_removal_while_other_processes_write(path):
+    writers = [
+        await asyncio.create_subprocess_exec(sys.executable, "-c", WRITER, path, name)
+        for name in "ab"
+    ]
+    dead = DeadFile(path)
+    async with asyncio.timeout(120):
+        while any(writer.returncode is None for writer in writers):
+            await dead.put([letter(0)])
+            assert await dead.remove(lambda it: it.message.topic == "t") == 1
+    assert len(await dead.page(limit=999)) == 60
+
+
 async def test_a_file_that_cannot_be_used_is_unavailable(path):
     path.mkdir(parents=True)
     with pytest.raises(Unavailable, match=r"file\.jsonl"):

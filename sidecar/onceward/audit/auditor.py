@@ -51,6 +51,7 @@ class _Story(Struct):
     head: str = ""
     digest_key: str = ""
     receipt_id: str = ""
+    erased: bool = False
 
 
 class _Copy(Struct, gc=False):
@@ -75,6 +76,7 @@ class Auditor:
         self._receipts: dict[str, _Copy] = {}
         self._copies: list[tuple[str, _Copy]] = []
         self._relayed: dict[str, _Copy] = {}
+        self._erased: dict[str, _Copy] = {}
         self._later_parts: defaultdict[str, dict[int, tuple[str, _Story]]] = defaultdict(dict)
         self.checked: Counter[str] = Counter()
         self.first_unchecked = ""
@@ -148,6 +150,8 @@ class Auditor:
         if not found:
             copy = _Copy(place, story.action.state, _marks(story), _hashes(story))
             self._copies.append((life, copy))
+            if story.erased:
+                self._erased[life] = copy
         return found
 
     def _part(self, place: str, life: str, story: _Story) -> list[str]:
@@ -202,6 +206,8 @@ class Auditor:
 
     def _join(self, life: str, parts: dict[int, tuple[str, _Story]]) -> Iterator[Problem]:
         copy = self._relayed.get(life)
+        if copy is None and life in self._erased:  # An erasure took the start out of the outbox.
+            copy = msgspec.structs.replace(self._erased[life])
         for first, (place, story) in sorted(parts.items()):
             known = len(copy.hashes) // 32 if copy else 0
             if copy is None or first > known + 1:

@@ -1,7 +1,7 @@
 """Dead letters in a JSON Lines file, for embedded mode."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -92,6 +92,17 @@ class DeadFile:
 
         await with_lock(self._path, work)
 
+    async def remove(self, unwanted: Callable[[DeadLetter], bool]) -> int:
+        """Take out these letters with the notes of their redrives, and count them."""
+
+        def work(file: LineFile) -> int:
+            self._catch_up(file)
+            ids = {each for each in self._places if unwanted(self._letter(file, each))}
+            file.remove({at for at, line in file.lines(0) if line.strip() and _id_in(line) in ids})
+            return len(ids)
+
+        return await with_lock(self._path, work) if self._path.exists() else 0
+
     def _catch_up(self, file: LineFile) -> None:
         """Index what any process has added since the last call."""
         if self._read_to and next(file.lines(self._last_line[0]), None) != self._last_line:
@@ -122,6 +133,11 @@ class DeadFile:
     def _require(self, letter_id: str) -> None:
         if letter_id not in self._places:
             raise BadInput("not_found", f"no dead letter has the id {letter_id[:60]!r}")
+
+
+def _id_in(line: bytes) -> str:
+    entry = _decode(line)
+    return entry.letter.id if isinstance(entry, _Kept) else entry.id
 
 
 def _identified(letter: DeadLetter) -> DeadLetter:

@@ -3,7 +3,7 @@
 import asyncio
 import fcntl
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -39,12 +39,24 @@ class LineFile:
         self._file.flush()
         os.fsync(self._file.fileno())
         if not self.size:
-            folder = os.open(self._path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            _sync_folder(self._path)
         self.size += len(data)
+
+    def remove(self, offsets: Collection[int]) -> None:
+        """Put a copy without these lines in the file's place. Do nothing with the file after it."""
+        self._file.truncate(self.size)
+        if not offsets:
+            return
+        path, found = self._path.resolve(), os.fstat(self._file.fileno())
+        draft = path.with_name(path.name + ".new")
+        with open(draft, "wb", opener=_private) as copy:
+            os.fchown(copy.fileno(), found.st_uid, found.st_gid)  # The sidecar's, also under sudo.
+            os.fchmod(copy.fileno(), found.st_mode)
+            copy.writelines(line + b"\n" for at, line in self.lines(0) if at not in offsets)
+            copy.flush()
+            os.fsync(copy.fileno())
+        draft.replace(path)
+        _sync_folder(path)
 
     def _whole_lines_end(self) -> int:
         end = self._file.seek(0, os.SEEK_END)
@@ -72,7 +84,22 @@ async def with_lock(path: Path, work: Callable[[LineFile], T]) -> T:
 @contextmanager
 def _locked(path: Path) -> Iterator[LineFile]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Payloads and results are in it, so it is private.
-    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield LineFile(path, file)
+    while True:
+        with open(path, "a+b", opener=_private) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # Else `remove` came first.
+                yield LineFile(path, file)
+                return
+
+
+def _private(name: str, flags: int) -> int:
+    """Payloads and results are in these files."""
+    return os.open(name, flags, 0o600)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -2,12 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from onceward.errors import Unavailable
 from onceward.store.protocol import OutboxEvent
@@ -60,7 +61,7 @@ class FilePublisher:
 
     The cursor is kept beside it in `NAME.cursor`, which may lag after a crash. The store then
     offers those events again, and they are recognised by their bytes (R11) among the newest lines.
-    So no whole line is ever taken back from someone who follows the file.
+    So only an erasure takes a whole line back from someone who follows the file.
 
     `on_event` gets each event in a thread, once it is on disk. A crash can cost that call, but not
     the line.
@@ -118,6 +119,18 @@ class FilePublisher:
         with suppress(OSError):
             return self._read().cursor
         return None
+
+    async def remove(self, action_ids: Collection[str]) -> int:
+        """Take out these actions' events, and count them. The store must not offer them again."""
+
+        def work(file: LineFile) -> int:
+            offsets = {at for at, event in published_in(file) if event.subject in action_ids}
+            if offsets:  # First, since an offset of 0 is right for either file.
+                self._save(replace(self._read(), start=0, end=0))
+            file.remove(offsets)
+            return len(offsets)
+
+        return await with_lock(self._path, work)
 
     async def forget_cursor(self) -> None:
         await with_lock(self._path, lambda _file: self._save(_Progress()))

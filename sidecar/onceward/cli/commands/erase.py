@@ -4,6 +4,7 @@ import msgspec
 from onceward.app import status
 from onceward.app.backend import Backend
 from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
+from onceward.app.purge import purge
 from onceward.audit.erasing import erase_scope
 from onceward.cli.actions import on_backend, with_decision
 from onceward.cli.output import confirm, json_option, print_json, progress, say
@@ -38,18 +39,21 @@ async def command(
 ) -> None:
     """Remove one scope's keys, results and texts from the store, for good.
 
-    Its actions still deduplicate, and their histories still verify. --why is kept, so cite a
-    ticket and not a person. The exit status is 3 if some actions have to be erased later.
+    With --embedded, its events and dead letters leave the folder's files too. Its actions still
+    deduplicate, and their histories still verify. --why is kept, so cite a ticket and not a
+    person. The exit status is 3 if some actions have to be erased later.
     """
     engine, name = backend.engine, key_text(scope, "the scope")
     (total,) = await engine.store.count([indexes.by_scope(name)])
-    if total and not yes:
-        instead = f"this erases {total} actions for good; pass --yes to go on"
-        confirm(f"Erase {total} actions of {name} for good?", instead)
+    embedded = backend.settings.embedded  # Its files may hold what the store has forgotten.
+    if (total or embedded) and not yes:
+        what = f"{total} actions of {name}" + (", and its events in the folder," * embedded)
+        confirm(f"Erase {what} for good?", f"this erases {what} for good; pass --yes to go on")
     with progress("Erasing", total) as done:
         outcome = await erase_scope(
             engine, backend.notary.secret, name, decision, cancel=cancel, wait_s=wait, done=done
         )
+    purged = await purge(backend, name, scope) if embedded else None
     remains = _remains(backend.settings)
     if outcome.repairs:
         remains.append(f"the shared repairs {', '.join(outcome.repairs)}, until retention passes")
@@ -58,6 +62,9 @@ async def command(
         print_json(msgspec.structs.asdict(outcome) | {"remains": remains})
     else:
         say(f"Actions erased: {outcome.erased}." if total else f"The store has nothing of {name}.")
+        if purged:
+            say(f"Events removed from {OUTBOX_FILE}: {purged.events}.")
+            say(f"Dead letters removed from {DEAD_FILE}: {purged.letters}.")
         for id, reason in outcome.waiting.items():
             say(f"Not erased: {id}, since {reason}. Run this again once it has ended.")
         say("This does not reach:")
@@ -68,11 +75,7 @@ async def command(
 
 def _remains(settings: Settings) -> list[str]:
     if settings.embedded:
-        places = [
-            f"receipts, notices and relayed history in {settings.data_dir / OUTBOX_FILE}",
-            f"refused events in {settings.data_dir / DEAD_FILE}",
-            "free pages of the store's file, until it is vacuumed",
-        ]
+        places = ["your files of events, and dead letters that do not name the scope"]
     else:
         topics = settings.topics
         held = {

@@ -222,6 +222,17 @@ class SqliteStore:
             with self._transaction(write=True) as db:
                 db.execute("DELETE FROM outbox WHERE seq <= ?", (int(last),))
 
+    def vacuum(self) -> None:
+        """Rewrite the file and empty its log, so that nothing deleted can be read from either."""
+        assert self._db
+        try:
+            self._db.execute("VACUUM")
+            (busy, _, _) = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"Cannot vacuum {self._path}: {error}. Try again.") from None
+        if busy:
+            raise Unavailable(f"Another program keeps reading {self._path}. Try again after it.")
+
     def has_reached(self, cursor: str) -> bool:
         """Whether this store gave out that cursor. An older copy of it did not."""
         identity, _, last = cursor.partition("/")

@@ -1,0 +1,103 @@
+"""Clearing the embedded folder's files of a scope that the store has erased."""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, cast
+
+from onceward.app.backend import Backend
+from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
+from onceward.core.chain import action_secret, keyed
+from onceward.core.encoding import detect_encoding
+from onceward.core.identity import KeyRule
+from onceward.errors import BadInput, Unavailable
+from onceward.runtime.engine import Engine
+from onceward.runtime.relay import Relay
+from onceward.store.sqlite import SqliteStore
+from onceward.transport.cloudevents import decode
+from onceward.transport.deadfile import DeadFile
+from onceward.transport.linefile import LineFile, with_lock
+from onceward.transport.message import DeadLetter
+from onceward.transport.outboxfile import FilePublisher, published_in
+
+_LOOK_EVERY_S = 0.1
+_NUMBER = re.compile(r"-?[0-9.]+")
+
+
+class Purged(NamedTuple):
+    events: int
+    letters: int
+
+
+async def purge(backend: Backend, scope: str, values: Sequence[str]) -> Purged:
+    """`values` are those of the scope's fields. It can be stopped and run again."""
+    engine, folder = backend.engine, backend.settings.data_dir
+    outbox, secret = FilePublisher(folder / OUTBOX_FILE), backend.notary.secret
+
+    def subjects(file: LineFile) -> set[str]:
+        """By the events themselves, since the store forgets a scope after its retention."""
+        return {
+            it.subject
+            for _, it in published_in(file)
+            if (shown := it.data.action.scope)
+            and shown in (scope, keyed(action_secret(secret, it.subject), scope.encode()))
+        }
+
+    await _publish_backlog(engine, outbox)
+    ids = list(await with_lock(folder / OUTBOX_FILE, subjects))
+    records = zip(ids, await engine.records(ids), strict=True)
+    events = await outbox.remove({id for id, it in records if not (it and it.scope)})
+
+    rules = {it.rule.type: it.rule for it in await engine.key_rules.types()}
+    letters = await DeadFile(folder / DEAD_FILE).remove(_of_scope(rules, scope, values))
+    cast(SqliteStore, engine.store).vacuum()
+    return Purged(events, letters)
+
+
+async def _publish_backlog(engine: Engine, outbox: FilePublisher) -> None:
+    """Events that wait in the store hold the scope too. A running sidecar's relay goes first."""
+    store, relay = engine.store, Relay(engine, lambda _shard: outbox, secrets.token_hex(8))
+    relay.finish()
+    batch = await store.read_outbox(0, (await store.depth([])).outbox)
+    waiting = {event.value for event in batch.events}
+    try:
+        async with asyncio.timeout(60 + engine.policy.lease_ms / 1000):
+            while any(it.value in waiting for it in (await store.read_outbox(0, 1)).events):
+                await relay.run(0)
+                await asyncio.sleep(_LOOK_EVERY_S)
+    except TimeoutError:
+        raise Unavailable(
+            "a sidecar does not publish its events, so the folder is not cleared yet; stop that "
+            "sidecar, and run this again"
+        ) from None
+
+
+def _of_scope(
+    rules: Mapping[str, KeyRule], scope: str, values: Sequence[str]
+) -> Callable[[DeadLetter], bool]:
+    """A letter is judged by its scope, or by its text where no scope can be read from it."""
+    fields = ["actionscope", "scope", *[name for rule in rules.values() for name in rule.scope]]
+    patterns = [_as_in_json(value, fields) for value in values]
+
+    def belongs(letter: DeadLetter) -> bool:
+        with suppress(BadInput):
+            event = decode(letter.message)
+            if rule := rules.get(event.type):
+                return rule.scope_of(event.data, event.attributes.get("actionscope")) == scope
+        raw = letter.message.value or b""
+        text = raw.decode(detect_encoding(raw[:4]), "replace")
+        return all(pattern.search(text) for pattern in patterns)
+
+    return belongs
+
+
+def _as_in_json(value: str, fields: Sequence[str]) -> re.Pattern[str]:
+    """A whole string anywhere. A number could be anyone's amount, so only in a scope's field."""
+    if _NUMBER.fullmatch(value):
+        names = "|".join(map(re.escape, fields))
+        return re.compile(rf'"(?:{names})"\s*:\s*"?{re.escape(value)}["\s,}}]')
+    spellings = json.dumps(value), json.dumps(value, ensure_ascii=False)
+    return re.compile("|".join(map(re.escape, spellings)))
