@@ -114,4 +114,8 @@ def _prepared(
         entry = replace(entry, value=encode(sign(event, key, settings.namespace)))
     if settings.embedded:
         return entry
+    if control and not (key or "signature" in event.attributes):
+        # On Kafka it would become a dead letter, and its sender would take it to be in force.
+        reason = f"unsigned: {event.type[:200]} is a control event; pass --sign KEY"
+        return BadLine(entry.topic, entry.offset, "unauthorized", reason, entry.value or b"")
     return replace(entry, topic=settings.topics.control if control else settings.topics.actions)
