@@ -46,6 +46,7 @@ def test_one_command_sends_once_from_whichever_directories_it_is_run(project, sh
     apart = project.with_name("apart")
     assert (run(apart).returncode, shop.ledger) == (2, [])
     first, refused = run(project), run(apart)
+    assert "starting a new store" in first.stderr and f"{project}/.onceward" in first.stderr
     assert refused.returncode == 2 and f"a store in {project}/.onceward" in refused.stderr
     assert run(apart, "--data-dir", project / ".onceward").stdout == first.stdout
     assert (shop.ledger, list(apart.iterdir())) == (["A"], [])

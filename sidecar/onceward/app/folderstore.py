@@ -17,6 +17,7 @@ from onceward.core.identity import action_id
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError, StoreLost
 from onceward.runtime.keyrules import KeyRules
+from onceward.runtime.telemetry import log
 from onceward.store.records import Unreadable, unpack
 from onceward.store.sqlite import SqliteStore
 from onceward.transport.linefile import LineFile, with_lock
@@ -75,6 +76,8 @@ class FolderStore(SqliteStore):
         cursor, named = self._outbox.cursor(), await self._named_identity()
         if was_used(self._folder) and not size_of(self._folder / STORE_FILE):
             return f"{STORE_FILE} is missing or empty"  # To open it would delete its -wal file.
+        if not was_used(self._folder):
+            log.info("starting a new store", data_dir=str(self._folder))
         await super().open()
         if named and named != self.identity:
             return f"{STORE_FILE} is another store than {IDENTITY_FILE} names"

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import click
@@ -27,5 +28,7 @@ def command(settings: Settings, events: Path | None) -> None:
 
     if events and not settings.embedded:
         raise SetupError("--input needs --embedded; to put a file on Kafka, use `onceward send`")
+    if events and sys.stdout is None:
+        raise SetupError("standard output is closed; to drop the receipts, send it to /dev/null")
     require_usual_place(settings, events)
     raise SystemExit(run(settings, events))
