@@ -192,8 +192,9 @@ async def test_only_the_scopes_own_dead_letters_are_removed(office, scope, their
         messages = [getattr(it, "message", it) for it in entries]
         await dead.put([DeadLetter(it, "refused", "", 1) for it in messages])
         await dead.mark_redriven((await dead.page(limit=1))[0].id, by="ana", why="priv-reason")
-        arguments = "erase", "--scope", scope, "--why", "T-7", "--yes"
-        done = await asyncio.to_thread(office.command, *arguments)
+        arguments = "erase", "--scope", scope, "--why", "T-7"
+        assert "pass --yes" in (await asyncio.to_thread(office.command, *arguments)).stderr
+        done = await asyncio.to_thread(office.command, *arguments, "--yes")
         assert f"dead.jsonl: {len(theirs)}." in done.stdout
         left = await dead.page(limit=9, redriven=True)
     assert [it.message.value for it in left] == [it.value for it in messages[len(theirs) :]]

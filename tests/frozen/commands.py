@@ -84,7 +84,7 @@ def _printed(shop):
         "lookup": (str(event),),
         "pause": ("--all", *_WHY),
         "resolve --recheck --all": _WHY,
-        "erase": ("--scope", "nobody", "--yes", *_WHY),
+        "erase": ("--scope", "nobody", *_WHY),
     }.items():
         printed[name] = shop(*name.split(), *more, "--json").stdout
     shop("pause", "--type", "shop.charge", *_WHY)

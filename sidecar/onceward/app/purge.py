@@ -24,6 +24,7 @@ from onceward.transport.message import DeadLetter
 from onceward.transport.outboxfile import FilePublisher, published_in
 
 _LOOK_EVERY_S = 0.1
+_PAGE = 100
 _NUMBER = re.compile(r"-?[0-9.]+")
 
 
@@ -32,29 +33,48 @@ class Purged(NamedTuple):
     letters: int
 
 
-async def purge(backend: Backend, scope: str, values: Sequence[str]) -> Purged:
-    """`values` are those of the scope's fields. It can be stopped and run again."""
-    engine, folder = backend.engine, backend.settings.data_dir
-    outbox, secret = FilePublisher(folder / OUTBOX_FILE), backend.notary.secret
+class Purge:
+    """It can be stopped and run again."""
 
-    def subjects(file: LineFile) -> set[str]:
+    def __init__(self, backend: Backend, scope: str, values: Sequence[str]) -> None:
+        """`values` are those of the scope's fields."""
+        self._engine, self._secret = backend.engine, backend.notary.secret
+        self._scope, self._values = scope, values
+        self._outbox = backend.settings.data_dir / OUTBOX_FILE
+        self._dead = DeadFile(backend.settings.data_dir / DEAD_FILE)
+
+    async def finds_any(self) -> bool:
+        belongs, after = await self._judge(), None
+        while letters := await self._dead.page(after=after, limit=_PAGE, redriven=True):
+            if any(map(belongs, letters)):
+                return True
+            after = letters[-1].id
+        return bool(await with_lock(self._outbox, self._subjects))
+
+    async def run(self) -> Purged:
+        engine, outbox = self._engine, FilePublisher(self._outbox)
+        await _publish_backlog(engine, outbox)
+        ids = list(await with_lock(self._outbox, self._subjects))
+        records = zip(ids, await engine.records(ids), strict=True)
+        # An action that still has its scope is not erased yet, and keeps its events until it is.
+        events = await outbox.remove({id for id, it in records if not (it and it.scope)})
+        letters = await self._dead.remove(await self._judge())
+        cast(SqliteStore, engine.store).vacuum()
+        return Purged(events, letters)
+
+    def _subjects(self, file: LineFile) -> set[str]:
         """By the events themselves, since the store forgets a scope after its retention."""
+        scope = self._scope
         return {
             it.subject
             for _, it in published_in(file)
             if (shown := it.data.action.scope)
-            and shown in (scope, keyed(action_secret(secret, it.subject), scope.encode()))
+            and shown in (scope, keyed(action_secret(self._secret, it.subject), scope.encode()))
         }
 
-    await _publish_backlog(engine, outbox)
-    ids = list(await with_lock(folder / OUTBOX_FILE, subjects))
-    records = zip(ids, await engine.records(ids), strict=True)
-    events = await outbox.remove({id for id, it in records if not (it and it.scope)})
-
-    rules = {it.rule.type: it.rule for it in await engine.key_rules.types()}
-    letters = await DeadFile(folder / DEAD_FILE).remove(_of_scope(rules, scope, values))
-    cast(SqliteStore, engine.store).vacuum()
-    return Purged(events, letters)
+    async def _judge(self) -> Callable[[DeadLetter], bool]:
+        rules = {it.rule.type: it.rule for it in await self._engine.key_rules.types()}
+        return _of_scope(rules, self._scope, self._values)
 
 
 async def _publish_backlog(engine: Engine, outbox: FilePublisher) -> None:

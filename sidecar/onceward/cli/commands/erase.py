@@ -4,7 +4,7 @@ import msgspec
 from onceward.app import status
 from onceward.app.backend import Backend
 from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
-from onceward.app.purge import purge
+from onceward.app.purge import Purge
 from onceward.audit.erasing import erase_scope
 from onceward.cli.actions import on_backend, with_decision
 from onceward.cli.output import confirm, json_option, print_json, progress, say
@@ -45,15 +45,15 @@ async def command(
     """
     engine, name = backend.engine, key_text(scope, "the scope")
     (total,) = await engine.store.count([indexes.by_scope(name)])
-    embedded = backend.settings.embedded  # Its files may hold what the store has forgotten.
-    if (total or embedded) and not yes:
-        what = f"{total} actions of {name}" + (", and its events in the folder," * embedded)
+    purge = Purge(backend, name, scope) if backend.settings.embedded else None
+    if not yes and (total or (purge and await purge.finds_any())):
+        what = f"{total} actions of {name}" + (", and its events in the folder," if purge else "")
         confirm(f"Erase {what} for good?", f"this erases {what} for good; pass --yes to go on")
     with progress("Erasing", total) as done:
         outcome = await erase_scope(
             engine, backend.notary.secret, name, decision, cancel=cancel, wait_s=wait, done=done
         )
-    purged = await purge(backend, name, scope) if embedded else None
+    purged = await purge.run() if purge else None
     remains = _remains(backend.settings)
     if outcome.repairs:
         remains.append(f"the shared repairs {', '.join(outcome.repairs)}, until retention passes")
