@@ -45,7 +45,8 @@ class Shape(Generic[T]):
         self.annotation = annotation
         self._adapter: TypeAdapter[T] = TypeAdapter(annotation)
         self._adapter.rebuild()  # An undefined name fails here, not at the first event.
-        nodes = list(nodes_of(self._adapter.core_schema))
+        self.core_schema = self._adapter.core_schema
+        nodes = list(nodes_of(self.core_schema))
         configs = [node.get("config", {}) for node in nodes]
         self._kinds = {node["type"] for node in nodes}
         self._strict = any(part.get("strict") for part in nodes + configs)
@@ -118,7 +119,7 @@ class Shape(Generic[T]):
 
     def json_name(self, field: str) -> str:
         """The JSON key of a top-level field, given by name or alias. `KeyError` if it has none."""
-        fields = fields_of(self._adapter.core_schema)
+        fields = fields_of(self.core_schema)
         if fields is None:
             return field
         keys = {name: json_key(name, node) for name, node in fields.items()}

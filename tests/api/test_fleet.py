@@ -89,7 +89,8 @@ def test_events_that_are_really_taken_and_published_fit_their_schemas(fleet, pro
         record = sidecars_topics.Event(value, [("content-type", STRUCTURED.encode())])
         topics.send([record], topic=topics.names.control if signed else None)
 
-    send("onceward.incident", {"dependency": "crm", "incident": "1", "status": "open"})
+    incident = {"dependency": "crm", "incident": "1", "status": "open", "force": True}
+    send("onceward.incident", incident)
     send("onceward.cancel", {"type": "shop.lookup", "key": "early", "scope": "c"})
     send("desk.concealed", {"order": "concealed"})
     send("shop.writeonly", {"order": "lost", "customer": "c"}, actionbelief="it went through")

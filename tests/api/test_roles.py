@@ -163,7 +163,10 @@ def test_so_is_any_callback_without_which_no_match_could_bring_another_send(guar
 
 def test_a_monitor_reports_an_incident(guarded):
     incident = {"dependency": "crm", "incident": "1", "status": "open"}
-    assert guarded.ask("POST", "/v1/incidents", "prober", json=incident).status_code == 204
+    refused = guarded.ask("POST", "/v1/incidents", "prober", json=incident)
+    assert (refused.status_code, "no handler depends on 'crm'" in refused.text) == (409, True)
+    forced = incident | {"force": True}
+    assert guarded.ask("POST", "/v1/incidents", "prober", json=forced).status_code == 204
 
 
 def test_a_callback_settles_an_effect_only_with_the_providers_signature(guarded):

@@ -111,11 +111,11 @@ def test_an_ending_by_a_command_is_signed_and_relayed_like_any_other(office):
             return await then()
 
     record = asyncio.run(start(lambda: office.run("post", "open", "unknown", fate="reply_lost")))
-    unsigned = asyncio.run(
+    waiting = asyncio.run(
         start(lambda: office.run("gated", "g", "awaiting_approval", fate="large"))
     )
-    done = office.command("cancel", unsigned.id, "--why", "not needed")
-    assert "no --receipt-key" in done.stderr
+    done = office.command("cancel", waiting.id, "--why", "not needed")
+    assert (done.exit_code, "no --receipt-key" in done.stderr) == (2, True)
     done = office.command(
         "resolve", record.id, "--unverifiable", "--why", "gone", "--receipt-key", office.key
     )
@@ -125,7 +125,7 @@ def test_an_ending_by_a_command_is_signed_and_relayed_like_any_other(office):
     its = [it for it in office.events() if it["subject"] == record.id]
     assert [it["type"] for it in its[-2:]] == ["onceward.receipt", "onceward.history"]
     assert office.verify(its) == []
-    assert office.verify(office.outbox) == ["it is not signed"] * 2
+    assert office.verify(office.outbox) == []
 
 
 async def test_a_very_long_history_still_fits_in_records_and_verifies(office):

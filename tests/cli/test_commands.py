@@ -99,13 +99,25 @@ def test_a_pause_keeps_what_was_sent_in_for_a_later_run(shop):
     assert shop.run().receipts["A"]["attempts"] == 1
 
 
-def test_a_pause_of_a_misspelt_name_says_so(shop):
+def test_an_incident_on_a_misspelt_name_is_refused_unless_forced(shop):
     shop.run()
-    for flag, right, wrong in (("--provider", "psp", "pps"), ("--type", "shop.charge", "shop.x")):
-        assert "Warning" not in shop("pause", flag, right, *WHY).stderr
-        assert f"{flag[2:]}:{right}" in shop("pause", flag, wrong, *WHY).stderr
+    done = shop("incident", "open", "PSP", "i-1", *WHY)
+    assert (done.exit_code, "Did you mean 'psp'?" in done.stderr) == (1, True)
+    assert shop("incident", "open", "PSP", "i-1", "--force", *WHY).exit_code == 0
+
+
+def test_a_pause_of_a_misspelt_name_is_refused_unless_forced(shop):
+    shop.run()
+    for flag, right, wrong in (
+        ("--provider", "psp", "pps"),
+        ("--type", "shop.charge", "shop.chrge"),
+    ):
+        assert shop("pause", flag, right, *WHY).exit_code == 0
+        done = shop("pause", flag, wrong, *WHY)
+        assert (done.exit_code, right in done.stderr, done.stdout) == (1, True, "")
+        assert shop("pause", flag, wrong, "--force", *WHY).exit_code == 0
     left = json.loads(shop("resume", "--provider", "pps", "--json", *WHY).stdout)["paused"]
-    assert set(left) == {"provider:psp", "type:shop.charge", "type:shop.x"}
+    assert set(left) == {"provider:psp", "type:shop.charge", "type:shop.chrge"}
 
 
 def test_a_signed_event_counts_once_its_key_is_in_the_keyring(shop):

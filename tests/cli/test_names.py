@@ -48,5 +48,5 @@ def test_an_argument_that_cannot_be_used_gets_a_message(shop):
 
 def test_an_error_cannot_write_to_the_terminal(shop):
     shop.run()
-    shop("pause", "--provider", "\x1b[2J", *WHY)
+    shop("pause", "--provider", "\x1b[2J", "--force", *WHY)
     assert "paused: provider:\\x1b[2J" in shop("resume", "--all", *WHY).stderr

@@ -243,3 +243,20 @@ def test_a_short_form_gets_an_id_from_its_content():
     assert first == complete({"data": {"b": 2, "a": 1.0}, "type": "t", "id": None}, "/cli")
     assert first["id"] != complete({"type": "t", "data": {"a": 1, "b": 3}}, "/cli")["id"]
     assert complete(BASE, "/cli") == BASE
+
+
+@pytest.mark.parametrize("name", ["traceparent", "tracestate", "correlationid", "actionbelief"])
+def test_the_context_of_a_short_form_is_no_part_of_its_id(name):
+    asked = {"type": "t", "data": {"a": 1}}
+    assert complete(asked | {name: "x"}, "/cli")["id"] == complete(asked, "/cli")["id"]
+
+
+@pytest.mark.parametrize("name", ["id", "actionkey", "actionscope", "supersedes"])
+@pytest.mark.parametrize(
+    ("header", "text"),
+    [(b'"K-1"', "K-1"), (b'"caf\\u00e9"', "caf\u00e9"), (b'"a" or "b"', '"a" or "b"')],
+)
+def test_a_kafka_header_that_is_a_json_string_is_read_as_its_text(name, header, text):
+    headers = {f"ce_{it}": b"1.0" for it in ("specversion", "id", "source", "type")}
+    event = decode(Message("t", 0, 0, b"{}", tuple((headers | {f"ce_{name}": header}).items())))
+    assert (event.attributes | {"id": event.id})[name] == text

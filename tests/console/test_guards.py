@@ -99,15 +99,19 @@ def test_a_credential_for_some_types_sees_and_touches_no_others(desk, untouched)
 
 def test_a_credential_for_some_types_reads_no_pause_of_another(desk):
     target = ("--type", "shop.private", "--why", "a private matter")
-    for command in ("pause", "resume"):
-        desk.command(command, *target)
+    for command in (["pause", "--force"], ["resume"]):
+        desk.command(*command, *target)
         assert "a private matter" in get(desk, "on-call", "/pauses").text
         assert not any("private" in get(desk, "payouts", path).text for path in ("/", "/pauses"))
 
 
 @pytest.mark.parametrize(("provider", "warned"), [("bank", False), ("bnak", True)])
-def test_a_pause_of_a_misspelt_provider_says_so(desk, provider, warned):
-    post(desk, "on-call", "/pause", target="provider", provider=provider)
+def test_a_pause_of_a_misspelt_provider_is_refused_unless_forced(desk, provider, warned):
+    answer = post(desk, "on-call", "/pause", target="provider", provider=provider)
+    assert ("Did you mean &#39;bank&#39;?" in answer.text) == warned
+    if warned:
+        assert "Nothing is paused" in get(desk, "on-call", "/pauses").text
+        post(desk, "on-call", "/pause", target="provider", provider=provider, force="yes")
     cards = get(desk, "on-call", "/pauses").text.split("<section")
     desk.command("resume", "--provider", provider, "--why", "it was a test")
     (card,) = [it for it in cards if f"<h2>provider:{provider} " in it]

@@ -26,7 +26,7 @@ def awkward(desk):
         desk.propose("crm.follow-up", text, customer=text[:150]): "quarantined",
     }
     desk.fleet.topics.send([Event(text.encode() + b"\xff", [(MARKUP, text.encode())])])
-    desk.command("pause", "--provider", MARKUP, "--why", text)
+    desk.command("pause", "--provider", MARKUP, "--force", "--why", text)
     for id, state in states.items():
         desk.until(id, state)
     dead = desk.fleet.topics.dead

@@ -69,7 +69,7 @@ def outputs():
 
 def _printed(shop):
     shop.run({"order": "A"}, {"order": "B", "fate": "lost"}, {})
-    shop("incident", "open", "crm", "i-1", *_WHY)
+    shop("incident", "open", "psp", "i-1", *_WHY)
     event, export = shop.folder / "event.json", shop.folder / "export.jsonl"
     event.write_text(json.dumps({"type": "shop.charge", "data": {"order": "A"}}))
     printed = {

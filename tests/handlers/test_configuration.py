@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from onceward.core.identity import fields_text
 from onceward.errors import SetupError
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.configured import Configuration, Plugin
@@ -47,7 +48,7 @@ def test_the_documented_configuration_admits_the_documented_events(name):
     for event in events:
         handler = handlers[event["type"]]
         handler._payload.load(json.dumps(event["data"]).encode())
-        assert handler._rule.key_of(event["data"], None, "", "")
+        assert fields_text(event["data"], handler._rule.key, "key")
         assert handler._schema["type"] == "object"
 
 

@@ -1,5 +1,7 @@
 """A stop reaches the action that it means, or is refused. It never silently stops nothing."""
 
+from contextlib import suppress
+
 import pytest
 
 from onceward.errors import BadInput
@@ -56,3 +58,41 @@ async def test_a_cancel_that_is_older_than_retention_gives_no_false_receipt(bank
         with pytest.raises(BadInput, match="older than `retention`"):
             await node.controller.take(cancel, "test", sent_ms)
         assert [it["data"]["state"] for it in sidecar.events] == ["succeeded"]
+
+
+async def test_a_higher_version_for_another_lane_is_a_conflict(bank):
+    post = performing(bank.effect("a"), key="k", lane="account")
+    async with Sidecar(post, lanes=["north"]) as sidecar:
+        await sidecar.submit("t", {"k": 1, "account": "north"}, notbefore=LATER)
+        with pytest.raises(BadInput, match="it differs in account"):
+            await sidecar.submit("t", {"k": 1, "account": "south"}, actionversion=2)
+        await sidecar.advance(60)
+    assert bank.ledger == []
+
+
+UNSET = ["0001-01-01T00:00:00Z", "1969-12-31T23:59:59.999Z", "1970-01-01T00:00:00-05:00"]
+
+
+@pytest.mark.parametrize("attribute", ["time", "expirytime"])
+@pytest.mark.parametrize("unset", UNSET)
+async def test_an_unset_time_is_no_time(bank, attribute, unset):
+    async with Sidecar(performing(bank.effect("a"), key="k", consequence="low")) as sidecar:
+        assert (
+            await sidecar.run(await sidecar.submit("t", {"k": 1}, **{attribute: unset}))
+        ).state == "succeeded"
+
+
+@pytest.mark.parametrize("ahead_s", [600, 5400, 10**9])
+async def test_an_event_that_is_dated_ahead_never_runs_again(bank, ahead_s):
+    note = performing(bank.effect("a"), key="k", consequence="low")
+    async with Sidecar(note, retention=3600) as sidecar:
+        node = sidecar._host.node
+        event = Event("1", "/test", "t", {"k": 1}, node.engine.clock.now_ms() + ahead_s * 1000)
+        for _ in range(30):
+            with suppress(BadInput):
+                id = (await node.admitter.admit(event, "test")).record.id
+            await sidecar.advance(400)
+            await retention.sweep(node.engine)
+        (left,) = await node.engine.records([id])
+    assert len(bank.ledger) == 1
+    assert left is None if ahead_s < 3600 else left.tombstone

@@ -2,14 +2,14 @@
 
 import asyncio
 
-from onceward.core.change import FactsChanged, LeaseLost
+from onceward.core.change import FactsChanged, LeaseLost, RulesChanged
 from onceward.errors import BadInput, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.runtime.node import Node, Options
 from tests.sim.links import DeadLetterLink, PublisherLink, StoreLink
 from tests.sim.loop import Process
 
-_EXPECTED = (BadInput, Unavailable, LeaseLost, FactsChanged)
+_EXPECTED = (BadInput, Unavailable, LeaseLost, FactsChanged, RulesChanged)
 
 
 class Pod(Process):
@@ -55,8 +55,8 @@ class Pod(Process):
             if error is not None and not isinstance(error, _EXPECTED):
                 self.world.failed(error)
 
-        def watched(action_id, rule):
-            future = submit(action_id, rule)
+        def watched(action_id, rule, candidates=()):
+            future = submit(action_id, rule, candidates)
             future.add_done_callback(check)
             return future
 

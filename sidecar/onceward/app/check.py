@@ -12,7 +12,7 @@ from onceward.app.sidecar import check_handlers, topics_in_use
 from onceward.app.stores import make_redis, make_store
 from onceward.errors import OncewardError, SetupError, StoreLost
 from onceward.plugins.catalog import Catalog
-from onceward.runtime.keyrules import KeyRules
+from onceward.runtime import keyrules
 from onceward.settings.model import Settings
 from onceward.store.journal.markers import Markers, read_markers, require_own_store, switch_error
 from onceward.store.journal.protocols import Condition
@@ -156,14 +156,14 @@ class Checker:
         if self._catalog is None:
             return
         rules = [handler._rule for handler in self._catalog.handlers.values()]
-        conflicts = await KeyRules(store).conflicts(rules)
+        conflicts = await keyrules.conflicts(store, rules)
         self._findings += [Finding("key rules", False, reason) for reason in conflicts]
         if not conflicts:
             self._ok("key rules", "none has changed")
 
 
 class _Peeker:
-    """All that `KeyRules.conflicts` needs of a store, without opening, and so creating, it."""
+    """All that `keyrules.conflicts` needs of a store, without opening, and so creating, it."""
 
     def __init__(self, redis: RestorableRedis) -> None:
         self._redis = redis

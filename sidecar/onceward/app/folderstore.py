@@ -16,7 +16,7 @@ from onceward.core import indexes
 from onceward.core.identity import action_id
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError, StoreLost
-from onceward.runtime.keyrules import KeyRules
+from onceward.runtime.keyrules import described_types
 from onceward.runtime.telemetry import log
 from onceward.store.records import Unreadable, unpack
 from onceward.store.sqlite import SqliteStore
@@ -129,7 +129,7 @@ class FolderStore(SqliteStore):
     async def _fitting_ids(self) -> list[bool]:
         """For some actions of each type and state, whether our namespace gives them their id."""
         fits = []
-        for type in [it.rule.type for it in await KeyRules(self).types()]:
+        for type in [it.rule.type for it in await described_types(self)]:
             for state in State:
                 page = await self.scan(indexes.by_state(state, type), limit=_SAMPLE)
                 for stored in filter(None, await self.load([it.id for it in page])):

@@ -12,7 +12,9 @@ from onceward.app.backend import Backend
 from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
 from onceward.core.chain import action_secret, keyed
 from onceward.core.encoding import detect_encoding
-from onceward.core.identity import KeyRule
+from onceward.core.identity import KeyRule, fields_text
+from onceward.core.naming import Spellings
+from onceward.core.record import UNDO_SUFFIX
 from onceward.errors import BadInput, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.runtime.relay import Relay
@@ -36,7 +38,7 @@ class Purged(NamedTuple):
 class Purge:
     """It can be stopped and run again."""
 
-    def __init__(self, backend: Backend, scope: str, values: Sequence[str]) -> None:
+    def __init__(self, backend: Backend, scope: Spellings, values: Sequence[str]) -> None:
         """`values` are those of the scope's fields."""
         self._engine, self._secret = backend.engine, backend.notary.secret
         self._scope, self._values = scope, values
@@ -69,7 +71,9 @@ class Purge:
             it.subject
             for _, it in published_in(file)
             if (shown := it.data.action.scope)
-            and shown in (scope, keyed(action_secret(self._secret, it.subject), scope.encode()))
+            for text in scope.texts
+            if scope.match(it.data.action.type.removesuffix(UNDO_SUFFIX), text)
+            and shown in (text, keyed(action_secret(self._secret, it.subject), text.encode()))
         }
 
     async def _judge(self) -> Callable[[DeadLetter], bool]:
@@ -96,7 +100,7 @@ async def _publish_backlog(engine: Engine, outbox: FilePublisher) -> None:
 
 
 def _of_scope(
-    rules: Mapping[str, KeyRule], scope: str, values: Sequence[str]
+    rules: Mapping[str, KeyRule], scope: Spellings, values: Sequence[str]
 ) -> Callable[[DeadLetter], bool]:
     """A letter is judged by its scope, or by its text where no scope can be read from it."""
     fields = ["actionscope", "scope", *[name for rule in rules.values() for name in rule.scope]]
@@ -106,7 +110,10 @@ def _of_scope(
         with suppress(BadInput):
             event = decode(letter.message)
             if rule := rules.get(event.type):
-                return rule.scope_of(event.data, event.attributes.get("actionscope")) == scope
+                own = event.attributes.get("actionscope", "")
+                if rule.scope:
+                    own = fields_text(rule.normalize(event.data), rule.scope, "scope")
+                return scope.match(rule.type, own)
         raw = letter.message.value or b""
         text = raw.decode(detect_encoding(raw[:4]), "replace")
         return all(pattern.search(text) for pattern in patterns)

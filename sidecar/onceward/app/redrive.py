@@ -40,7 +40,7 @@ async def redrive(backend: Backend, letter_id: str, decision: Decision) -> None:
 
 
 def _require_handler(backend: Backend, letter: DeadLetter) -> None:
-    """Without its handler a payload is not validated, and a bad one would use up its key."""
+    """Only the handler can run its own validators, and a bad payload would use up its key."""
     if letter.code not in ("invalid_payload", "unknown_type"):
         return
     type = decode(letter.message).type

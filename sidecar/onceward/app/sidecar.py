@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from onceward.app.backend import Backend, require_kafka
 from onceward.app.folder import OUTBOX_FILE
 from onceward.app.stores import make_publisher, open_to_serve
+from onceward.audit.notary import NO_KEY
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.observe.metrics import Metrics
 from onceward.plugins.catalog import Catalog
@@ -68,6 +69,7 @@ class Sidecar:
             except OSError as error:
                 raise SetupError(f"cannot use {settings.data_dir}: {error.strerror}") from None
         await self._reach_servers()
+        self.backend.notary.on_missing_key = self._stand_down
         await self.node.start()
         self.metrics.watch(
             self.node, lambda: self.consumer.lag if self.consumer else 0, settings.blocked_after
@@ -100,6 +102,11 @@ class Sidecar:
                     log.warning("waiting for a server", error=str(error))
             await asyncio.sleep(1)
 
+    def _stand_down(self) -> None:
+        """It could not store the ending of what it sent, so it leaves the work to others."""
+        log.error("this sidecar starts no more sends; restart it with the key", reason=NO_KEY)
+        self.node.stop_claiming()
+
     def _publisher(self, shard: int) -> Publisher:
         if self.settings.embedded:
             return FilePublisher(self.settings.data_dir / OUTBOX_FILE, self._on_event)
@@ -119,6 +126,8 @@ class Sidecar:
                 await self.engine.store.ping()
         except (Unavailable, TimeoutError) as error:
             return str(error) or "the store does not answer"
+        if self.backend.notary.lacks_key:
+            return NO_KEY
         if self.engine.clock.skew_ms() > self.engine.policy.max_skew_ms:
             return "this pod's clock and the store's disagree by more than max_skew"
         return "Kafka is not reached" if self.consumer and not self.consumer.ready else ""
@@ -180,6 +189,8 @@ def options_of(settings: Settings) -> Options:
         relay="relay" in settings.roles,
         concurrency=settings.concurrency,
         lanes=settings.lanes,
+        scoped=settings.scoped,
+        sets_retention="retention" in settings.model_fields_set,
         handler_timeout_s=settings.handler_timeout,
         max_backlog=settings.max_backlog,
         max_outbox=settings.max_outbox,

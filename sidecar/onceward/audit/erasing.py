@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 
 from msgspec import Struct
 
 from onceward.core import indexes
+from onceward.core.change import Change
+from onceward.core.record import Record
 from onceward.core.rules import erasure
 from onceward.core.rules.operator import Decision, require_author
 from onceward.runtime.engine import Engine
@@ -34,13 +35,22 @@ async def erase_scope(
 ) -> Erased:
     """An erased action leaves its scope's index, so this can be stopped and run again."""
     require_author(decision)
-    rule = partial(erasure.erase, scope=scope, decision=decision, secret=secret, cancel=cancel)
+    scopes = await engine.key_rules.scope_spellings(scope)
+
+    def belongs(record: Record | None) -> bool:
+        return record is not None and scopes.match(record.handler_type, record.scope)
+
+    def rule(change: Change) -> bool:
+        return belongs(change.after) and erasure.erase(
+            change, change.record.scope, decision, secret, cancel=cancel
+        )
+
     loop, outcome = asyncio.get_running_loop(), Erased(0, {}, [])
     repairs: set[str] = set()
     until = loop.time() + wait_s
     while True:
         outcome.waiting, again = {}, False
-        async for page in engine.pages(indexes.by_scope(scope)):
+        async for page in engine.pages(*map(indexes.by_scope, scopes.texts)):
             results = await asyncio.gather(*[engine.submit(it.id, rule) for it in page])
             for erased, record in results:
                 if erased:
@@ -49,7 +59,7 @@ async def erase_scope(
                     done(1)
                     # Its compensation may be newer than this page.
                     again |= any(relation == "compensation" for relation, _ in record.links)
-                elif record and record.scope == scope:
+                elif belongs(record):
                     outcome.waiting[record.id] = reason = erasure.waits_for(record)
                     again |= not reason  # This pass canceled it.
         if again:

@@ -12,6 +12,7 @@ from onceward.audit.seals import seal
 from onceward.core import indexes
 from onceward.core.chain import Chained, action_secret, chain_of
 from onceward.core.identity import is_action_id
+from onceward.core.naming import Spellings
 from onceward.core.outbox import Intent, event_id, payload_digest
 from onceward.core.record import UNDO_SUFFIX, Record
 from onceward.core.states import TERMINAL, TRANSITIONS, State
@@ -68,6 +69,7 @@ class Export:
         self._notary = notary
         self._selection = selection
         self._types: Sequence[str] = ()
+        self._scope = Spellings("", {})
 
     async def prepare(self) -> int:
         """Returns at most about how many actions there are to go through."""
@@ -78,8 +80,8 @@ class Export:
                 "unknown_type", f"there is no type {min(unknown)!r}; there are: {listed}"
             )
         self._types = list(dict.fromkeys(self._selection.types)) or known
-        scope = self._selection.scope
-        names = [indexes.by_scope(scope)] if scope else self._indexes(list(State))
+        self._scope = await self._engine.key_rules.scope_spellings(self._selection.scope or "")
+        names = self._scope_indexes() or self._indexes(list(State))
         return sum(await self._engine.store.count(names))
 
     async def lines(
@@ -124,8 +126,8 @@ class Export:
         return lines
 
     async def _ids(self) -> AsyncIterator[list[str]]:
-        if scope := self._selection.scope:
-            async for ids in self._walk([indexes.by_scope(scope)]):
+        if names := self._scope_indexes():
+            async for ids in self._walk(names):
                 yield ids
             return
         # Unfinished actions move between indexes, so they are listed first, quickly and twice.
@@ -138,9 +140,15 @@ class Export:
             yield listed[at : at + MAX_BATCH]
 
     async def _walk(self, names: list[str]) -> AsyncIterator[list[str]]:
-        for name in names:
-            async for page in self._engine.pages(name):
-                yield [position.id for position in page]
+        async for page in self._engine.pages(*names):
+            yield [position.id for position in page]
+
+    def _scope_indexes(self) -> list[str]:
+        return [indexes.by_scope(text) for text in self._scope.texts if text]
+
+    def _in_scope(self, type: str, scope: str) -> bool:
+        type = type.removesuffix(UNDO_SUFFIX)
+        return self._selection.scope is None or self._scope.match(type, scope)
 
     def _indexes(self, states: list[State]) -> list[str]:
         return [indexes.by_state(state, type) for type in self._types for state in states]
@@ -149,7 +157,7 @@ class Export:
         selection = self._selection
         return (
             record.handler_type in self._types
-            and selection.scope in (None, record.scope)
+            and self._in_scope(record.type, record.scope)
             and not (record.terminal and record.since_ms < selection.since_ms)
         )
 
@@ -167,7 +175,7 @@ class Export:
 
     async def _receipts(self, events: list[bytes]) -> list[bytes]:
         """As they were published. An erased action's would bring its content back."""
-        selection, since = self._selection, iso(self._selection.since_ms)
+        since = iso(self._selection.since_ms)
         found = [
             (raw, it)
             for raw in events
@@ -180,7 +188,10 @@ class Export:
             raw
             for (raw, it), record in zip(found, records, strict=True)
             if not (record and record.erased)
-            and selection.scope in (None, it.data.action.scope, record and record.scope)
+            and (
+                self._in_scope(it.data.action.type, it.data.action.scope)
+                or (record and self._in_scope(record.type, record.scope))
+            )
         ]
 
     def _now(self) -> str:

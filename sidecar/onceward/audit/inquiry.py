@@ -11,7 +11,8 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 
 from onceward.core import jsonvalue
-from onceward.core.identity import action_id, external_key
+from onceward.core.identity import external_key
+from onceward.core.naming import Naming
 from onceward.core.policy import MAX_STEPS
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
@@ -58,9 +59,9 @@ async def inquire(catalog: Catalog, namespace: str, event: Event) -> Inquiry:
         )
     rule, attributes = handler._rule, event.attributes
     payload = handler._payload.load(jsonvalue.dumps(event.data))
-    key = rule.key_of(event.data, attributes.get("actionkey"), event.source, event.id)
-    scope = rule.scope_of(event.data, attributes.get("actionscope"))
-    found = Inquiry(action_id(namespace, rule.type, scope, key), rule.type, key, scope, [], [])
+    names = Naming(rule=rule).of_event(namespace, event.data, attributes, event.source, event.id)
+    name = names.current
+    found = Inquiry(name.id, rule.type, name.key, name.scope, [], [])
 
     reader = _Reader(found)
     try:
@@ -71,11 +72,11 @@ async def inquire(catalog: Catalog, namespace: str, event: Event) -> Inquiry:
         reader.stopped = True
         found.notes.append(f"the handler raised {describe(error)}")
     if reader.stopped:
-        for name, (effect, *_) in catalog._effects[rule.type].items():
-            if name not in reader.effects:
+        for step, (effect, *_) in catalog._effects[rule.type].items():
+            if step not in reader.effects:
                 note = "its request is not known; this is its key if its step has this name"
-                key = external_key(found.id, name)
-                found.effects.append(Reading(name, effect.provider, key, "not_reached", note=note))
+                key = external_key(found.id, step)
+                found.effects.append(Reading(step, effect.provider, key, "not_reached", note=note))
     return found
 
 

@@ -1,72 +1,90 @@
 """What each process that can end an action does to its events before they are stored."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from onceward.audit.seals import seal
 from onceward.core.change import Change
+from onceward.errors import SetupError, Unavailable
 from onceward.runtime.engine import Engine
-from onceward.runtime.telemetry import log
 from onceward.settings.observe import ObserveSettings
 from onceward.store.protocol import OutboxEvent, Write
 from onceward.store.writes import write_of
 from onceward.transport.signing import SigningKey
 
 FACT = "audit"
+NO_KEY = "this namespace's receipts are signed, and this process has no --receipt-key to sign them"
 
 
-class _Custom(Struct, frozen=True):
-    """How this namespace is audited, as the sidecar that started last has it."""
+class _Audit(Struct, frozen=True):
+    """How this namespace is audited."""
 
     secret: bytes
     """The key for digests. Every hash chain depends on it, so it never changes."""
     signed: bool = False
+    """From the start of a sidecar that has a key, until that of one with `stop_signing`."""
     history: bool = False
+    """Whether commands publish history. It is as the sidecar that started last has it."""
 
 
 class Notary:
     def __init__(self, settings: ObserveSettings) -> None:
         self.key = SigningKey.load(settings.receipt_key) if settings.receipt_key else None
-        self._custom = _Custom(b"", self.key is not None, settings.relay_history)
+        self.on_missing_key: Callable[[], None] = lambda: None
+        """Called if another process starts to sign receipts, which this one cannot."""
+        self._settings = settings
+        self._audit = _Audit(b"")
+        self._sidecar = False
 
     @property
     def secret(self) -> bytes:
-        return self._custom.secret
+        return self._audit.secret
+
+    @property
+    def lacks_key(self) -> bool:
+        return self._audit.signed and self.key is None
 
     async def open(self, engine: Engine, *, sidecar: bool) -> None:
         """Take over the engine's writes. A command follows the sidecars, and changes nothing."""
-        own = self._custom
+        settings, secret, self._sidecar = self._settings, os.urandom(32), sidecar
 
         def update(value: bytes) -> bytes:
-            stored = _read(value) if value else replace(own, secret=os.urandom(32))
-            self._custom = replace(own, secret=stored.secret) if sidecar else stored
-            return msgspec.json.encode(self._custom)
+            audit = _read(value) if value else _Audit(secret)
+            if sidecar:
+                if audit.signed and not (self.key or settings.stop_signing):
+                    raise SetupError(f"{NO_KEY}. To stop signing them, pass --stop-signing.")
+                audit = _Audit(audit.secret, self.key is not None, settings.relay_history)
+            return msgspec.json.encode(audit)
 
-        (fact,) = await engine.store.facts(0, [FACT])
-        if update(fact.value) != fact.value:
-            await engine.update_fact(FACT, update)
+        async def adopt(value: bytes) -> None:
+            self.follow(value)
+            if self.lacks_key:
+                self.on_missing_key()
+
+        engine.pinned.follow(FACT, adopt)
+        await engine.pinned.update(FACT, update)
         engine.committer.writes_of = self.writes_of
 
     def follow(self, fact: bytes) -> None:
         """Write as the namespace's sidecars do, going by a copy of its fact."""
-        self._custom = _read(fact)
+        self._audit = _read(fact)
 
     def writes_of(self, changes: Sequence[Change]) -> list[Write]:
-        custom = self._custom
-        writes = [write_of(change, custom.secret, custom.history) for change in changes]
+        history = self._settings.relay_history if self._sidecar else self._audit.history
+        writes = [write_of(change, self.secret, history) for change in changes]
         if self.key:
             _seal_all(writes, self.key)
-        elif custom.signed and any(write.events for write in writes):
-            log.warning("the sidecars sign their events, but this has no --receipt-key to do so")
+        elif self.lacks_key and any(write.events for write in writes):
+            # What a sidecar cannot store stays on its topic or is claimed again, for one that can.
+            raise Unavailable(NO_KEY) if self._sidecar else SetupError(NO_KEY)
         return writes
 
 
-def _read(value: bytes) -> _Custom:
-    return msgspec.json.decode(value, type=_Custom)
+def _read(value: bytes) -> _Audit:
+    return msgspec.json.decode(value, type=_Audit)
 
 
 def _seal_all(writes: list[Write], key: SigningKey) -> None:

@@ -121,6 +121,10 @@ def with_decision(command: Command) -> Command:
     return run
 
 
+force_option = click.option(
+    "--force", is_flag=True, help="Take a name that no deployed handler is known to use."
+)
+
 revision_option = click.option(
     "--revision", type=int, help="Refuse if the action's revision is no longer this one."
 )

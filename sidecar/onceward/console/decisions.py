@@ -137,7 +137,8 @@ async def pause(visit: Visit) -> Response:
         elif target not in [pauses.target(type=it) for it in (None, *await visit.search.types())]:
             raise BadInput("invalid_payload", "choose what to pause")
         _require_reach(visit, target)
-        await visit.backend.operations.pause(target, _decision(visit))
+        force = bool(visit.typed("force"))
+        await visit.backend.operations.pause(target, _decision(visit), force=force)
     except BadInput as refusal:
         return await pages.pauses(visit, refusal)
     return visit.redirect("/pauses")

@@ -14,6 +14,7 @@ from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput, SetupError, Unavailable
 from onceward.runtime.paging import Page
 from onceward.runtime.search import NEEDS, Query
+from onceward.runtime.targets import pause_targets
 from onceward.transport.message import DeadLetter
 
 PAGE = 50
@@ -126,7 +127,7 @@ async def incidents(visit: Visit) -> Response:
 
 async def pauses(visit: Visit, refusal: BadInput | None = None) -> Response:
     halts, types = await visit.halts(), await visit.search.types()
-    known = await visit.backend.operations.pause_targets()
+    known = await pause_targets(visit.backend.engine)
     return visit.page("pauses", refusal, halts=halts, types=types, known=known)
 
 

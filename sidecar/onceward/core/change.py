@@ -19,6 +19,10 @@ class FactsChanged(Exception):
     """An incident changed between reading it and the commit that relied on it (R12)."""
 
 
+class RulesChanged(Exception):
+    """A deploy changed how an event is named between naming it and the commit (R16)."""
+
+
 class ForbiddenMove(AssertionError):
     """A rule tried a move that the transition table does not have. This is a bug."""
 

@@ -57,6 +57,8 @@ class IncidentData(Struct, kw_only=True, forbid_unknown_fields=True):
     reason: Text = ""
     owner: Annotated[str, Meta(max_length=200)] = ""
     repair: RepairData | None = None
+    force: bool = False
+    """Take it although no handler is known to have this dependency."""
 
 
 CONTROL_EVENTS: dict[str, type[Struct]] = {

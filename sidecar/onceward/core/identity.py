@@ -1,7 +1,6 @@
 """How actions and effects are named. Stored data and providers depend on every byte of this."""
 
 import re
-from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from hashlib import sha256
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from onceward.core import jsonvalue
+from onceward.core import jsonvalue, spelling
 from onceward.errors import BadInput
 
 MAX_KEY_CHARS = 512
@@ -90,70 +89,38 @@ class KeyRule(Struct, frozen=True, kw_only=True):
     ordered: bool = False
     consequence: Literal["high", "low"] = "high"
     conceal: tuple[str, ...] = ()
+    forms: dict[str, spelling.Form] = {}
+    """The key and scope fields whose type takes one value in several spellings."""
+    scoped: bool | None = None
+    """Whether its actions have a scope. None until its handler or its first event has said."""
 
     def identity(self) -> str:
         """The part that may never change, in words."""
         return f"key={list(self.key)}, scope={list(self.scope)}, lane={self.lane!r}"
 
-    def key_of(self, payload: Any, attribute: str | None, source: str, event_id: str) -> str:
-        if self.key:
-            return _from_payload(payload, self.key, "key", attribute)
-        if attribute is not None:
-            return key_text(attribute, "the actionkey attribute")
-        if self.consequence == "low":
-            return key_text([source, event_id], "source and id")
-        raise BadInput(
-            "missing_key",
-            f"{self.type} is high-consequence and its handler has no key=, "
-            "so the event needs an actionkey attribute",
-        )
-
-    def scope_of(self, payload: Any, attribute: str | None) -> str:
-        if self.scope:
-            return _from_payload(payload, self.scope, "scope", attribute)
-        return key_text(attribute, "the actionscope attribute") if attribute else ""
-
-    def named_key(self, value: Any, what: str = "the key") -> str:
-        """The key that a cancel or a `supersedes` means."""
-        return _named(value, self.key, f"{what} of {self.type}")
-
-    def named_scope(self, value: Any) -> str:
-        if value not in (None, ""):
-            return _named(value, self.scope, f"the scope of {self.type}")
-        if self.scope:
-            raise BadInput("missing_key", f"actions of {self.type} have a scope, so name it")
-        return ""
+    def normalize(self, payload: Any) -> Any:
+        """The payload with its typed key and scope fields in their normal spelling."""
+        if not (self.forms and isinstance(payload, dict)):
+            return payload
+        return payload | {
+            field: value
+            for field, form in self.forms.items()
+            if (value := spelling.normal(form, payload.get(field))) is not None
+        }
 
     def lane_of(self, payload: Any) -> str:
         if not self.lane:
             return self.type
-        return lane_name(self.type, _from_payload(payload, (self.lane,), "lane", None))
+        return lane_name(self.type, fields_text(payload, (self.lane,), "lane"))
 
 
 def lane_name(type: str, value: str) -> str:
     return f"{type}/{value}"
 
 
-def _named(value: Any, fields: tuple[str, ...], what: str) -> str:
-    """A name that no action can have would be taken for an early stop, and so stop nothing."""
-    if len(fields) > 1 and isinstance(value, str):
-        with suppress(BadInput):
-            value = jsonvalue.loads(value)
-    if fields and len(fields) != (len(value) if isinstance(value, list | tuple) else 1):
-        shape = "a list" if len(fields) > 1 else "one value"
-        raise BadInput("missing_key", f"{what} is {shape}: {', '.join(fields)}")
-    return key_text(value, what)
-
-
-def _from_payload(payload: Any, fields: tuple[str, ...], what: str, attribute: str | None) -> str:
+def fields_text(payload: Any, fields: tuple[str, ...], what: str) -> str:
+    """The key, scope or lane that these fields of a payload give."""
     for field in fields:
         if not isinstance(payload, dict) or payload.get(field) is None:
             raise BadInput("missing_key", f"the payload lacks {field!r}, which is its {what}")
-    text = key_text([payload[field] for field in fields], f"the {what} ({', '.join(fields)})")
-    if attribute and attribute != text:
-        raise BadInput(
-            "conflict",
-            f"the action{what} attribute is {attribute[:80]!r}, but the payload's {what} is "
-            f"{text[:80]!r}; leave the attribute out",
-        )
-    return text
+    return key_text([payload[field] for field in fields], f"the {what} ({', '.join(fields)})")

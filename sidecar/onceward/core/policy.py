@@ -29,6 +29,14 @@ class Policy(Struct, frozen=True, kw_only=True):
     max_skew_ms: int = 1_000
     release_ttl_ms: int = 60_000
     retention_ms: int = 7 * 24 * 3600 * 1000
+    shortest_retention_ms: int = 0
+    forgotten_ms: int = 0
+    """Under that shorter retention, actions that ended up to this time may have been deleted."""
+
+    def remembers_from_ms(self, now_ms: int) -> int:
+        """No action that ended at this time or later has been deleted."""
+        under_shorter_ms = min(self.forgotten_ms, now_ms - self.shortest_retention_ms)
+        return max(now_ms - self.retention_ms, under_shorter_ms)
 
     def backoff(self, action_id: str, tries: int) -> int:
         """Doubles with each try. The jitter comes from the id, which keeps the rules pure."""

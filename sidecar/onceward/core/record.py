@@ -269,6 +269,8 @@ class Record(Struct, array_like=True, kw_only=True, gc=False):
     entries: int = 0
     """The length of the history, which serves as the revision that an operator saw."""
     history: bytes = b""
+    dated_ms: int = 0
+    """A low-consequence event's time, if that lay in the future. Retention counts from it."""
 
     @property
     def fence(self) -> Fence:

@@ -3,9 +3,16 @@
 from functools import lru_cache
 from time import gmtime, strftime
 
+_DAY_MS = 24 * 3600 * 1000
+
 
 @lru_cache(maxsize=1024)  # The actions of one commit share their times.
 def iso(at_ms: int) -> str:
     """RFC 3339 in UTC, to the millisecond."""
     second = strftime("%Y-%m-%dT%H:%M:%S", gmtime(at_ms // 1000))
     return f"{second.zfill(19)}.{at_ms % 1000:03}Z"  # Not every system pads the year.
+
+
+def unless_unset(at_ms: int | None) -> int | None:
+    """Producers write -1, 0 or the year 1, in any time zone, where they have no time."""
+    return at_ms if at_ms is not None and at_ms > _DAY_MS else None

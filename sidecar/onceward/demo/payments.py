@@ -33,7 +33,7 @@ async def charge(key: str, order: Order) -> str:
 @charge.lookup
 async def find_charges(key: str, order: Order) -> list[str]:
     response = await psp().get("/charges", params={"reference": key})
-    return [found["id"] for found in response.raise_for_status().json()]
+    return [it["id"] for it in response.raise_for_status().json() if it["reference"] == key]
 
 
 @handler("shop.order.charge", key="order")

@@ -10,6 +10,7 @@ from pydantic import PydanticUserError
 
 from onceward.core.identity import KeyRule
 from onceward.core.record import UNDO_SUFFIX
+from onceward.outline import Outline, form_of, outline_of
 from onceward.plugins.context import Context
 from onceward.plugins.effects import annotations_of, is_async
 from onceward.plugins.signals import require_type
@@ -53,6 +54,14 @@ class Handler:
             return self._payload.schema()
         except PydanticUserError:  # The model holds a type that JSON Schema cannot describe.
             return {}
+
+    @cached_property
+    def _outline(self) -> Outline:
+        return outline_of(self._payload.core_schema)
+
+    @property
+    def _declared_dependencies(self) -> list[str] | None:
+        return None if callable(self._depends_on) else list(_names(self._depends_on))
 
     def _dependencies(self, payload: Any) -> tuple[str, ...]:
         declared = self._depends_on
@@ -119,6 +128,8 @@ def handler(
             except KeyError as error:
                 raise ValueError(f"the payload of {type} has no field {error}") from None
 
+        outline = outline_of(payload.core_schema)
+        naming = (*fields(key), *fields(scope))
         rule = KeyRule(
             type=type,
             key=fields(key),
@@ -127,6 +138,8 @@ def handler(
             ordered=ordered,
             consequence=consequence,
             conceal=_names(conceal),
+            forms={field: form for field in naming if (form := form_of(outline, field))},
+            scoped=True if scope or ordered else None,
         )
         return Handler(function, rule, (payload, Shape(result_type)), depends_on, policy, uses)
 

@@ -5,18 +5,22 @@ from collections.abc import Awaitable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.core import jsonvalue
-from onceward.core.change import Change
-from onceward.core.identity import KeyRule, action_id, key_text
-from onceward.core.record import Record
+from onceward.core.change import Change, RulesChanged
+from onceward.core.identity import key_text
+from onceward.core.naming import Names, Naming
+from onceward.core.record import Record, Stop
 from onceward.core.rules import admission
 from onceward.core.rules.admission import Answer, Delivery, Proposal
 from onceward.core.states import State
+from onceward.core.times import unless_unset
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Committed
 from onceward.runtime.engine import Engine
+from onceward.runtime.stops import stop_by_name
 from onceward.runtime.worker import Worker
 from onceward.secrets import describe
 from onceward.transport.cloudevents import parse_time
@@ -72,28 +76,50 @@ class Admitter:
 
         Until the loop time `wait_until`, it may wait for a slot of this sidecar's worker.
         """
-        engine = self._engine
-        rule = engine.key_rules.cached(event.type) or await engine.key_rules.get(event.type)
-        proposal = self._proposal(rule, event, proposer or event.source)
+        engine, proposer = self._engine, (proposer or event.source)[:200]
+        naming, names, proposal = await engine.key_rules.under_current(
+            event.type,
+            bool(event.attributes.get("actionscope")),
+            lambda naming: self._prepare(naming, event, proposer, received_ms),
+        )
+        old = self._superseded(naming, names, event)
+        links = (("supersedes", await engine.locate(old)),) if old else ()
         delivery = Delivery(via, event.source[:200], event.id[:200])
-        id = action_id(engine.policy.namespace, rule.type, proposal.scope, proposal.key)
         self.lanes.add(proposal.lane)
 
-        worker, lane = None if rule.ordered else self._worker, proposal.lane
+        worker, lane = None if naming.rule.ordered else self._worker, proposal.lane
         take = worker is not None and (
             worker.reserve(lane) or await worker.reserve_by(lane, wait_until)
         )
-        sent_ms = (event.time_ms or received_ms) if rule.consequence == "low" else None
 
         def admit(change: Change) -> Answer:
-            if sent_ms is not None:
-                admission.refuse_old(change, sent_ms)
-            return admission.admit(change, proposal, delivery, take)
+            current, latest = engine.key_rules.cached(event.type), proposal
+            if current and current is not naming:
+                _, renamed, latest = self._prepare(current, event, proposer, received_ms)
+                if renamed != names:
+                    raise RulesChanged
+            if links or change.id != names.current.id:
+                name = names.stored_at(change)
+                latest = replace(latest, key=name.key, scope=name.scope, links=links)
+            return admission.admit(change, latest, delivery, take)
 
-        committed = engine.submit(id, admit)
+        async def finish() -> Admitted:
+            try:
+                answer, record = await committed
+            except RulesChanged:
+                return await (
+                    await self.begin(event, via, proposer=proposer, received_ms=received_ms)
+                )
+            if answer is Answer.CONFLICT:
+                raise Conflict(record, _differing_fields(record, names))
+            if old and answer is not Answer.STALE:
+                await self._supersede(event, names.current.scope, record.id, proposer)
+            return Admitted(answer, record)
+
+        committed = engine.submit(names.current.id, admit, names.ids)
         if take:
             committed.add_done_callback(lambda done: self._hand_over(lane, done))
-        return self._finish(committed, event, proposal)
+        return finish()
 
     def _hand_over(self, lane: str, committed: Committed[Answer]) -> None:
         assert self._worker
@@ -104,87 +130,79 @@ class Admitter:
                 return
         self._worker.unreserve(lane)
 
-    async def _finish(
-        self, committed: Committed[Answer], event: Event, proposal: Proposal
-    ) -> Admitted:
-        answer, record = await committed
-        if answer is Answer.CONFLICT:
-            marks = record.field_marks
-            raise Conflict(record, jsonvalue.differing_fields(marks, event.data) if marks else [])
-        if proposal.links and answer is not Answer.STALE:
-            old_key = proposal.rule.named_key(event.attributes["supersedes"])
-            await self._supersede(proposal, old_key, record.id)
-        return Admitted(answer, record)
+    async def _supersede(self, event: Event, scope: str, new_id: str, proposer: str) -> None:
+        stop = Stop(State.SUPERSEDED, f"the action {new_id} supersedes it")
+        key = event.attributes["supersedes"]
+        await stop_by_name(self._engine, event.type, key, scope, stop, proposer)
 
-    async def _supersede(self, proposal: Proposal, old_key: str, new_id: str) -> None:
-        def rule(change: Change) -> None:
-            reason = f"the action {new_id} supersedes it"
-            admission.stop_by_name(
-                change,
-                proposal.rule,
-                proposal.scope,
-                old_key,
-                State.SUPERSEDED,
-                reason,
-                proposal.proposer,
-            )
+    def _superseded(self, naming: Naming, names: Names, event: Event) -> Names | None:
+        if (key := event.attributes.get("supersedes")) is None:
+            return None
+        namespace, scope = self._engine.policy.namespace, names.current.scope
+        old = naming.of_key(namespace, key, scope, "supersedes, as a key")
+        if old.current == names.current:
+            raise BadInput("conflict", "an action cannot supersede itself; use actionversion")
+        return old
 
-        await self._engine.submit(proposal.links[0][1], rule)
-
-    def _proposal(self, rule: KeyRule, event: Event, proposer: str) -> Proposal:
-        data, attributes = event.data, event.attributes
+    def _prepare(
+        self, naming: Naming, event: Event, proposer: str, received_ms: int | None
+    ) -> tuple[Naming, Names, Proposal]:
+        data, attributes, rule = event.data, event.attributes, naming.rule
         payload = jsonvalue.dumps(data)
         if len(payload) > jsonvalue.MAX_BYTES:
             raise BadInput("too_large", f"the payload is larger than {jsonvalue.MAX_BYTES} bytes")
-        self._validate(rule.type, payload)
-        key = rule.key_of(data, attributes.get("actionkey"), event.source, event.id)
-        scope = rule.scope_of(data, attributes.get("actionscope"))
-        if rule.ordered and not scope:
-            raise BadInput("missing_key", f"{rule.type} is ordered, so it needs an actionscope")
-        return Proposal(
+        self._validate(naming, payload)
+        namespace = self._engine.policy.namespace
+        names = naming.of_event(namespace, data, attributes, event.source, event.id)
+        proposal = Proposal(
             rule=rule,
-            key=key,
-            scope=scope,
+            key=names.current.key,
+            scope=names.current.scope,
             lane=rule.lane_of(data),
             payload=payload,
-            fingerprint=jsonvalue.fingerprint(data),
-            field_marks=jsonvalue.field_marks(data),
-            proposer=proposer[:200],
-            **(self._options(rule, scope, key, attributes) if attributes else {}),
+            fingerprint=jsonvalue.fingerprint(names.payloads[0]),
+            spellings=names.payloads[1:],
+            field_marks=jsonvalue.field_marks(names.payloads[0]),
+            proposer=proposer,
+            sent_ms=naming.judged_by_age(event.time_ms or received_ms),
+            **(_options(attributes) if attributes else {}),
         )
+        return naming, names, proposal
 
-    def _validate(self, type: str, payload: bytes) -> None:
-        if handler := self._catalog.handlers.get(type):
+    def _validate(self, naming: Naming, payload: bytes) -> None:
+        handler = self._catalog.handlers.get(naming.rule.type)
+        if shape := handler._payload if handler else self._engine.key_rules.shape(naming):
             try:
-                handler._payload.load(payload)
+                shape.load(payload)
             except BadInput:
                 raise
             except Exception as error:  # A validator of the handler's own is broken.
                 raise BadInput("invalid_payload", describe(error)) from None
 
-    def _options(
-        self, rule: KeyRule, scope: str, key: str, attributes: dict[str, str]
-    ) -> dict[str, Any]:
-        options: dict[str, Any] = {}
-        if (version := attributes.get("actionversion")) is not None:
-            if not _VERSION.fullmatch(version) or int(version) > _MAX_VERSION:
-                raise BadInput("not_cloudevent", f"actionversion must be 0 to {_MAX_VERSION}")
-            options["version"] = int(version)
-        for name, option in (("notbefore", "not_before_ms"), ("expirytime", "expires_ms")):
-            if name in attributes:
-                try:
-                    options[option] = max(1, parse_time(attributes[name]))
-                except BadInput as error:
-                    raise BadInput(error.code, f"{name}: {error}") from None
-        if (old_key := attributes.get("supersedes")) is not None:
-            old_key = rule.named_key(old_key, "supersedes, as a key")
-            if old_key == key:
-                raise BadInput("conflict", "an action cannot supersede itself; use actionversion")
-            old_id = action_id(self._engine.policy.namespace, rule.type, scope, old_key)
-            options["links"] = (("supersedes", old_id),)
-        if _TRACEPARENT.fullmatch(attributes.get("traceparent", "")):
-            options["traceparent"] = attributes["traceparent"]
-        if correlation := attributes.get("correlationid"):
-            options["correlation"] = key_text(correlation, "correlationid")
-        options["belief"] = attributes.get("actionbelief", "")
-        return options
+
+def _differing_fields(record: Record, names: Names) -> list[str]:
+    if not record.field_marks:
+        return []
+    return min(
+        [jsonvalue.differing_fields(record.field_marks, it) for it in names.payloads], key=len
+    )
+
+
+def _options(attributes: dict[str, str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if (version := attributes.get("actionversion")) is not None:
+        if not _VERSION.fullmatch(version) or int(version) > _MAX_VERSION:
+            raise BadInput("not_cloudevent", f"actionversion must be 0 to {_MAX_VERSION}")
+        options["version"] = int(version)
+    for name, option in (("notbefore", "not_before_ms"), ("expirytime", "expires_ms")):
+        if name in attributes:
+            try:
+                options[option] = unless_unset(parse_time(attributes[name])) or 0
+            except BadInput as error:
+                raise BadInput(error.code, f"{name}: {error}") from None
+    if _TRACEPARENT.fullmatch(attributes.get("traceparent", "")):
+        options["traceparent"] = attributes["traceparent"]
+    if correlation := attributes.get("correlationid"):
+        options["correlation"] = key_text(correlation, "correlationid")
+    options["belief"] = attributes.get("actionbelief", "")
+    return options

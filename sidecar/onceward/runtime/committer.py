@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from onceward.core.change import Change, LeaseLost
-from onceward.core.policy import Policy
 from onceward.core.record import Record
-from onceward.errors import OncewardError, StoreFull, Unavailable
+from onceward.core.rules import admission
+from onceward.errors import BadInput, OncewardError, StoreFull, Unavailable
 from onceward.runtime.clock import Clock
+from onceward.runtime.keyrules import KeyRules
+from onceward.runtime.pinned import Pinned
 from onceward.runtime.telemetry import Observer, log
 from onceward.store.protocol import Outcome, Store, Stored, Verdict, Write, shard_of
 from onceward.store.records import Unreadable, unpack
@@ -36,6 +38,7 @@ _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE
 class _Job(Struct):
     rule: Rule[Any]
     future: Committed[Any]
+    candidates: Sequence[str] = ()
     value: Any = None
     error: Exception | None = None
 
@@ -52,6 +55,8 @@ class _Pending(Struct):
     behind_full: bool = False
     rounds: int = 0
     change: Change = _NO_CHANGE
+    pinned: tuple[tuple[str, int], ...] = ()
+    """The versions of the pinned facts under which the change was decided."""
 
     def fail(self, error: Exception) -> None:
         for job in self.jobs:
@@ -78,10 +83,13 @@ class Committer:
     wrong, as when a topic is replayed, a read comes first, which costs less than a refused write.
     """
 
-    def __init__(self, store: Store, clock: Clock, policy: Policy, observer: Observer) -> None:
+    def __init__(
+        self, store: Store, clock: Clock, pinned: Pinned, key_rules: KeyRules, observer: Observer
+    ) -> None:
         self._store = store
         self._clock = clock
-        self._policy = policy
+        self._pinned = pinned
+        self._key_rules = key_rules
         self._observer = observer
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, dict[str, _Pending]] = {}
@@ -91,20 +99,26 @@ class Committer:
         """The latest known record of each action that a worker of this process holds."""
         self.writes_of: Callable[[Sequence[Change]], list[Write]] = _writes_of
 
-    def submit(self, action_id: str, rule: Rule[T]) -> Committed[T]:
-        """Rules for one action apply in the order submitted, whether or not anyone waits."""
+    def submit(self, action_id: str, rule: Rule[T], candidates: Sequence[str] = ()) -> Committed[T]:
+        """Rules for one action apply in the order submitted, whether or not anyone waits.
+
+        If the store has any of the `candidates`, the rule applies to the first of those instead.
+        """
+        job = _Job(rule, self._loop.create_future(), candidates)
+        self._enqueue(action_id, job)
+        return job.future
+
+    def _enqueue(self, action_id: str, job: _Job) -> None:
         shard = shard_of(action_id, self._store.shards)
         queue = self._waiting.get(shard)
         if queue is None:
             queue = self._waiting[shard] = {}
             self._spawn(self._flush(shard, queue))
-        job = _Job(rule, self._loop.create_future())
         if pending := queue.get(action_id):
             pending.jobs.append(job)
             pending.fresh = False
         else:
             queue[action_id] = _Pending(action_id, [job])
-        return job.future
 
     def insist(self, action_id: str, rule: Rule[None]) -> None:
         """Commit evidence in the background, through an outage. The rule may be applied twice."""
@@ -163,6 +177,8 @@ class Committer:
         self, shard: int, batch: list[_Pending], behind: dict[str, _Pending]
     ) -> list[_Pending]:
         """Make one commit, and return what needs another."""
+        if named := [(it, job) for it in batch for job in it.jobs if job.candidates]:
+            await self._redirect(named)
         unseen = [it for it in batch if not (it.rounds or it.fresh or it.id in self.leased)]
         many = len(unseen) >= _ENOUGH_TO_JUDGE
         if many and self._mostly_known:
@@ -172,10 +188,27 @@ class Committer:
             await self._read(unsure)
             for pending in unsure:
                 self._evaluate(pending)
+        # Nor has a refusal, which may rest on a retention that has changed since.
+        if refused := [it for it in batch if any(isinstance(j.error, BadInput) for j in it.jobs)]:
+            await self._pinned.refresh()
+            for pending in refused:
+                if pending.pinned != self._pinned.versions:
+                    self._evaluate(pending)
         again = await self._write(shard, batch, behind)
         if many:
             self._mostly_known = 2 * sum([it.base is not None for it in unseen]) > len(unseen)
         return again
+
+    async def _redirect(self, named: list[tuple[_Pending, _Job]]) -> None:
+        """Move each rule whose action is stored under a former name to that action."""
+        ids = list({id: None for _, job in named for id in job.candidates})
+        stored = {it.id for it in await self._store.load(ids) if it}
+        for pending, job in named:
+            id = next((id for id in job.candidates if id in stored), pending.id)
+            job.candidates = ()
+            if id != pending.id:
+                pending.jobs.remove(job)
+                self._enqueue(id, job)
 
     async def _read(self, batch: list[_Pending]) -> None:
         found = await self._store.load([it.id for it in batch])
@@ -197,10 +230,15 @@ class Committer:
                 size += 2 * len(pending.change.record.payload)
                 writing.append(pending)
         writing, writes = self._encode(writing)
+        for pending, write in zip(writing, writes, strict=True):
+            write.facts += pending.pinned
         if not writing:
             return later
         outcomes = await self._store.commit(shard, writes)
-        if Verdict.FULL in [outcome.verdict for outcome in outcomes]:
+        verdicts = [outcome.verdict for outcome in outcomes]
+        if Verdict.FACT_CHANGED in verdicts:
+            await self._pinned.refresh()
+        if Verdict.FULL in verdicts:
             for pending in (*later, *behind.values()):
                 pending.behind_full = True
         again = [it for it, got in zip(writing, outcomes, strict=True) if self._settle(it, got)]
@@ -224,8 +262,9 @@ class Committer:
             base, pending.refusal = held, None
         for job in pending.jobs:
             job.error = None
+        pending.pinned, policy = self._pinned.versions, self._key_rules.policy
         while True:
-            change = pending.change = Change(pending.id, base, self._clock.now_ms(), self._policy)
+            change = pending.change = Change(pending.id, base, self._clock.now_ms(), policy)
             if pending.refusal:
                 change.lease_lapsed = pending.refusal is Verdict.NO_LEASE
                 change.facts_changed = pending.refusal is Verdict.FACT_CHANGED
@@ -237,7 +276,12 @@ class Committer:
                         job.error = error
                         break
             else:
-                return change.dirty
+                break
+        if not change.dirty:
+            return False
+        if parts := self._key_rules.concealed(change.record.handler_type):
+            admission.conceal(change, parts)
+        return True
 
     def _settle(self, pending: _Pending, outcome: Outcome) -> bool:
         """Take the store's verdict. True if the rules must run again."""
@@ -258,7 +302,8 @@ class Committer:
             pending.fail(Unavailable(f"the store kept refusing to change {pending.id}: {verdict}"))
         else:
             pending.rounds += 1
-            self._learn(pending, outcome.current, verdict)
+            outdated = verdict is Verdict.FACT_CHANGED and pending.pinned != self._pinned.versions
+            self._learn(pending, outcome.current, None if outdated else verdict)
             return True
         return False
 

@@ -1,17 +1,38 @@
-"""Each type's key rule, pinned in the store so that every pod names an action alike."""
+"""The namespace's key rules and retention, pinned in the store so that every process agrees (R16).
 
-from collections.abc import Iterable
-from typing import Any
+The fact `rules` has all that decides a name, a concealment or a deletion, and guards every write.
+It stays small, because each type's description is in a fact `type/NAME`, and each payload's outline
+in a fact `outline/DIGEST` that never changes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from onceward.core.identity import KeyRule
-from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.core import indexes
+from onceward.core.identity import KeyRule, digest
+from onceward.core.naming import Naming, Spellings
+from onceward.core.policy import Policy
+from onceward.core.states import State
+from onceward.errors import BadInput, SetupError
+from onceward.outline import Outline, shape_of
+from onceward.runtime.clock import Clock
+from onceward.runtime.pinned import Pinned, update_fact
+from onceward.runtime.telemetry import log
+from onceward.shapes import Shape
 from onceward.store.protocol import Fact, Store
+from onceward.store.records import unpack
 
-_PREFIX = "type/"
-_MAX_ROUNDS = 20
+T = TypeVar("T")
+
+FACT = "rules"
+_TYPE, _OUTLINE = "type/", "outline/"
+_SAMPLE = 200
+"""How many of a type's newest actions in each state are asked whether they have a scope."""
 
 
 class ActionType(Struct, frozen=True):
@@ -21,56 +42,215 @@ class ActionType(Struct, frozen=True):
     """The JSON Schema of the payload."""
     providers: list[str] = []
     """Of the effects that its handler is seen to use."""
+    dependencies: list[str] | None = None
+    """The names in its handler's `depends_on`. None if they are not known, as with a function."""
+
+
+class _Rules(Struct, kw_only=True):
+    types: dict[str, Naming] = {}
+    retention_ms: int = 0
+    """0 until a sidecar has started."""
+    shortest_retention_ms: int = 0
+    forgotten_ms: int = 0
 
 
 class KeyRules:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, pinned: Pinned, clock: Clock, policy: Policy) -> None:
         self._store = store
-        self._known: dict[str, KeyRule] = {}
+        self._pinned = pinned
+        self._clock = clock
+        self._known: dict[str, Naming] = {}
+        self._own_conceal: dict[str, tuple[str, ...]] = {}
+        self._outlines: dict[str, bytes] = {}
+        self._shapes: dict[str, Shape[Any]] = {}
+        self._own_retention_ms = policy.retention_ms
+        self.policy = policy
+        """This process's own, with the store's retention."""
+        pinned.follow(FACT, self._adopt)
 
-    def cached(self, type: str) -> KeyRule | None:
+    def cached(self, type: str) -> Naming | None:
         return self._known.get(type)
 
-    async def get(self, type: str) -> KeyRule:
-        """A type that any sidecar ever served is known, so a rolling deploy loses no event."""
-        rule = self._known.get(type)
-        if rule is None:
-            (fact,) = await self._store.facts(0, [_PREFIX + type])
+    def concealed(self, type: str) -> tuple[str, ...]:
+        """An old pod that restarts in a rollout does not undo what this one's handler conceals."""
+        naming = self._known.get(type)
+        return (naming.rule.conceal if naming else ()) + self._own_conceal.get(type, ())
+
+    def shape(self, naming: Naming) -> Shape[Any] | None:
+        """What checks a payload where its handler is not loaded."""
+        name = naming.outline
+        if name not in self._shapes and self._outlines.get(name):
+            self._shapes[name] = shape_of(msgspec.json.decode(self._outlines[name]))
+        return self._shapes.get(name)
+
+    async def get(self, type: str) -> Naming:
+        """As the store has it now. A type that any sidecar ever served stays known."""
+        await self._pinned.refresh()
+        if type not in self._known:
+            (fact,) = await self._store.facts(0, [_TYPE + type])
             if not fact.version:
                 raise BadInput(
                     "unknown_type",
                     f"no handler was ever deployed for the type {type[:200]!r}; "
                     "check its spelling, or deploy one and redrive the event",
                 )
-            rule = self._known[type] = _read(fact).rule
-        return rule
+            await self._update(lambda rules: rules.types.setdefault(type, _inherit(fact)))
+        return self._known[type]
+
+    async def under_current(self, type: str, scoped: bool, name: Callable[[Naming], T]) -> T:
+        """Name an action or a cancel that is about to be written, and which is `scoped` or not.
+
+        The write's guard finds out if the rule was old. A refusal writes nothing, so it is checked
+        against the store here.
+        """
+        naming = self._known.get(type) or await self.get(type)
+        try:
+            named = name(naming)
+        except BadInput:
+            if (current := await self.get(type)) is naming:
+                raise
+            naming, named = current, name(current)
+        if naming.rule.scoped is not None:
+            return named
+        # Where nothing has said whether a type is scoped, its first action or cancel does.
+        if naming.inherited and (stored := await self._stored_scopes(type)):
+            scoped = any(stored)
+        await self._set_scoped(type, scoped, unless_settled=True)
+        return name(self._known[type])
+
+    async def namings(self) -> dict[str, Naming]:
+        await self._pinned.refresh()
+        facts = await self._store.list_facts(_TYPE)
+        names = {name.removeprefix(_TYPE): facts[name] for name in sorted(facts)}
+        return {type: self._known.get(type) or _inherit(it) for type, it in names.items()}
+
+    async def scope_spellings(self, scope: str) -> Spellings:
+        return Spellings.of(await self.namings(), "scope", scope)
 
     async def types(self) -> list[ActionType]:
-        facts = await self._store.list_facts(_PREFIX)
-        return [_read(facts[name]) for name in sorted(facts)]
+        return await described_types(self._store)
 
-    async def conflicts(self, rules: Iterable[KeyRule]) -> list[str]:
-        """Why each of these rules could not be pinned. It changes nothing."""
-        pinned = {it.rule.type: it.rule for it in await self.types()}
-        found = (_conflict(pinned[rule.type], rule) for rule in rules if rule.type in pinned)
-        return [reason for reason in found if reason]
+    async def pin(self, *types: ActionType, outlines: Sequence[Outline] = ()) -> None:
+        """Make these handlers' rules, and the outlines of their payloads, those of the fleet."""
+        await self._pinned.refresh()
+        stored = await self._store.list_facts(_TYPE)
+        digests = [await self._store_outline(it) for it in outlines] or [""] * len(types)
 
-    async def pin(self, action_type: ActionType) -> None:
-        rule = action_type.rule
-        name, value = _PREFIX + rule.type, msgspec.json.encode(action_type)
-        (fact,) = await self._store.facts(0, [name])
-        for _ in range(_MAX_ROUNDS):
-            if fact.version and (reason := _conflict(_read(fact).rule, rule)):
-                raise SetupError(reason)
-            if fact.value == value:
-                self._known[rule.type] = rule
-                return
-            _, fact = await self._store.set_fact(name, fact.version, value)
-        raise Unavailable(f"the key rule of {rule.type} kept changing; try again")
+        def update(rules: _Rules) -> None:
+            for it, outline in zip(types, digests, strict=True):
+                rule, fact = it.rule, stored.get(_TYPE + it.rule.type)
+                old = rules.types.get(rule.type) or (_inherit(fact) if fact else Naming(rule=rule))
+                if reason := _conflict(old.rule, rule):
+                    raise SetupError(reason)
+                if old.rule.consequence == "low" and rule.consequence == "high":
+                    old = replace(old, low_until_ms=self._clock.latest_ms())
+                rules.types[rule.type] = replace(old.changed_to(rule), outline=outline)
+
+        await self._update(update)
+        for it in types:
+            self._own_conceal[it.rule.type] = it.rule.conceal
+            name, value = _TYPE + it.rule.type, msgspec.json.encode(it)
+            if stored.get(name, Fact()).value != value:
+                await update_fact(self._store, name, partial(_replaced_by, value))
+
+    async def pin_retention(self, *, given: bool) -> None:
+        """A sidecar that was not `given` a retention keeps the store's."""
+        wanted = self._own_retention_ms
+
+        def update(rules: _Rules) -> None:
+            was = rules.retention_ms
+            if was and given and wanted > was:
+                # What the shorter time let go is gone, so its events must stay too old.
+                until_ms = self._clock.latest_ms() + self.policy.max_skew_ms - was
+                rules.forgotten_ms = max(rules.forgotten_ms, until_ms)
+                rules.shortest_retention_ms = min(rules.shortest_retention_ms or was, was)
+            if given or not was:
+                rules.retention_ms = wanted
+
+        await self._pinned.refresh()
+        before_s = self.policy.retention_ms / 1000
+        await self._update(update)
+        if given and wanted / 1000 != before_s:
+            log.warning("the namespace's retention changed", was=before_s, to=wanted / 1000)
+
+    async def require_scope(self, type: str) -> None:
+        """From here on every action of the type has a scope, and its old keys stay used."""
+        await self.get(type)
+        await self._set_scoped(type, True, unless_settled=False)
+
+    async def _stored_scopes(self, type: str) -> list[str]:
+        scopes = []
+        for state in State:
+            page = await self._store.scan(
+                indexes.by_state(state, type), limit=_SAMPLE, reverse=True
+            )
+            records = [unpack(it) for it in await self._store.load([at.id for at in page]) if it]
+            scopes += [it.scope for it in records if it.kind == "action" and not it.erased]
+        return scopes
+
+    async def _set_scoped(self, type: str, scoped: bool, *, unless_settled: bool) -> None:
+        def update(rules: _Rules) -> None:
+            old = rules.types.get(type, self._known[type])
+            if old.rule.scoped is None or not unless_settled:
+                old = old.changed_to(replace(old.rule, scoped=scoped))
+            rules.types[type] = old
+
+        await self._update(update)
+
+    async def _update(self, update: Callable[[_Rules], object]) -> None:
+        def updated(value: bytes) -> bytes:
+            update(rules := _decode(value))
+            return msgspec.json.encode(rules)
+
+        await self._pinned.update(FACT, updated)
+
+    async def _store_outline(self, outline: Outline) -> str:
+        value = msgspec.json.encode(outline)
+        name = digest(value.decode())[:16]
+        if name not in self._outlines:
+            await self._store.set_fact(_OUTLINE + name, 0, value)
+        return name
+
+    async def _adopt(self, value: bytes) -> None:
+        rules = _decode(value)
+        new = list({it.outline for it in rules.types.values()} - {"", *self._outlines})
+        if new:
+            facts = await self._store.facts(0, [_OUTLINE + name for name in new])
+            self._outlines |= {name: fact.value for name, fact in zip(new, facts, strict=True)}
+        self._known |= {type: it for type, it in rules.types.items() if self._known.get(type) != it}
+        self.policy = replace(
+            self.policy,
+            retention_ms=rules.retention_ms or self.policy.retention_ms,
+            shortest_retention_ms=rules.shortest_retention_ms,
+            forgotten_ms=rules.forgotten_ms,
+        )
 
 
-def _read(fact: Fact) -> ActionType:
-    return msgspec.json.decode(fact.value, type=ActionType)
+async def conflicts(store: Store, rules: Iterable[KeyRule]) -> list[str]:
+    """Why each of these rules could not be pinned. It changes nothing."""
+    pinned = {it.rule.type: it.rule for it in await described_types(store)}
+    found = (_conflict(pinned[rule.type], rule) for rule in rules if rule.type in pinned)
+    return [reason for reason in found if reason]
+
+
+async def described_types(store: Store) -> list[ActionType]:
+    facts = await store.list_facts(_TYPE)
+    return [msgspec.json.decode(facts[name].value, type=ActionType) for name in sorted(facts)]
+
+
+def _inherit(fact: Fact) -> Naming:
+    """Format 1 described its types, and had no fact `rules`."""
+    rule = msgspec.json.decode(fact.value, type=ActionType).rule
+    scoped = True if rule.scope or rule.ordered else None
+    return Naming(rule=replace(rule, scoped=scoped), inherited=True)
+
+
+def _decode(value: bytes) -> _Rules:
+    return msgspec.json.decode(value, type=_Rules) if value else _Rules()
+
+
+def _replaced_by(value: bytes, _old: bytes) -> bytes:
+    return value
 
 
 def _conflict(pinned: KeyRule, rule: KeyRule) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from onceward.core.identity import lane_name
-from onceward.errors import StoreLost, Unavailable
+from onceward.errors import BadInput, SetupError, StoreLost, Unavailable
 from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import retention
@@ -38,6 +38,10 @@ class Options(Struct, frozen=True, kw_only=True):
     relay: bool = True
     concurrency: int = 100
     lanes: tuple[str, ...] = ()
+    scoped: tuple[str, ...] = ()
+    """The types whose events must carry an `actionscope`."""
+    sets_retention: bool = False
+    """Whether the policy's retention replaces that of the store."""
     handler_timeout_s: float = 300
     max_backlog: int = 100_000
     max_outbox: int = 100_000
@@ -81,10 +85,7 @@ class Node:
     async def start(self) -> None:
         """The store must be open. After a failure, `stop` still closes what was opened."""
         engine, options = self.engine, self.options
-        for handler in self.catalog.handlers.values():
-            providers = self.catalog.providers(handler.type)
-            described = ActionType(handler._rule, handler._doc, handler._schema, providers)
-            await engine.key_rules.pin(described)
+        await self._pin()
         await self.brakes.refresh()
         self.clients = await self.catalog.open(self._stack)
         self._supervise("brakes", self.brakes.follow)
@@ -122,6 +123,23 @@ class Node:
             for shard in range(engine.store.shards):
                 self._relaying.append(self._supervise(f"relay/{shard}", partial(relay.run, shard)))
             self._supervise("retention", partial(retention.keep_sweeping, engine, options.instance))
+
+    async def _pin(self) -> None:
+        key_rules, catalog = self.engine.key_rules, self.catalog
+        handlers = catalog.handlers.values()
+        types = [
+            ActionType(
+                it._rule, it._doc, it._schema, catalog.providers(it.type), it._declared_dependencies
+            )
+            for it in handlers
+        ]
+        await key_rules.pin(*types, outlines=[it._outline for it in handlers])
+        await key_rules.pin_retention(given=self.options.sets_retention)
+        for type in self.options.scoped:
+            try:
+                await key_rules.require_scope(type)
+            except BadInput:
+                raise SetupError(f"`scoped` names {type!r}, which no handler is for") from None
 
     def lanes(self) -> list[str]:
         lanes = []

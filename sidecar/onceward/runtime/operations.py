@@ -10,18 +10,19 @@ from msgspec.structs import replace
 from onceward.core import incidents, indexes, jsonvalue
 from onceward.core.change import Change
 from onceward.core.control import CallbackData, IncidentData
-from onceward.core.identity import action_id, action_of, external_key, is_action_id
-from onceward.core.record import Record, RepairRequest, Step
-from onceward.core.rules import admission, approvals, attempts, endings, evidence, gate, operator
+from onceward.core.identity import action_of, external_key, is_action_id
+from onceward.core.record import Record, RepairRequest, Step, Stop
+from onceward.core.rules import approvals, attempts, endings, evidence, gate, operator
 from onceward.core.rules.operator import Decision, Finding
 from onceward.core.rules.signatures import take_once
 from onceward.core.states import State
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
-from onceward.runtime import pauses
+from onceward.runtime import pauses, targets
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
+from onceward.runtime.stops import stop_by_name
 
 Signature = tuple[str, str]
 """(nonce, delivery) of the signed event that asks for an operation."""
@@ -37,25 +38,15 @@ class Operations:
 
     async def id_by_name(self, type: str, key: Any, scope: Any = None) -> str:
         """A name that no action can have is refused, since "not found" reads as "never sent"."""
-        rule = await self._engine.key_rules.get(type)
-        namespace = self._engine.policy.namespace
-        return action_id(namespace, type, rule.named_scope(scope), rule.named_key(key))
+        naming = await self._engine.key_rules.get(type)
+        return await self._engine.locate(naming.of_key(self._engine.policy.namespace, key, scope))
 
     async def cancel_by_name(
         self, type: str, key: Any, scope: Any, by: str, why: str, sent_ms: int | None = None
     ) -> Record:
         """An agent's cancel. It is remembered if the action has not arrived."""
-        rule = await self._engine.key_rules.get(type)
-        scope_text, text = rule.named_scope(scope), rule.named_key(key)
-        reason = why or f"canceled by {by}"
-
-        def cancel(change: Change) -> None:
-            # An old cancel that finds nothing is a replay, and must not block a freed key.
-            if change.after is None and rule.consequence == "low" and sent_ms is not None:
-                admission.refuse_old(change, sent_ms)
-            admission.stop_by_name(change, rule, scope_text, text, State.CANCELED, reason, by)
-
-        return await self._apply(await self.id_by_name(type, key, scope), cancel)
+        stop = Stop(State.CANCELED, why or f"canceled by {by}")
+        return await stop_by_name(self._engine, type, key, scope, stop, by, sent_ms)
 
     async def cancel_by_id(self, id: str, by: str, why: str) -> Record:
         """An agent's cancel. It cannot stop a repair or a compensation."""
@@ -160,6 +151,8 @@ class Operations:
         signature: Signature | None = None,
     ) -> None:
         """Return once every shard has it, and the actions that it holds are due for review."""
+        if not data.force:
+            await targets.require_dependency(self._engine, data.dependency)
         repair = None
         if data.repair:
             await self._engine.key_rules.get(data.repair.type)
@@ -196,20 +189,13 @@ class Operations:
         (fact,) = await self._engine.store.facts(0, [pauses.FACT])
         return pauses.read_halts(fact.value)
 
-    async def pause_targets(self) -> set[str]:
-        """Those that are known to stop something. Any other may be a typing error."""
-        types = await self._engine.key_rules.types()
-        return {
-            pauses.EVERYTHING,
-            *(pauses.target(type=it.rule.type) for it in types),
-            *(pauses.target(provider=name) for it in types for name in it.providers),
-        }
-
-    async def pause(self, target: str, decision: Decision) -> None:
+    async def pause(self, target: str, decision: Decision, *, force: bool = False) -> None:
         """Stop new sends across the fleet. `target` comes from `pauses.target`."""
         operator.require_author(decision)
         if len(target.partition(":")[2]) > 200:
             raise BadInput("too_large", "a type or a provider's name can have 200 characters")
+        if not force:
+            await targets.require_pause_target(self._engine, target)
 
         def update(value: bytes) -> bytes:
             halts = pauses.read_halts(value)

@@ -22,7 +22,7 @@ async def ensure_repair(engine: Engine, hold: Hold, asked_by: Record) -> tuple[H
     repair_id = _id_of(engine, hold)
     (repair,) = await engine.records([repair_id])
     if repair is None:
-        rule = await engine.key_rules.get(request.type)
+        rule = (await engine.key_rules.get(request.type)).rule
         data = jsonvalue.loads(request.payload)
         proposal = admission.Proposal(
             rule=rule,

@@ -12,15 +12,18 @@ _LONGEST_COMMIT_MS = 60_000
 
 
 async def keep_sweeping(engine: Engine, me: str) -> None:
-    period_ms = min(60_000, max(1000, engine.policy.retention_ms // 10))
     while True:
+        period_ms = min(60_000, max(1000, engine.policy.retention_ms // 10))
         await asyncio.sleep(period_ms / 1000)
         if await engine.store.lead("retention", me, 2 * period_ms):
             await sweep(engine)
 
 
 async def sweep(engine: Engine) -> None:
-    expired_ms = engine.clock.now_ms() - engine.policy.retention_ms
+    # The time comes first, so that a retention that is raised meanwhile covers what this deletes.
+    now_ms = engine.clock.now_ms()
+    await engine.pinned.refresh()
+    expired_ms = now_ms - engine.policy.retention_ms
     types = [it.rule.type for it in await engine.key_rules.types()]
     names = [indexes.by_state(state, type) for type in types for state in TERMINAL]
     for index, size in zip(names, await engine.store.count(names), strict=True):

@@ -1,10 +1,9 @@
 """Finding actions by index, a page at a time, at a cost that does not grow with the store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from onceward.core import indexes
 from onceward.core.identity import (
@@ -15,6 +14,7 @@ from onceward.core.identity import (
     external_key,
     is_action_id,
 )
+from onceward.core.naming import Naming, Spellings
 from onceward.core.record import UNDO_SUFFIX, Record
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
@@ -28,7 +28,7 @@ _MIXED: dict[Need, str] = {"alarm": indexes.ALARMS, "hold": indexes.OWNED}
 
 
 class Query(Struct, frozen=True, kw_only=True):
-    """Every part that is set must match, and exactly."""
+    """Every part that is set must match. A typed key or scope matches in any spelling."""
 
     text: str = ""
     """An id, an external key, a key, a scope or a correlation: whichever it turns out to be."""
@@ -41,6 +41,24 @@ class Query(Struct, frozen=True, kw_only=True):
     type: str = ""
     state: State | None = None
     oldest_first: bool = False
+
+
+class _Terms(Struct, frozen=True):
+    """The parts of a query that can be spelled in several ways."""
+
+    key: Spellings
+    scope: Spellings
+    text_as_key: Spellings
+    text_as_scope: Spellings
+
+    @classmethod
+    def of(cls, namings: Mapping[str, Naming], query: Query) -> "_Terms":
+        return cls(
+            Spellings.of(namings, "key", query.key),
+            Spellings.of(namings, "scope", query.scope),
+            Spellings.of(namings, "key", query.text),
+            Spellings.of(namings, "scope", query.text),
+        )
 
 
 class Related(Struct, frozen=True):
@@ -82,7 +100,9 @@ class Search:
 
     async def find(self, query: Query, *, cursor: str = "", limit: int = 50) -> Page:
         """Newest first, by the time of the index that is walked: of the last move or of arrival."""
-        sources = await self._sources(query)
+        _check(query)
+        terms = _Terms.of(await self._engine.key_rules.namings(), query)
+        sources = await self._sources(query, terms)
         if cursor:
             name = cursor.partition("-")[0]
             source = next((it for it in sources if it.name == name), sources[0])
@@ -90,7 +110,7 @@ class Search:
             source = await self._smallest(sources)
 
         def wanted(record: Record, _: int) -> bool:
-            return self.sees(record) and _matches(query, record)
+            return self.sees(record) and _matches(query, terms, record)
 
         return await walk(self._store, source, wanted, cursor, limit, not query.oldest_first)
 
@@ -151,9 +171,8 @@ class Search:
         found.pop(record.id, None)
         return [it for it in found.values() if self.sees(it.record)]
 
-    async def _sources(self, query: Query) -> list[Source]:
+    async def _sources(self, query: Query, terms: _Terms) -> list[Source]:
         """Each of these holds every match."""
-        _check(query)
         types = await self.types()
         if query.type:
             known, types = types, [it for it in types if query.type in (it, it + UNDO_SUFFIX)]
@@ -164,14 +183,20 @@ class Search:
         if query.external_key:
             sources.append(Source("external", named=await self._owner_of(query.external_key)))
         if text := query.text:
-            names = [indexes.by_key(text), indexes.by_scope(text), indexes.by_correlation(text)]
-            named = [*await self._owner_of(text), *await self._keyed(types, text, query)]
+            names = [
+                *map(indexes.by_key, terms.text_as_key.texts),
+                *map(indexes.by_scope, terms.text_as_scope.texts),
+                indexes.by_correlation(text),
+            ]
+            named = await self._owner_of(text)
+            named += await self._keyed(types, terms.text_as_key, terms.scope, query)
             sources.append(Source("text", names, named))
         if query.key:
-            named = await self._keyed(types, query.key, query)
-            sources.append(Source("key", [] if query.scope else [indexes.by_key(query.key)], named))
+            named = await self._keyed(types, terms.key, terms.scope, query)
+            names = [] if query.scope else [*map(indexes.by_key, terms.key.texts)]
+            sources.append(Source("key", names, named))
         if query.scope:
-            sources.append(Source("scope", [indexes.by_scope(query.scope)]))
+            sources.append(Source("scope", [*map(indexes.by_scope, terms.scope.texts)]))
         if query.correlation:
             sources.append(Source("correlation", [indexes.by_correlation(query.correlation)]))
         if query.held_on:
@@ -187,21 +212,26 @@ class Search:
         id = text if is_action_id(text) else action_of(text)
         return (await load(self._store, [id])).records if id else []
 
-    async def _keyed(self, types: list[str], key: str, query: Query) -> list[Record]:
+    async def _keyed(
+        self, types: list[str], keys: Spellings, scopes: Spellings, query: Query
+    ) -> list[Record]:
         """The actions whose id follows from a key and the query's scope."""
-        namespace, scope = self._engine.policy.namespace, query.scope
-        type_of = {
-            action_id(namespace, type, scope, key, kind): type
+        namespace = self._engine.policy.namespace
+        names = {
+            action_id(namespace, type, scope, key, kind): (type, scope, key)
             for type in types
+            for key in keys.by_type.get(type, [keys.text])
+            for scope in scopes.by_type.get(type, [scopes.text])
             for kind in ("action", "repair")
         }
-        parent, slash, step = key.partition("/")
+        parent, slash, step = keys.text.partition("/")
         if slash and is_action_id(parent):
-            type_of[compensation_id(parent, step)] = query.type
-        return [
-            replace(it, type=type_of[it.id], key=key, scope=scope) if it.tombstone else it
-            for it in (await load(self._store, list(type_of))).records
-        ]
+            names[compensation_id(parent, step)] = query.type, scopes.text, keys.text
+        records = (await load(self._store, list(names))).records
+        for record in records:
+            if record.tombstone:
+                record.type, record.scope, record.key = names[record.id]
+        return records
 
     async def _smallest(self, sources: list[Source]) -> Source:
         if len(sources) == 1:
@@ -231,18 +261,24 @@ def _check(query: Query) -> None:
         raise BadInput("refused", "an external key is 32 lower-case hex digits")
 
 
-def _matches(query: Query, record: Record) -> bool:
+def _matches(query: Query, terms: _Terms, record: Record) -> bool:
     holds = record.quarantine.holds if record.quarantine else ()
-    names = record.id, record.key, record.scope, record.correlation
+    type = record.handler_type
+    has_text = (
+        query.text in ("", record.id, record.correlation)
+        or terms.text_as_key.match(type, record.key)
+        or terms.text_as_scope.match(type, record.scope)
+        or _has_effect(record, query.text)
+    )
     return (
         query.state in (None, record.state)
         and query.type in ("", record.type, record.handler_type)
-        and query.key in ("", record.key)
-        and query.scope in ("", record.scope)
+        and (not query.key or terms.key.match(type, record.key))
+        and (not query.scope or terms.scope.match(type, record.scope))
         and query.correlation in ("", record.correlation)
         and query.held_on in ("", *(hold.dependency for hold in holds))
         and (not query.external_key or _has_effect(record, query.external_key))
-        and (not query.text or query.text in names or _has_effect(record, query.text))
+        and has_text
     )
 
 

@@ -33,6 +33,10 @@ class ObserveSettings(BaseModel):
     receipt_key: Path | None = Field(
         default=None, description="A signing key's file. With it, published events are signed."
     )
+    stop_signing: bool = Field(
+        default=False,
+        description="Without a receipt_key, end the signing of a namespace's events.",
+    )
     relay_history: bool = Field(
         default=False, description="Publish each ended action's history to the history topic."
     )

@@ -62,6 +62,9 @@ class WorkSettings(BaseModel):
     lanes: Annotated[tuple[str, ...], Listed] = Field(
         default=(), description="The values of handlers' lane fields that this sidecar serves."
     )
+    scoped: Annotated[tuple[str, ...], Listed] = Field(
+        default=(), description="The types whose events must carry an actionscope from now on."
+    )
     name: str | None = Field(
         default=None,
         min_length=1,
@@ -105,7 +108,8 @@ class WorkSettings(BaseModel):
         default=7 * 86400,
         ge=1,
         le=100 * _YEAR_S,
-        description="Seconds for which a finished action keeps its result and history.",
+        description="Seconds for which a finished action keeps its result and history. "
+        "Without it, a namespace keeps the one that it has.",
     )
     limits: dict[str, LimitSettings] = Field(
         default={}, description="Limits by provider. '*' serves every provider that has none."

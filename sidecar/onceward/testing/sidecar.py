@@ -23,6 +23,7 @@ from onceward.settings.load import load_settings
 from onceward.testing.action import Action, snapshot
 from onceward.testing.clock import Clock
 from onceward.testing.host import Host
+from onceward.transport.cloudevents import parse_time
 from onceward.transport.message import Event
 
 Source = Declared | ModuleType | Catalog
@@ -83,12 +84,14 @@ class Sidecar:
     async def _admit(
         self, type: str | Handler, payload: Any, attributes: Mapping[str, object]
     ) -> str:
+        texts = {name: _text(value) for name, value in attributes.items()}
         event = Event(
             id=secrets.token_hex(8),
             source="/test",
             type=type if isinstance(type, str) else type.type,
             data=as_json(payload),
-            attributes={name: _text(value) for name, value in attributes.items()},
+            time_ms=parse_time(texts["time"]) if "time" in texts else None,
+            attributes=texts,
         )
         return (await self._host.node.admitter.admit(event, "test")).record.id
 

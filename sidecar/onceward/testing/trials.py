@@ -10,6 +10,7 @@ from typing import Any
 from onceward.core import jsonvalue
 from onceward.core.change import Change
 from onceward.core.identity import external_key
+from onceward.core.naming import Naming
 from onceward.core.record import Record
 from onceward.core.rules import reconciliation
 from onceward.core.states import State
@@ -233,14 +234,13 @@ async def without_onceward(rig: Rig, fault: Fault) -> tuple[str, Counts] | None:
     """None for a fault in a repair or a compensation, which a plain loop never runs."""
     payload, attributes = await rig.sample()
     witness, rule = Witness(fault, rig.asker(payload)), rig.handler._rule
-    key = rule.key_of(payload, attributes.get("actionkey"), "", "")
-    scope = rule.scope_of(payload, attributes.get("actionscope"))
+    name = Naming(rule=rule).of_event("", payload, attributes, "drill", "1").current
     with _watched_by(witness):
         async with AsyncExitStack() as stack:
             token = resources.opened.set(await rig.catalog.open(stack))
             stack.callback(resources.opened.reset, token)
             await witness.begin()
-            belief = await plain.retry_loop(rig.handler, payload, key, scope, witness)
+            belief = await plain.retry_loop(rig.handler, payload, name.key, name.scope, witness)
             if rig.clock and not rig.real_time:
                 rig.clock._skip(_quiet_s(witness.sends))
             elif rig.real_time and not rig.count:

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -23,7 +24,8 @@ MAX_EVENT_BYTES = MAX_BYTES + 64 * 1024
 _REQUIRED = ("specversion", "id", "source", "type")
 _VERSIONS = ("1.0", "0.3")
 _PREFIXES = ("ce_", "ce-")
-_QUOTED_BY_SPRING = ("source", "time", "dataschema")
+_CONTEXT = ("traceparent", "tracestate", "baggage", "correlationid", "actionbelief")
+"""These say nothing of what is asked, and may differ between an event and its retry."""
 _QUOTED_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _TIME_RANGE_MS = range(-62_135_596_800_000, 253_402_300_800_000)  # The years 1 to 9999.
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[0-5]\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
@@ -40,14 +42,11 @@ def decode(message: Message) -> Event:
     content_type = _unquote((headers.get("content-type") or b"").decode(errors="replace"))
     if not _is_structured(content_type):
         attributes = {
-            name[3:]: _header_text(name, value)
+            name[3:]: _kafka_text(name, value)
             for name, value in headers.items()
             if value is not None and name.startswith(_PREFIXES)
         }
         if not attributes.keys().isdisjoint(_REQUIRED):
-            for name in _QUOTED_BY_SPRING:
-                if name in attributes:
-                    attributes[name] = _unquote(attributes[name])
             return _binary(attributes, content_type, message.value, "ce_")
         _refuse_mixed_modes(attributes)
     return _structured(message.value)
@@ -92,11 +91,14 @@ def encode(event: Event) -> bytes:
 def complete(envelope: dict[str, Any], source: str) -> dict[str, Any]:
     """Make a CloudEvent of a short form by adding the `specversion`, `source` and `id` it lacks.
 
-    The id is a digest of the content, so the same short form is always the same event.
+    The id is a digest of what is asked, so the same short form is always the same event.
     """
     given = {name: value for name, value in envelope.items() if value is not None}
     names = {name.lower() for name in given}
-    defaults = {"specversion": "1.0", "id": jsonvalue.fingerprint(given).hex(), "source": source}
+    asked = {name: value for name, value in given.items() if name.lower() not in _CONTEXT}
+    defaults = {"specversion": "1.0", "id": jsonvalue.fingerprint(asked).hex(), "source": source}
+    if "id" not in names and len(asked) < len(given):  # Format 1 may hold its action under this.
+        defaults["formerid"] = jsonvalue.fingerprint(given).hex()
     return {name: value for name, value in defaults.items() if name not in names} | given
 
 
@@ -273,6 +275,14 @@ def _header_text(name: str, value: bytes) -> str:
         return value.decode()
     except UnicodeDecodeError:
         raise _not_event(f"the header {name[:60]!r} is not UTF-8 text") from None
+
+
+def _kafka_text(name: str, value: bytes) -> str:
+    """Spring writes a header that is no plain string, such as a UUID, as a JSON string."""
+    if value.startswith(b'"'):
+        with suppress(BadInput):
+            return str(jsonvalue.loads(value))
+    return _header_text(name, value)
 
 
 def _http_text(name: str, value: str) -> str:

@@ -25,6 +25,7 @@ class _Progress(msgspec.Struct):
 
 
 class _Action(msgspec.Struct):
+    type: str = ""
     scope: str = ""
 
 

@@ -44,8 +44,9 @@ async def command(
     person. The exit status is 3 if some actions have to be erased later.
     """
     engine, name = backend.engine, key_text(scope, "the scope")
-    (total,) = await engine.store.count([indexes.by_scope(name)])
-    purge = Purge(backend, name, scope) if backend.settings.embedded else None
+    spellings = await engine.key_rules.scope_spellings(name)
+    total = sum(await engine.store.count([indexes.by_scope(it) for it in spellings.texts]))
+    purge = Purge(backend, spellings, scope) if backend.settings.embedded else None
     if not yes and (total or (purge and await purge.finds_any())):
         what = f"{total} actions of {name}" + (", and its events in the folder," if purge else "")
         confirm(f"Erase {what} for good?", f"this erases {what} for good; pass --yes to go on")

@@ -2,7 +2,7 @@ import click
 import msgspec
 
 from onceward.app.backend import Backend
-from onceward.cli.actions import on_backend, parse_json, with_decision
+from onceward.cli.actions import force_option, on_backend, parse_json, with_decision
 from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.core.control import IncidentData
 from onceward.core.rules.operator import Decision, require_author
@@ -19,6 +19,7 @@ def _report_command(verb: str, status: str, help: str) -> click.Command:
     @click.option("--repair", metavar="TYPE", help="The type of the action that repairs it.")
     @click.option("--repair-data", metavar="JSON", help="The payload of that action.")
     @click.option("--owner", default="", help="Who must act if repair or verification fails.")
+    @force_option
     @with_decision
     @on_backend
     async def report(
@@ -26,13 +27,13 @@ def _report_command(verb: str, status: str, help: str) -> click.Command:
         decision: Decision,
         repair: str | None,
         repair_data: str | None,
-        **names: str,
+        **fields: object,
     ) -> None:
         if repair_data and not repair:
             raise click.UsageError("--repair-data needs --repair")
         data = parse_json(repair_data, "--repair-data")
         asked = {"type": repair, "data": data} if repair else None
-        await _report(backend, decision, status=status, repair=asked, **names)
+        await _report(backend, decision, status=status, repair=asked, **fields)
 
     return report
 

@@ -1,11 +1,13 @@
 """What a delivery does to its action (R10)."""
 
 from enum import StrEnum
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onceward.core import jsonvalue
 from onceward.core.change import Change, clip
 from onceward.core.identity import KeyRule, Kind
 from onceward.core.policy import MAX_ENTRIES_TO_REPLACE
@@ -39,12 +41,16 @@ class Proposal(Struct, frozen=True, kw_only=True, gc=False):
     lane: str
     payload: bytes
     fingerprint: bytes
+    spellings: tuple[Any, ...] = ()
+    """The payload with its key in other spellings, under which it may have been stored."""
     field_marks: bytes
     proposer: str
     kind: Kind = "action"
     version: int = 0
     not_before_ms: int = 0
     expires_ms: int = 0
+    sent_ms: int | None = None
+    """The event's time, where its action may have been forgotten."""
     traceparent: str = ""
     correlation: str = ""
     belief: str = ""
@@ -55,6 +61,8 @@ class Proposal(Struct, frozen=True, kw_only=True, gc=False):
 def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = False) -> Answer:
     """With `take`, a new action that can run at once is leased in the same commit."""
     where: dict[str, Any] = {"via": delivery.via, "event": delivery.event_id}
+    if proposal.sent_ms is not None:
+        refuse_old(change, proposal.sent_ms)
     if change.after is None:
         _create(change, proposal)
         change.note("admitted", delivery.source, **where)
@@ -90,7 +98,7 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
 def refuse_old(change: Change, sent_ms: int) -> None:
     """A low-consequence action leaves no tombstone, so its age is judged by the commit (R15)."""
     until_ms = sent_ms + change.policy.retention_ms
-    if change.now_ms > until_ms:
+    if sent_ms < change.policy.remembers_from_ms(change.now_ms):
         raise BadInput(
             "too_old",
             "the event is older than `retention`, so it may have been handled and forgotten; "
@@ -110,16 +118,18 @@ def _compare(record: Record, proposal: Proposal) -> Answer:
         return Answer.STALE
     settled = record.terminal or record.stop or record.open_step or record.applied
     if proposal.version > record.version and not settled:
-        return Answer.REPLACED
+        # Another lane is another login, and an action never moves between them.
+        return Answer.REPLACED if proposal.lane == record.lane else Answer.CONFLICT
     # A tombstone keeps only the start of the fingerprint.
-    same = proposal.fingerprint.startswith(record.fingerprint)
+    fingerprints = chain([proposal.fingerprint], map(jsonvalue.fingerprint, proposal.spellings))
+    same = any(it.startswith(record.fingerprint) for it in fingerprints)
     return Answer.DUPLICATE if same else Answer.CONFLICT
 
 
 def _create(change: Change, proposal: Proposal) -> None:
     rule = proposal.rule
     change.intake = proposal.kind == "action"
-    change.after = record = Record(
+    change.after = Record(
         id=change.id,
         kind=proposal.kind,
         type=rule.type,
@@ -137,10 +147,13 @@ def _create(change: Change, proposal: Proposal) -> None:
         target=proposal.target,
         links=proposal.links,
     )
-    _take_version(record, proposal)
+    _take_version(change, proposal)
 
 
-def _take_version(record: Record, proposal: Proposal) -> None:
+def _take_version(change: Change, proposal: Proposal) -> None:
+    record = change.record
+    if proposal.sent_ms is not None and proposal.sent_ms > change.now_ms:
+        record.dated_ms = max(record.dated_ms, proposal.sent_ms)
     record.version = proposal.version
     record.payload = proposal.payload
     record.fingerprint = proposal.fingerprint
@@ -152,7 +165,7 @@ def _take_version(record: Record, proposal: Proposal) -> None:
 
 def _replace(change: Change, proposal: Proposal) -> None:
     record = change.record
-    _take_version(record, proposal)
+    _take_version(change, proposal)
     endings.void_release(change, "a new version replaced the payload")
     record.approvals, record.remembered, record.quarantine = (), {}, None
     record.failures, record.diverged = 0, False
@@ -194,3 +207,11 @@ def stop_by_name(
             endings.mark_stopped(change, state, reason, who)
             return
     endings.stop(change, state, reason, who)
+
+
+def conceal(change: Change, parts: tuple[str, ...]) -> None:
+    """What a deploy conceals is also kept out of the events of the actions from before it."""
+    for record in (change.record, *[it for it, _ in change.announced]):
+        record.conceal += tuple([part for part in parts if part not in record.conceal])
+    for child in change.children:
+        conceal(child, parts)

@@ -130,9 +130,13 @@ def retire(change: Change) -> bool:
     record = change.after
     if record is None or record.tombstone or not record.terminal:
         return False
-    kept_until_ms = record.since_ms + change.policy.retention_ms
+    # An event that is dated ahead is not too old until `retention` after that date. If the date
+    # has still not come, the event's clock was wrong, and only a tombstone stops its repeat.
+    never_too_old = record.dated_ms > change.now_ms
+    counted_from_ms = record.since_ms if never_too_old else max(record.since_ms, record.dated_ms)
+    kept_until_ms = counted_from_ms + change.policy.retention_ms
     if record.alarms or record.due_ms is not None or change.now_ms < kept_until_ms:
         return False
-    permanent = record.high_consequence or not record.fingerprint
+    permanent = record.high_consequence or never_too_old or not record.fingerprint
     change.retire = "tombstone" if permanent else "delete"
     return True

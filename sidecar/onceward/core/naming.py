@@ -1,0 +1,248 @@
+"""Which action an event, a cancel or a search means (R16).
+
+An action's name is its type, its scope and its key, and its id is a digest of that name. Typed
+fields are put into their normal spelling first, so the name does not depend on the producer.
+
+A deploy can change how a type's actions are named, for example by making a `str` key a `UUID`.
+Stored actions keep their ids, since providers know them. So the type keeps its former rules, and
+whatever names an action also yields the ids that those rules would have given. If the store has
+one of them, that is the action.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, product, zip_longest
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.core import jsonvalue, spelling
+from onceward.core.change import Change, RulesChanged
+from onceward.core.identity import KeyRule, action_id, fields_text, key_text
+from onceward.core.times import unless_unset
+from onceward.errors import BadInput
+
+
+class Name(Struct, frozen=True, gc=False):
+    id: str
+    scope: str
+    key: str
+
+
+class Names(Struct, frozen=True, gc=False):
+    current: Name
+    """The name that a new action gets."""
+    payloads: tuple[Any, ...]
+    """The payload in its normal spelling, and then in the others that it may be stored in."""
+    candidates: tuple[Name, ...] = ()
+    """Empty unless it may be stored under a former name. The first that is stored is the action."""
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple([name.id for name in self.candidates])
+
+    def stored_at(self, change: Change) -> Name:
+        """The name of the action that is being changed. None is ever created under a former one."""
+        if change.id == self.current.id:
+            return self.current
+        if change.after is None:
+            raise RulesChanged
+        return self.candidates[self.ids.index(change.id)]
+
+
+class Naming(Struct, frozen=True, kw_only=True):
+    """All that the store has pinned about one type."""
+
+    rule: KeyRule
+    former: tuple[KeyRule, ...] = ()
+    inherited: bool = False
+    """It has actions from format 1, which kept a header's quotes and let the scope be optional."""
+    outline: str = ""
+    """The digest of its payload's outline."""
+    low_until_ms: int = 0
+    """When it stopped being low-consequence. An action from before may have been forgotten."""
+
+    def changed_to(self, rule: KeyRule) -> "Naming":
+        """A type that is scoped stays so, since an event without a scope cannot say whose it is."""
+        old, former = self.rule, list(self.former)
+        scoped = old.scoped or (old.scoped if rule.scoped is None else rule.scoped)
+        if rule.forms != old.forms:
+            former.append(_bare(old))
+        was_optional = self.inherited and not (old.scope or old.ordered)
+        if scoped and not old.scoped and (old.scoped is False or was_optional):
+            former += [replace(it, scoped=False) for it in (*former, _bare(rule))]
+        distinct = [it for n, it in enumerate(former) if it not in former[:n]]
+        return replace(self, rule=replace(rule, scoped=scoped), former=tuple(distinct))
+
+    def judged_by_age(self, sent_ms: int | None) -> int | None:
+        """An event's time, if its action may be one that leaves no tombstone (R15)."""
+        sent_ms = unless_unset(sent_ms)
+        was_low = sent_ms is not None and sent_ms < self.low_until_ms
+        return sent_ms if self.rule.consequence == "low" or was_low else None
+
+    def of_event(
+        self, namespace: str, payload: Any, attributes: Mapping[str, str], source: str, id: str
+    ) -> Names:
+        rule, key = self.rule, attributes.get("actionkey")
+        keys: list[Any] = []
+        if key is not None or rule.key:
+            keys += self._as_format_1_had(key) if key is not None and not rule.key else [key]
+        elif rule.consequence == "low":
+            keys += [[source, it] for it in self._as_format_1_had(id, attributes.get("formerid"))]
+        else:
+            raise BadInput(
+                "missing_key",
+                f"{rule.type} is high-consequence and its handler has no key=, "
+                "so the event needs an actionkey attribute",
+            )
+        scope = attributes.get("actionscope", "")
+        names = self._names(namespace, payload, keys, scope)
+        if key and rule.key:
+            self._require_agreement("key", rule.key, key, names.current.key)
+        if scope and rule.scope:
+            self._require_agreement("scope", rule.scope, scope, names.current.scope)
+        return names
+
+    def of_key(self, namespace: str, key: Any, scope: Any, what: str = "the key") -> Names:
+        """What a cancel, an approval, a `supersedes` or a query means.
+
+        A name that no action can have is refused. It would stop nothing and find nothing, and
+        both read as "it was never sent".
+        """
+        rule, given = self.rule, scope not in (None, "")
+        if rule.scope and not given:
+            raise BadInput("missing_key", f"actions of {rule.type} have a scope, so name it")
+        payload = self._fields(rule.scope, scope, "the scope") | self._fields(rule.key, key, what)
+        keys = [None] if rule.key else self._as_format_1_had(key_text(key, what))
+        return self._names(namespace, payload, keys, key_text(scope, "the scope") if given else "")
+
+    def spellings(self, fields: tuple[str, ...], text: str) -> list[str]:
+        """The texts under which a key or a scope of these fields may be stored."""
+        found = {text: None}
+        with suppress(BadInput):
+            payload = self._fields(fields, text, "the text")
+            for spelled in self._payloads(payload) if fields else ():
+                found[fields_text(spelled, fields, "text")] = None
+        return list(found)
+
+    def _names(self, namespace: str, payload: Any, keys: list[Any], scope: str) -> Names:
+        """`keys` and `scope` serve where the rule has no fields for them."""
+        rule = self.rule
+        if not rule.scope:
+            self._check_scope(scope)
+        payloads = self._payloads(payload)
+        current = _name(namespace, rule, payloads[0], keys[0], scope)
+        if not (self.former or self.inherited):
+            return Names(current, payloads)
+        # The spelling that was sent comes first: format 1 may hold an action under each of two.
+        scopes = self._as_format_1_had(scope) if scope and not rule.scope else [scope]
+        found = {}
+        for old, spelled, *given in product(
+            (*self.former, rule), (payload, *payloads), keys, scopes
+        ):
+            with suppress(BadInput):  # No action can have had that name.
+                name = _name(namespace, old, old.normalize(spelled), *given)
+                found[name.id] = name
+        return Names(current, payloads, tuple(found.values()) if len(found) > 1 else ())
+
+    def _payloads(self, payload: Any) -> tuple[Any, ...]:
+        rule = self.rule
+        if not (rule.forms or self.former):
+            return (payload,)
+        normal = rule.normalize(payload)
+        former = [old.normalize(payload) for old in self.former]
+        spelled = [normal, payload, *former, *(_respelled(rule, normal) if self.former else ())]
+        return tuple([it for n, it in enumerate(spelled) if it not in spelled[:n]])
+
+    def _as_format_1_had(self, text: str, other: str | None = None) -> list[str]:
+        if not self.inherited:
+            return [text]
+        return [text, jsonvalue.dumps(text).decode(), *([other] if other else [])]
+
+    def _check_scope(self, scope: str) -> None:
+        type, scoped = self.rule.type, self.rule.scoped
+        if scoped and not scope:
+            raise BadInput(
+                "missing_key",
+                f"actions of {type} have a scope, so name it: without one, a repeat would look "
+                "like a new action. In an event it is the attribute actionscope.",
+            )
+        if scope and scoped is False:
+            raise BadInput(
+                "conflict",
+                f"actions of {type} have no scope, so leave it out: with one, a repeat would look "
+                f"like a new action. To give them all one, start a sidecar with --scoped {type}.",
+            )
+
+    def _fields(self, fields: tuple[str, ...], value: Any, what: str) -> dict[str, Any]:
+        """A key or scope that was given by itself, as the payload fields that it stands for."""
+        if not fields:
+            return {}
+        if len(fields) > 1 and isinstance(value, str):
+            with suppress(BadInput):
+                value = jsonvalue.loads(value)
+        values = value if isinstance(value, list | tuple) else [value]
+        what = f"{what} of {self.rule.type}"
+        if len(fields) != len(values):
+            shape = "a list" if len(fields) > 1 else "one value"
+            raise BadInput("missing_key", f"{what} is {shape}: {', '.join(fields)}")
+        key_text(values, what)
+        for field, given in zip(fields, values, strict=True):
+            forms = [it.forms.get(field, ("any",)) for it in (self.rule, *self.former)]
+            if all(spelling.normal(form, given) is None for form in forms):
+                raise BadInput("missing_key", f"{what} has no valid {forms[0][0]} for {field}")
+        return dict(zip(fields, values, strict=True))
+
+    def _require_agreement(self, what: str, fields: tuple[str, ...], given: str, text: str) -> None:
+        if given != text and text not in self.spellings(fields, given):
+            raise BadInput(
+                "conflict",
+                f"the action{what} attribute is {given[:80]!r}, but the payload's {what} is "
+                f"{text[:80]!r}; leave the attribute out",
+            )
+
+
+class Spellings(Struct, frozen=True):
+    """A key or a scope as a person gave it, and the texts that it stands for in each type."""
+
+    text: str
+    by_type: dict[str, list[str]]
+
+    @classmethod
+    def of(
+        cls, namings: Mapping[str, Naming], part: Literal["key", "scope"], text: str
+    ) -> "Spellings":
+        fields = {type: getattr(it.rule, part) for type, it in namings.items()}
+        return cls(text, {type: it.spellings(fields[type], text) for type, it in namings.items()})
+
+    @property
+    def texts(self) -> list[str]:
+        return list(dict.fromkeys(chain([self.text], *self.by_type.values())))
+
+    def match(self, type: str, stored: str) -> bool:
+        """`007` is the order 7 where orders are numbers, and is not where they are strings."""
+        return stored == self.text or stored in self.by_type.get(type, ())
+
+
+def _name(namespace: str, rule: KeyRule, payload: Any, key: Any, scope: str) -> Name:
+    """The payload is in this rule's spelling."""
+    text = fields_text(payload, rule.key, "key") if rule.key else key_text(key, "the key")
+    if rule.scope:
+        scope = fields_text(payload, rule.scope, "scope")
+    else:
+        scope = key_text(scope, "the scope") if scope and rule.scoped is not False else ""
+    return Name(action_id(namespace, rule.type, scope, text), scope, text)
+
+
+def _bare(rule: KeyRule) -> KeyRule:
+    """Only what goes into a name."""
+    return KeyRule(type=rule.type, key=rule.key, scope=rule.scope, forms=rule.forms)
+
+
+def _respelled(rule: KeyRule, normal: Any) -> Iterator[Any]:
+    """One producer writes all fields of a type alike, so they change their spelling together."""
+    fields = [field for field in rule.forms if isinstance(normal, dict) and field in normal]
+    usual = [spelling.usual_spellings(rule.forms[field], normal[field]) for field in fields]
+    for values in zip_longest(*usual):
+        yield normal | {field: it for field, it in zip(fields, values, strict=True) if it}

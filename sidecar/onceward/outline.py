@@ -1,0 +1,154 @@
+"""A payload model as JSON, so that a process without the handler can check and name its events.
+
+An outline is a pydantic core schema without the classes and functions. It accepts everything that
+the model accepts, and refuses what the model's declared types refuse. Only a validator of the
+handler's own can refuse more.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import GetPydanticSchema
+
+from onceward.core import spelling
+from onceward.coreschema import json_key
+from onceward.shapes import Shape
+
+Outline = dict[str, Any]
+
+MAX_NODES = 2000
+"""Parts of a model past this many, and those that contain themselves, accept anything."""
+
+_ANY: Outline = {"type": "any"}
+_SCALARS = {"str", "bool", "none", *spelling.TYPES}
+_NOT_RULES = {"ref", "title", "cls_name", "model_name", "dataclass_name"}
+_RECORDS = ("model-fields", "typed-dict", "dataclass-args")
+
+
+def outline_of(schema: Any) -> Outline:
+    return _Outliner(schema.get("definitions", ())).of(schema, {})
+
+
+def shape_of(outline: Outline) -> Shape[Any]:
+    schema: Any = outline
+    return Shape(Annotated[Any, GetPydanticSchema(lambda *_: schema)])
+
+
+def form_of(outline: Outline, key: str) -> spelling.Form:
+    """How a top-level field is read. Empty if it is read exactly as it was written."""
+    kinds = set()
+    for record in _alternatives(outline):
+        fields = record.get("fields", {})
+        nodes = [it["schema"] for name, it in fields.items() if json_key(name, it) == key]
+        for node in _alternatives(nodes[0] if nodes else _ANY):
+            options = [it for it in spelling.TEXT_OPTIONS if node.get(it)]
+            kinds.add(" ".join([node["type"], *options]))
+    texts = sorted(kind for kind in kinds if kind.startswith("str "))
+    form = (*texts, *[kind for kind in spelling.TYPES if kind in kinds])
+    if not form or "str" in kinds:  # Beside other types, a plain `str` gets every string.
+        return ()
+    return form if kinds <= {*form, "none"} else (*form, "any")
+
+
+def _alternatives(node: Outline) -> Iterator[Outline]:
+    if node["type"] == "union":
+        for choice in node["choices"]:
+            yield from _alternatives(choice)
+    elif node["type"] == "nullable":
+        yield from _alternatives(node["schema"])
+    else:
+        yield node
+
+
+class _Outliner:
+    def __init__(self, definitions: Any) -> None:
+        self._definitions = {node["ref"]: node for node in definitions}
+        self._room = MAX_NODES
+
+    def of(self, node: Any, config: dict[str, Any]) -> Outline:
+        self._room -= 1
+        kind, config = node["type"], node.get("config", config)
+        if self._room < 0:
+            return _ANY
+        if kind in _SCALARS:
+            inherited = spelling.TEXT_OPTIONS if kind == "str" else ()
+            return {it: True for it in inherited if config.get(f"str_{it}")} | _rules(node)
+        if kind in _RECORDS:
+            return self._record(node, config)
+        if kind == "definition-ref":
+            return self._referred(node["schema_ref"], config)
+        if kind in ("function-before", "function-wrap") or node.get("custom_init"):
+            return {"type": "union", "choices": [self.of(node["schema"], config), _ANY]}
+        if kind == "default" and node.get("on_error", "raise") != "raise":
+            return _ANY
+        if kind in ("definitions", "model", "dataclass", "default", "function-after"):
+            return self.of(node["schema"], config)
+        if kind == "nullable":
+            return {"type": kind, "schema": self.of(node["schema"], config)}
+        if kind in ("union", "tagged-union"):
+            listed = node["choices"].values() if kind == "tagged-union" else node["choices"]
+            choices = [it[0] if isinstance(it, tuple) else it for it in listed]
+            return {"type": "union", "choices": [self.of(it, config) for it in choices]}
+        return self._collection(node, config) or _choice(node) or _ANY
+
+    def _referred(self, ref: str, config: dict[str, Any]) -> Outline:
+        if (node := self._definitions.pop(ref, None)) is None:
+            return _ANY
+        try:
+            return self.of(node, config)
+        finally:
+            self._definitions[ref] = node
+
+    def _record(self, node: Any, config: dict[str, Any]) -> Outline:
+        listed = node["fields"]
+        fields = listed if isinstance(listed, dict) else {it["name"]: it for it in listed}
+        outlined = {}
+        for name, field in fields.items():
+            optional = field["schema"]["type"] == "default" or field.get("init") is False
+            outlined[name] = {
+                "type": "typed-dict-field",
+                "schema": self.of(field["schema"], config),
+                "required": field.get("required", True) and not optional,
+                **{
+                    it: field[it]
+                    for it in ("validation_alias", "serialization_alias")
+                    if it in field
+                },
+            }
+        extra = {"extra_behavior": it} if (it := node.get("extra_behavior")) else {}
+        return {"type": "typed-dict", "fields": outlined, "config": _rules(config), **extra}
+
+    def _collection(self, node: Any, config: dict[str, Any]) -> Outline | None:
+        kind = node["type"]
+        if kind == "tuple":
+            return _rules(node) | {
+                "items_schema": [self.of(it, config) for it in node["items_schema"]]
+            }
+        if kind not in ("list", "set", "frozenset", "dict"):
+            return None
+        # A set's length is that without its repeats, which a list cannot judge.
+        rules = _rules(node) if kind in ("list", "dict") else {"type": "list"}
+        parts = [it for it in ("items_schema", "keys_schema", "values_schema") if it in node]
+        return rules | {it: self.of(node[it], config) for it in parts}
+
+
+def _choice(node: Any) -> Outline | None:
+    if node["type"] == "literal":
+        values = node["expected"]
+    elif node["type"] == "enum" and not node.get("missing"):
+        if node.get("sub_type") in ("int", "float"):  # These read "1" too.
+            return {"type": node["sub_type"]}
+        values = [member.value for member in node["members"]]
+    else:
+        return None
+    plain = all(type(it) in (str, int, bool, type(None)) for it in values)
+    return {"type": "literal", "expected": list(values)} if plain else None
+
+
+def _rules(node: Any) -> Outline:
+    """The options and constraints that JSON can hold."""
+    return {
+        name: value
+        for name, value in node.items()
+        if name not in _NOT_RULES and type(value) in (str, int, bool, float)
+    }
