@@ -96,3 +96,10 @@ async def test_an_event_that_is_dated_ahead_never_runs_again(bank, ahead_s):
         (left,) = await node.engine.records([id])
     assert len(bank.ledger) == 1
     assert left is None if ahead_s < 3600 else left.tombstone
+
+
+@pytest.mark.parametrize("name", ["not_before", "expiry-time", "action_scope"])
+async def test_an_attribute_with_a_separator_in_its_name_is_refused(bank, name):
+    async with Sidecar(performing(bank.effect("a"), key="k")) as sidecar:
+        with pytest.raises(BadInput, match=f"'{name}' is spelled"):
+            await sidecar.submit("t", {"k": 1}, **{name: LATER})

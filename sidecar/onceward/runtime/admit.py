@@ -29,6 +29,8 @@ from onceward.transport.message import Event
 _VERSION = re.compile(r"[0-9]{1,10}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _MAX_VERSION = 2**31 - 1
+_ATTRIBUTES = {"actionkey", "actionscope", "actionversion", "supersedes", "notbefore", "expirytime"}
+"""To ignore one of these for an underscore in its name would change what is sent, or when."""
 
 
 class Conflict(BadInput):
@@ -189,6 +191,9 @@ def _differing_fields(record: Record, names: Names) -> list[str]:
 
 
 def _options(attributes: dict[str, str]) -> dict[str, Any]:
+    for name in attributes.keys() - _ATTRIBUTES:
+        if (meant := re.sub(r"[\W_]", "", name)) in _ATTRIBUTES:
+            raise BadInput("not_cloudevent", f"the attribute {name[:60]!r} is spelled {meant}")
     options: dict[str, Any] = {}
     if (version := attributes.get("actionversion")) is not None:
         if not _VERSION.fullmatch(version) or int(version) > _MAX_VERSION:
