@@ -70,6 +70,8 @@ def explain(record: Record, policy: Policy) -> Explanation:
     if record.state is not State.RUNNING and (step := record.open_step):
         told.look_up = reference = _reference(record, step, policy)
         told.next = f"whether {reference.provider} has the external key {reference.key}"
+    elif record.state is State.STALLED:
+        told.next = "fix the cause and retry it, which goes on from its stored steps, or cancel it"
     elif record.state is State.UNKNOWN:
         told.next = "deploy the handler that began it and recheck it, or cancel it"
         if record.applied:
@@ -107,6 +109,7 @@ _OPENINGS = {
     State.RUNNING: "A worker is running it",
     State.RECONCILING: "An effect is open, and is being settled",
     State.UNKNOWN: "Its outcome is unknown",
+    State.STALLED: "It has stalled",
 }
 _OWNERS = {
     State.PENDING: "sidecar",
@@ -115,6 +118,7 @@ _OWNERS = {
     State.RUNNING: "worker",
     State.RECONCILING: "sidecar",
     State.UNKNOWN: "operator",
+    State.STALLED: "operator",
 }
 
 

@@ -16,6 +16,8 @@ class State(StrEnum):
     """An effect is open. The sidecar moves it on, by a lookup, a resend or a callback."""
     UNKNOWN = "unknown"
     """An operator moves it on, unless evidence arrives first."""
+    STALLED = "stalled"
+    """Its attempts ran out, with no effect open. An operator retries or cancels it."""
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELED = "canceled"
@@ -39,6 +41,10 @@ _STOPS = {
     State.SUPERSEDED: "superseded or obsolete",
     State.EXPIRED: "expired",
 }
+_OUT_OF_ATTEMPTS = {
+    State.STALLED: "out of attempts",
+    State.FAILED: "low-consequence and out of attempts",
+}
 
 TRANSITIONS: dict[State, dict[State, str]] = {
     State.PENDING: {
@@ -48,7 +54,8 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     },
     State.RUNNING: {
         State.SUCCEEDED: "handler returned",
-        State.FAILED: "rejected, or out of attempts",
+        State.FAILED: "rejected, or low-consequence and out of attempts",
+        State.STALLED: "out of attempts",
         State.PENDING: "try again",
         State.RECONCILING: "effect left open",
         State.AWAITING_APPROVAL: "needs approval",
@@ -59,7 +66,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     State.RECONCILING: {
         State.PENDING: "settled, or may resend",
         State.UNKNOWN: "nothing can settle it",
-        State.FAILED: "out of attempts",
+        **_OUT_OF_ATTEMPTS,
         **_STOPS,
     },
     State.AWAITING_APPROVAL: {
@@ -76,7 +83,12 @@ TRANSITIONS: dict[State, dict[State, str]] = {
         State.PENDING: "settled",
         State.RECONCILING: "recheck",
         State.UNVERIFIABLE: "closed by an operator",
-        State.FAILED: "out of attempts",
+        **_OUT_OF_ATTEMPTS,
+        **_STOPS,
+    },
+    State.STALLED: {
+        State.PENDING: "retried",
+        State.RECONCILING: "late evidence opened an effect",
         **_STOPS,
     },
 }

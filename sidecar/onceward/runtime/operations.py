@@ -63,6 +63,9 @@ class Operations:
     async def cancel(self, id: str, decision: Decision) -> Record:
         return await self._apply(id, partial(operator.cancel, decision=decision))
 
+    async def retry(self, id: str, decision: Decision) -> Record:
+        return await self._apply(id, partial(operator.retry, decision=decision))
+
     async def resolve(
         self,
         id: str,

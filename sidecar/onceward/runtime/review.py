@@ -77,7 +77,7 @@ class Reviewer:
             if repair.terminal and repair.state is not State.SUCCEEDED:
                 trouble = f"its repair ended as {repair.state}: {repair.reason}"
             elif not repair.terminal and (is_open or hold.by_check):
-                stuck = repair.state in (State.UNKNOWN, State.AWAITING_APPROVAL)
+                stuck = repair.state in (State.UNKNOWN, State.STALLED, State.AWAITING_APPROVAL)
                 needs = f"the end of the repair {repair.id}"
                 return Review(replace(hold, needs=needs, owner=owner if stuck else ""))
 

@@ -45,10 +45,13 @@ def begin(change: Change, fence: Fence, brake: Brake | None = None) -> Duty:
     if record.state is State.UNKNOWN and (step or record.diverged):
         change.park(State.UNKNOWN, None, record.reason)
     elif step and (
-        record.state is State.RECONCILING or not reconciliation.may_resend(change, step)
+        record.state in (State.RECONCILING, State.STALLED)
+        or not reconciliation.may_resend(change, step)
     ):
         change.move(State.RECONCILING, record.reason)
         return Duty.RECONCILE
+    elif record.state is State.STALLED:
+        _stay_stalled(change)
     elif record.state in (State.UNKNOWN, State.RECONCILING):
         reconciliation.go_on(change, "late evidence settled its effect")
     elif record.stop and not (record.applied and record.state is State.PENDING):
@@ -69,6 +72,15 @@ def begin(change: Change, fence: Fence, brake: Brake | None = None) -> Duty:
         start(change)
         return Duty.RUN
     return Duty.NOTHING
+
+
+def _stay_stalled(change: Change) -> None:
+    """It is claimed only for its expiry, or after a recovery."""
+    record = change.record
+    if record.stop:
+        endings.end(change, record.stop.state, record.stop.reason)
+    else:
+        change.park(State.STALLED, None, record.reason)
 
 
 def start(change: Change) -> None:

@@ -17,10 +17,21 @@ def route(change: Change, reason: str = "", delay_ms: int = 0, who: str = "") ->
     elif record.stop and (not record.applied or out_of_attempts(change)):
         end(change, record.stop.state, record.stop.reason)
     elif out_of_attempts(change):
-        end(change, State.FAILED, f"gave up after {record.failures} attempts: {reason}")
+        _give_up(change, reason)
     else:
         # A stopped action with applied effects is replayed too: it may need no further send.
         change.park(State.PENDING, max(due_ms, record.not_before_ms), reason, who)
+
+
+def _give_up(change: Change, reason: str) -> None:
+    """Our own failure is no outcome, so it does not use up a high-consequence key (R19)."""
+    record = change.record
+    if not record.high_consequence:
+        end(change, State.FAILED, f"gave up after {record.failures} attempts: {reason}")
+        return
+    void_release(change, "the action stalled")
+    change.park(State.STALLED, None, f"{record.failures} attempts failed: {reason}")
+    change.announce()
 
 
 def out_of_attempts(change: Change) -> bool:
@@ -34,13 +45,19 @@ def stop(change: Change, state: State, reason: str, who: str = "") -> None:
         change.note_repeat("stop_ignored", who, asked=state.value)
         return
     mark_stopped(change, state, reason, who)
-    if record.diverged and not record.open_step:
+    cannot_replay = record.diverged or record.state is State.STALLED
+    if cannot_replay and not record.open_step:
         end(change, state, reason)
-    elif not (record.open_step or record.applied) or record.state in _IDLE:
-        route(change, reason)
+        return
+    may_have_effects = bool(record.open_step or record.applied)
+    if may_have_effects and record.state in _BEING_SETTLED:
+        # A worker, a lookup or an operator is still settling what was sent. It finds the stop
+        # next, and then ends the action as the facts are.
+        return
+    route(change, reason)
 
 
-_IDLE = (State.PENDING, State.QUARANTINED, State.AWAITING_APPROVAL)
+_BEING_SETTLED = (State.RUNNING, State.RECONCILING, State.UNKNOWN)
 
 
 def mark_stopped(change: Change, state: State, reason: str, who: str = "") -> None:

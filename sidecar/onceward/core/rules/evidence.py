@@ -212,7 +212,8 @@ def refute(
 def _ask_for_a_look(change: Change) -> None:
     """Have a worker with a lease act on what was learnt."""
     record = change.record
-    if record.state in (State.RECONCILING, State.UNKNOWN):
+    reopened = record.state is State.STALLED and record.open_step
+    if reopened or record.state in (State.RECONCILING, State.UNKNOWN):
         record.due_ms = change.now_ms
 
 

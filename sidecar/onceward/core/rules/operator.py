@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.change import Change, clip
+from onceward.core.history import history_of
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.rules import endings, evidence, gate, reconciliation
 from onceward.core.states import State
@@ -48,6 +49,9 @@ def resolve(
 ) -> None:
     """`step_name` is what the operator looked up, and `send` the last that they know of."""
     record = decide(change, decision)
+    if record.state is State.STALLED and finding == "applied" and not record.open_step:
+        _correct(change, decision, step_name, result)
+        return
     allowed = record.state is State.UNKNOWN or (
         record.state is State.RECONCILING and finding != "unverifiable"
     )
@@ -78,6 +82,45 @@ def resolve(
     elif step:
         change.put(replace(step, lookups=0, looked_at_ms=0, rechecked_ms=change.now_ms))
     reconciliation.go_on(change, f"{decision.by}: {finding.replace('_', ' ')}", decision.by)
+
+
+def _correct(change: Change, decision: Decision, step_name: str | None, result: bytes) -> None:
+    """Replace a result that an operator gave, and that may be what the handler fails on."""
+    record = change.record
+    given = [
+        entry.detail["step"]
+        for entry in history_of(record)
+        if entry.what == "resolved" and entry.detail["finding"] == "applied"
+    ]
+    name = step_name or (given[-1] if given else "")
+    step = record.step(name)
+    if step is None or name not in given:
+        raise BadInput(
+            "refused",
+            "the action is stalled, and only a result that an operator gave can be corrected; "
+            "retry it, or cancel it",
+        )
+    why = clip(decision.why)
+    change.note("resolved", decision.by, finding="applied", why=why, step=name, corrects=True)
+    change.put(replace(step, result=result))
+    _try_again(change, decision.by)
+
+
+def retry(change: Change, decision: Decision) -> None:
+    """Go on from the stored steps. An action that is already going on is left as it is."""
+    record = change.record
+    if record.state in (State.PENDING, State.RUNNING):
+        require_author(decision)
+        return
+    if decide(change, decision).state is not State.STALLED:
+        raise BadInput("refused", f"the action is {record.state}; only a stalled one is retried")
+    change.note("retried", decision.by, why=clip(decision.why))
+    _try_again(change, decision.by)
+
+
+def _try_again(change: Change, by: str) -> None:
+    change.record.failures = 0
+    reconciliation.go_on(change, f"{by} retried it", by)
 
 
 def _check_step(record: Record, decision: Decision, step: Step, named: str | None) -> None:
