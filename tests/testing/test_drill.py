@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import threading
 from collections import Counter
 
 import pytest
@@ -114,6 +115,70 @@ async def test_a_lookup_that_gives_another_type_is_named():
     bank = Bank()
     charge = effect_of(bank, "lookup", find=lambda key: [it["id"] for it in bank.search(key)])
     assert (await failing(bank, handler_of(charge))).mistakes == {"result_unfit"}
+
+
+async def test_an_effect_that_gives_another_type_is_named():
+    bank = Bank()
+
+    async def send(key, order):
+        return (await bank.post(key, order))["id"]
+
+    report = await failing(bank, handler_of(effect_of(bank, "lookup", send=send)))
+    assert report.mistakes == {"result_unfit"}
+
+
+async def test_a_lookup_that_takes_a_failed_read_for_no_match_is_named():
+    bank = Bank()
+    charge = effect_of(bank, "write-only")
+
+    @charge.lookup
+    async def find(key, order):
+        try:
+            await asyncio.sleep(0)
+        except OSError:
+            return []
+        return bank.search(key)
+
+    assert (await failing(bank, handler_of(charge))).mistakes == {"lookup_guesses"}
+
+
+@pytest.mark.parametrize("where", ["task", "thread"])
+async def test_an_effect_that_leaves_its_work_running_is_named(where):
+    bank, kept, began, over = Bank(), [], threading.Event(), threading.Event()
+
+    def in_thread():
+        began.set()
+        over.wait(60)
+
+    async def send(key, order):
+        if where == "task":
+            kept.append(asyncio.create_task(bank.post(key, order)))
+        else:
+            threading.Thread(target=in_thread).start()
+            began.wait(60)
+        return {}
+
+    report = await failing(bank, handler_of(effect_of(bank, "lookup", send=send)))
+    over.set()
+    assert report.mistakes == {"work_left_running"}
+
+
+async def test_a_step_that_comes_after_its_handler_is_named():
+    bank, queue = Bank(), asyncio.Queue()
+    charge = effect_of(bank, "lookup")
+
+    async def serve():
+        ctx, order = await queue.get()
+        await ctx.perform(charge, order)
+
+    @handler("shop.charge", key="order", uses=[charge])
+    async def pay(ctx: Context, order: Order) -> None:
+        queue.put_nowait((ctx, order))
+
+    server = asyncio.create_task(serve())
+    report = await failing(bank, pay)
+    await asyncio.gather(server, return_exceptions=True)
+    assert report.mistakes == {"work_left_running"}
 
 
 async def test_a_lookup_that_lags_beyond_settle_is_named():

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx2
 import pytest
 
-from onceward import NotApplied, effect, resource
+from onceward import NotApplied, Rejected, effect, resource
 from onceward.testing import DrillFailed, drill
 from tests.testing.bank import SAMPLE, Bank, Order, handler_of
 
@@ -45,7 +45,7 @@ def with_httpx(url, careless, **terms):
             yield opened
 
     @effect(**terms)
-    async def charge(key: str, order: Order) -> dict:
+    async def charge(key: str, order: Order) -> dict[str, int]:
         try:
             return (await client().post(key, json=order.model_dump())).json()
         except refusal as error:
@@ -98,3 +98,73 @@ async def test_in_real_time_a_lost_request_is_sent_again_only_after_settle(bank)
     report = await drill(pay, SAMPLE, count=bank.count, real_time=True)
     assert report["charge:request-lost"].seconds > 2.5
     assert len(bank.ledger) == len(report.paths)
+
+
+def reads_an_id(answer):
+    return {"id": answer.raise_for_status().json()["id"]}
+
+
+def reads_a_list(answer):
+    return answer.raise_for_status().json()
+
+
+def refuses_an_error_body(answer):
+    if "error" in answer.raise_for_status().json():
+        raise Rejected("the body says so")
+    return answer.json()
+
+
+def refuses_any_error(answer):
+    if answer.is_error:
+        raise NotApplied("it failed")
+    return reads_an_id(answer)
+
+
+@pytest.mark.parametrize(
+    ("result", "matches", "failed"),
+    [
+        (reads_an_id, reads_a_list, {}),
+        (refuses_an_error_body, reads_a_list, {}),
+        (lambda it: it.raise_for_status() and {}, reads_a_list, {}),
+        (reads_a_list, reads_a_list, {"odd-answer": "false_success"}),
+        (lambda it: {}, reads_a_list, {"error-before": "false_success"}),
+        (refuses_any_error, reads_a_list, {"error-after": "false_refusal"}),
+        (
+            reads_an_id,
+            lambda it: [] if it.is_error else it.json(),
+            {"reply-lost": "lookup_guesses"},
+        ),
+        (
+            reads_an_id,
+            lambda it: [one for one in reads_a_list(it) if "id" in one],
+            {"reply-lost": "lookup_guesses"},
+        ),
+        (
+            reads_an_id,
+            lambda it: [reads_a_list(it)] if "error" in it.text else it.json(),
+            {"reply-lost": "lookup_guesses"},
+        ),
+    ],
+)
+async def test_what_is_made_of_an_odd_answer_is_judged(bank, result, matches, failed):
+    @resource
+    def client():
+        with httpx2.Client(base_url=bank.url, trust_env=False, verify=False) as opened:
+            yield opened
+
+    @effect(timeout=30, settle=30)
+    def charge(key: str, order: Order) -> dict:
+        return result(client().post(key, json=order.model_dump()))
+
+    @charge.lookup
+    def find(key: str, order: Order) -> list[dict]:
+        client().get("first-page")
+        return matches(client().get(key))
+
+    only = [f"charge:{it}" for it in ("reply-lost", "error-before", "error-after", "odd-answer")]
+    try:
+        report = await drill(handler_of(charge), SAMPLE, count=bank.count, only=only)
+    except DrillFailed as failure:
+        report = failure.report
+    found = {it.name[7:]: it.mistakes[0].code for it in report.paths if not it.passed}
+    assert found == failed

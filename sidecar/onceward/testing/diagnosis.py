@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from onceward.core.history import history_of
 from onceward.core.identity import external_key
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.states import State
+from onceward.runtime.attempt import LATE_STEP
 from onceward.runtime.sending import UNFIT
 from onceward.testing.report import Mistake, shown, verdict_of
 from onceward.testing.witness import Counts, Sent
@@ -24,6 +26,8 @@ class Trial:
     receipts: int
     missed: dict[str, bool]
     """The external keys that a lookup failed to find in time, and whether it found them later."""
+    guesses: list[Mistake]
+    """Of a lookup that was given failed and odd reads."""
 
 
 def steps_of(records: list[Record], sends: list[Sent]) -> Iterator[tuple[Step, list[Sent]]]:
@@ -58,6 +62,11 @@ def mistakes_in(trial: Trial, clean: Trial) -> list[Mistake]:
                 "into an @effect, and send it with ctx.perform.",
             )
         )
+    found += trial.guesses
+    if "contradiction" in trial.action.alarms and any(
+        it.detail.get("reason") == LATE_STEP for it in history_of(trial.action)
+    ):
+        found.append(Mistake("work_left_running", f"{LATE_STEP}. Await every step."))
     found += [_divergence(record.reason) for record in trial.records if record.diverged]
     if not found:
         found += _in_clean_run(trial) if trial is clean else _in_ending(trial, clean)
@@ -69,7 +78,13 @@ def _in_step(
 ) -> Iterator[Mistake]:
     name = repr(step.name)
     for sent in sends:
-        if sent.outcome == "returned" and (wrong := sent.misfit):
+        if sent.left_work:
+            yield Mistake(
+                "work_left_running",
+                f"{name} ended while a task or a thread that it started was running, so it cannot "
+                "know the outcome. Wait for that work. Start a lasting task in a @resource.",
+            )
+        if sent.outcome == "returned" and not sent.spoiler.struck and (wrong := sent.misfit):
             yield _unfit(f"the result of {name} {wrong}")
         if sent.outcome == "refused" and sent.grew > 0:
             yield Mistake(
@@ -176,7 +191,8 @@ def _in_ending(trial: Trial, clean: Trial) -> Iterator[Mistake]:
         yield Mistake(
             "false_success",
             f"the action succeeded, but the provider shows {shown(trial.counts)} where one run "
-            f"makes {shown(clean.counts)}. An effect may return only once it is applied.",
+            f"makes {shown(clean.counts)}. An effect may return only once it is applied: check "
+            "the answer's status, and declare a result that only a success fits.",
         )
     elif not action.terminal or (expected.terminal and action.state is not expected.state):
         yield Mistake(

@@ -13,7 +13,7 @@ from onceward.plugins.handlers import Handler
 from onceward.testing import trials
 from onceward.testing.clock import Clock
 from onceward.testing.diagnosis import Trial, mistakes_in
-from onceward.testing.faults import CLEAN, STEP_FAULTS, Fault, faults_for, tapped
+from onceward.testing.faults import CLEAN, HTTP_FAULTS, STEP_FAULTS, Fault, faults_for, tapped
 from onceward.testing.report import DrillFailed, DrillReport, Mistake, Outcome, Path, verdict_of
 from onceward.testing.sidecar import Source, catalog_of
 
@@ -96,13 +96,13 @@ class Drill:
         self, own: dict[str, Callable[[], Any]], only: Sequence[str], parallel: int = 1
     ) -> DrillReport:
         rig = self._rig
-        if taken := sorted(own.keys() & STEP_FAULTS.keys()):
+        if taken := sorted(own.keys() & {*STEP_FAULTS, *HTTP_FAULTS}):
             raise SetupError(f"the drill has a fault named {taken[0]}; give yours another name")
         with tapped():
             first, clean = await self._path(CLEAN, None)
             paths = [first]
             if first.passed:
-                steps = dict.fromkeys(sent.step for sent in clean.sends)
+                steps = {sent.step: sent.spoiler.requests for sent in clean.sends}
                 paths += await self._paths(_chosen(faults_for(steps, own), only), clean, parallel)
         return DrillReport(rig.handler.type, "count" if rig.count else "lookup", paths)
 

@@ -6,7 +6,7 @@ import inspect
 import socket
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,6 +25,11 @@ STEP_FAULTS = {
     "read-reset": "Inside the effect, the connection is reset once the provider has applied it.",
     "read-timeout": "Inside the effect, a read times out once the provider has applied it.",
 }
+HTTP_FAULTS = {
+    "error-before": "The request never reaches the provider, and the answer is a 500.",
+    "error-after": "The provider applies the request, and the answer is a 500.",
+    "odd-answer": "The request never reaches the provider, and the answer is a 200 with an error.",
+}
 ACTION_FAULTS = {
     "crash-before-receipt": "The process dies after the handler returned, before that is stored.",
     "crash-after-receipt": "The process dies after the ending is stored, before it is published.",
@@ -40,6 +45,8 @@ class Fault:
     step: str = ""
     arm: Callable[[], Any] | None = None
     """For a fault of the user's own: sets the provider or a proxy to spoil the next request."""
+    write: int = 0
+    """For an HTTP fault: which of the send's writes it strikes, from 1."""
 
     @property
     def name(self) -> str:
@@ -49,10 +56,13 @@ class Fault:
 CLEAN = Fault("clean", "No fault. What the provider shows here is what once means.")
 
 
-def faults_for(steps: Iterable[str], own: dict[str, Callable[[], Any]]) -> list[Fault]:
+def faults_for(steps: Mapping[str, int], own: dict[str, Callable[[], Any]]) -> list[Fault]:
+    """`steps` has the number of HTTP writes that each made without a fault."""
     faults = []
-    for step in steps:
+    for step, writes in steps.items():
         faults += [Fault(kind, text, step) for kind, text in STEP_FAULTS.items()]
+        if writes:
+            faults += [Fault(kind, text, step, write=writes) for kind, text in HTTP_FAULTS.items()]
         faults += [
             Fault(kind, "A fault of the test's own.", step, arm) for kind, arm in own.items()
         ]

@@ -19,7 +19,7 @@ from onceward.plugins.catalog import Catalog
 from onceward.plugins.handlers import Handler
 from onceward.runtime import calls
 from onceward.runtime.sending import result_bytes
-from onceward.testing import plain
+from onceward.testing import lookups, plain
 from onceward.testing.clock import Clock
 from onceward.testing.diagnosis import Trial, steps_of, was_missed
 from onceward.testing.faults import Fault, resolved, tap
@@ -143,9 +143,13 @@ async def with_onceward(rig: Rig, fault: Fault) -> tuple[Trial, bool]:
                     break
                 await _drive(rig, sidecar, id)
             counts = await _final_count(rig, host, witness)
+            struck = [it for it in witness.sends if fault.name == f"{it.step}:reply-lost"]
+            with host.clients():
+                guesses = await lookups.guesses(struck[0]) if struck else []
             records, action = await host.records(), await host.node.engine.record(id)
             receipts = len(host.receipts(id))
-    return Trial(action, records, belief, counts, witness.sends, receipts, missed), witness.struck
+    trial = Trial(action, records, belief, counts, witness.sends, receipts, missed, guesses)
+    return trial, witness.struck
 
 
 async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:

@@ -2,18 +2,22 @@
 
 import asyncio
 import inspect
+import sys
+import threading
+import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from onceward.errors import SetupError
 from onceward.plugins.effects import Effect, current_send
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
-from onceward.runtime import calls
+from onceward.runtime import background, calls
 from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe
-from onceward.testing.faults import CUTS, Cut, Fault, Send, cut_in_thread, resolved
+from onceward.testing import answers
+from onceward.testing.faults import CLEAN, CUTS, Cut, Fault, Send, cut_in_thread, resolved
 
 Counts = dict[str, int]
 """How many effects the provider holds, by the names that the user's `count` gives them."""
@@ -36,6 +40,9 @@ class Sent:
     error: str = ""
     grew: int = 0
     """By how much the provider's count rose during it. Not measured for an unharmed first send."""
+    spoiler: answers.Spoiler = field(default_factory=lambda: answers.Spoiler(writes_only=True))
+    left_work: bool = False
+    """The effect gave its answer while a task or a thread of its own was running."""
 
     @property
     def applied(self) -> bool:
@@ -69,7 +76,8 @@ class Witness:
         self._ask = ask
         self._start: Counts = {}
         self._latest: Counts = {}
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self._threads_before: set[int] = set()
 
     async def begin(self) -> None:
         self._start = await self.count()
@@ -111,6 +119,9 @@ class Witness:
         kind = self.fault.kind
         in_send = self.fault.arm or kind in _IN_SEND
         kind = kind if in_send and self.strikes(kind, sent.step) else ""
+        sent.spoiler.answer, sent.spoiler.number = answers.IN_SEND.get(kind), self.fault.write
+        if self.fault is CLEAN:  # It runs alone, so any new thread is its own.
+            self._threads_before = self._own_threads(effect)
         if not effect._terms.threaded:
             return self._send(sent, kind, lambda: send(key, *arguments))
         # The effect runs in this thread, as in production. What surrounds it runs on the loop.
@@ -149,7 +160,8 @@ class Witness:
         """Keeps an exception as the value, for `_conclude` to raise."""
         sent.outcome = "error"
         try:
-            yield
+            with answers.spoiled_by(sent.spoiler):
+                yield
             sent.outcome = "returned"
         except Exception as error:
             sent.value, sent.error = error, describe(error)
@@ -159,6 +171,8 @@ class Witness:
                 sent.outcome = "accepted"
 
     async def _conclude(self, sent: Sent, kind: str) -> Any:
+        if self.fault is CLEAN and sent.outcome != "error":
+            sent.left_work = await self._left_work(sent)
         if kind or sent.number > 1 or sent.outcome != "returned":
             await self._grown(sent)
         if kind == "crash-after-send":
@@ -166,9 +180,35 @@ class Witness:
             raise _Died
         if kind == "reply-lost" or (kind in CUTS and sent.outcome in ("returned", "accepted")):
             raise TimeoutError("the drill lost the reply")
+        if kind in answers.IN_SEND and not _is_on_trial(sent):
+            if sent.spoiler.struck and not sent.grew:
+                sent.outcome = "error"
+            raise TimeoutError("the drill lost the reply")
         if sent.outcome != "returned":
             raise sent.value
         return sent.value
+
+    async def _left_work(self, sent: Sent) -> bool:
+        followed = background.current.get()
+        for it in followed.running() if followed else ():
+            if not (
+                isinstance(it, asyncio.Task) and (it.cancelling() or it is asyncio.current_task())
+            ):
+                return True
+        started = self._own_threads(sent.effect) - self._threads_before
+        return bool(started) and not await self._grown(sent)
+
+    def _own_threads(self, effect: Effect[Any, Any]) -> set[int]:
+        """Those that run a function of the plugin's, other than the send's own thread."""
+        found = set()
+        for thread, top in sys._current_frames().items():
+            frames = reversed([frame for frame, _ in traceback.walk_stack(top)])
+            entry = next(
+                (it for it in frames if it.f_globals.get("__name__") not in _STARTERS), None
+            )
+            if entry and background.is_own(entry, effect._send):
+                found.add(thread)
+        return found - {self._loop_thread}
 
     async def _grown(self, sent: Sent) -> bool:
         sent.grew = sum((await self.count()).values()) - sum(sent.before.values())
@@ -178,7 +218,30 @@ class Witness:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-_IN_SEND = ("crash-before-send", "crash-after-send", "request-lost", "reply-lost", *CUTS)
+_IN_SEND = (
+    "crash-before-send",
+    "crash-after-send",
+    "request-lost",
+    "reply-lost",
+    *CUTS,
+    *answers.IN_SEND,
+)
+_STARTERS = ("threading", "concurrent.futures.thread")
+
+
+def _is_on_trial(sent: Sent) -> bool:
+    """Whether what an effect made of a spoiled answer can be a mistake. If not, it is lost.
+
+    An effect may trust a 200 without reading its body, as a webhook does. It may refuse what was
+    not delivered, and the sidecar itself rejects a result of another type.
+    """
+    answer = sent.spoiler.answer
+    if answer is None or not sent.spoiler.struck:
+        return False
+    if answer.delivered:
+        return sent.outcome == "refused"
+    read = sent.spoiler.parsed or answers.MARK in repr(sent.value)
+    return sent.outcome == "returned" and not sent.misfit and (read or answer.status != 200)
 
 
 class _Died(Exception):
