@@ -107,13 +107,21 @@ async def test_a_rejection_that_nobody_catches_is_the_handlers(bank, then, state
     assert (await outcome(handle)).state == state
 
 
-async def test_a_task_that_cannot_perform_a_step_does_not_hold_up_its_handler(bank, pool):
-    pay, declined = bank.effect("pay"), bank.effect("declined", Rejected())
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+async def test_a_task_that_cannot_perform_a_step_does_not_hold_up_its_handler(
+    bank, pool, in_a_cycle
+):
+    def decline():
+        raise Rejected
+
+    pay, declined = bank.effect("pay"), bank.effect("declined", decline)
 
     @handler("t", key="k")
     async def handle(ctx, _):
         pool.connect()
         start(asyncio.Event().wait())
+        garbage = [ctx]
+        garbage.append(garbage if in_a_cycle else None)
         try:
             await ctx.perform(declined, None)
         except Rejected:

@@ -1,6 +1,7 @@
 """One run of a handler, and the `ctx` that it acts through (R1, R6, R17)."""
 
 import asyncio
+import gc
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
@@ -123,7 +124,12 @@ class Attempt:
                     return bool(error) or not (background.running() or background.has_helpers())
                 return True
 
-            await background.wait(ended)
+            patience_s = 1
+            while not ended():
+                await background.wait(ended, patience_s)
+                if not (ended() or self._turn.locked()):
+                    gc.collect()  # Garbage may be all that holds it, such as an old traceback.
+                    patience_s *= 4
         if error:
             raise error
         return value

@@ -84,7 +84,7 @@ class Background:
                 return error
         return None
 
-    async def wait(self, done: Callable[[], object], timeout_s: float | None = None) -> None:
+    async def wait(self, done: Callable[[], object], timeout_s: float) -> None:
         """Until `done()`, which is asked again whenever something ends, and after `notify`."""
         if not done():
             await asyncio.wait([self._when(done)], timeout=timeout_s)
