@@ -1,9 +1,11 @@
 """What a handler or an effect starts, in a task or a thread, is part of it until it ends (R17)."""
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio.to_thread
 import pytest
 
 from onceward import NotApplied, Rejected, effect, handler
@@ -268,6 +270,29 @@ async def test_work_that_never_ends_goes_to_an_operator_who_can_settle_it(impati
         assert "was not seen to end" in action.reason
         assert (await sidecar.resolve(action, "not_applied")).state == "succeeded"
     slow.release.set()
+
+
+@pytest.mark.parametrize("way", ["anyio", "subprocess"])
+async def test_work_whose_end_cannot_be_seen_is_found_but_never_absent(way):
+    children = []
+
+    async def unseen(slow, key):
+        if way == "anyio":
+            await anyio.to_thread.run_sync(slow.post, key)
+        else:
+            slow.calls += 1
+            await children[0].wait()
+
+    command = sys.executable, "-c", "input()"
+    children.append(await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE))
+    slow = Slow(unseen, lands=False)
+    async with Sidecar(slow.handler) as sidecar:
+        action = await sidecar.run(await sidecar.submit("t", {"k": 1}))
+        slow.release.set()
+        await children[0].communicate(b"\n")
+        assert (action.state, slow.calls) == ("unknown", 1)
+        slow.ledger.append(action.effects[0]["key"])
+        assert (await sidecar.resolve(action, "recheck")).state == "succeeded"
 
 
 async def test_the_test_kit_skips_no_time_while_the_work_runs():

@@ -255,7 +255,7 @@ class Attempt:
             self._brakes.leave(permit, reply if started else None)
             if (seen := reply) is not None:
                 lease.insist(lambda it: evidence.take_reply(it, self._fence, intent.step, seen))
-            if reply and reply.running:
+            if reply and reply.running and not background.lost_track:
                 self._await_ending(background, intent.step)
             else:
                 background.close()

@@ -12,6 +12,7 @@ Nothing here cancels anything, since what looks left behind may be somebody's co
 import asyncio
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +23,9 @@ from typing import Any, Self
 Started = asyncio.Future[Any] | Future[Any]
 
 current: ContextVar["Background | None"] = ContextVar("background", default=None)
+
+_UNSEEN = ("anyio.to_thread", "asyncio.subprocess")
+_MAX_CAUSES = 10
 
 
 class Background:
@@ -35,6 +39,8 @@ class Background:
         self._helpers: set[Started] = set()
         self._listener: Callable[[], None] | None = None
         self._closed = self._keeps_errors = False
+        self.lost_track = False
+        """Work was left running whose end cannot be seen."""
 
     def __enter__(self) -> Self:
         if not isinstance(self._loop.get_task_factory(), _TaskFactory):
@@ -65,6 +71,16 @@ class Background:
             started.add_done_callback(self.notify)
         else:
             started.add_done_callback(self._changed)
+
+    def note_failure(self, error: BaseException | None) -> None:
+        """The loop does not see anyio's threads or a subprocess, but a cancelled wait shows."""
+        for _ in range(_MAX_CAUSES):
+            if error is None:
+                return
+            if isinstance(error, asyncio.CancelledError):
+                frames = traceback.walk_tb(error.__traceback__)
+                self.lost_track |= any(it.f_globals.get("__name__") in _UNSEEN for it, _ in frames)
+            error = error.__cause__ or error.__context__
 
     def running(self) -> list[Started]:
         """The function's own work that has not ended. A thread that a helper uses is not."""

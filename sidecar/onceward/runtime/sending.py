@@ -64,7 +64,10 @@ async def send(
 ) -> Reply:
     """Whatever the effect does, cancellation included, comes back as a reply."""
     with background:
-        reply = await _call(effect, key, arguments, intent, deadline, abandoned)
+        reply = await _call(effect, key, arguments, intent, deadline, abandoned, background)
+    if background.lost_track:
+        overran_ms = deadline.overran_ms()
+        return replace(reply, status=SendStatus.AMBIGUOUS, overran_ms=overran_ms, running=True)
     if reply.status in _DEFINITE and (doubt := await _doubt(reply, background, deadline)):
         reply = Reply(SendStatus.AMBIGUOUS, reason=doubt, overran_ms=deadline.overran_ms())
     return replace(reply, running=True) if background.running() else reply
@@ -91,6 +94,7 @@ async def _call(
     intent: Send,
     deadline: Deadline,
     abandoned: Callable[[], bool],
+    background: Background,
 ) -> Reply:
     def start() -> Any:
         if deadline.left_s() <= 0:
@@ -104,9 +108,11 @@ async def _call(
             async with asyncio.timeout(deadline.left_s()):
                 value = await value
     except NotApplied as error:
+        background.note_failure(error)
         wait_ms = min(error.retry_after_ms, MAX_DELAY_MS)
         return Reply(SendStatus.REFUSED, reason=scrub(str(error)), retry_after_ms=wait_ms)
     except Rejected as error:
+        background.note_failure(error)
         return Reply(SendStatus.REJECTED, reason=scrub(str(error)))
     except Accepted as error:
         reply = Reply(SendStatus.ACCEPTED, reason=scrub(str(error)), reference=error.reference)
@@ -114,6 +120,7 @@ async def _call(
     except (Abandoned, GeneratorExit):
         raise
     except BaseException as error:
+        background.note_failure(error)
         return Reply(SendStatus.AMBIGUOUS, reason=describe(error), overran_ms=deadline.overran_ms())
     finally:
         sending.reset(token)
