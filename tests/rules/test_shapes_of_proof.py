@@ -32,6 +32,15 @@ async def test_a_result_of_another_type_leaves_the_effect_open(declared, odd):
     assert "its result does not fit the declared type" in str(action.history)
 
 
+async def test_only_the_declared_fields_of_an_answer_are_kept():
+    @effect(timeout=5, settle=0)
+    async def charge(key: str, request) -> Charge:
+        return {"id": "c1", "client_secret": "s3cr3t"}
+
+    action = await outcome(performing(charge))
+    assert action.receipt["effects"][0]["result"] == {"id": "c1"}
+
+
 @pytest.mark.parametrize("applied", [True, False])
 async def test_the_lookup_decides_after_such_a_result(applied):
     ledger, answers = [], [{"error": "sign in"}]

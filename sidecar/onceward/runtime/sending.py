@@ -13,6 +13,7 @@ from onceward.core import jsonvalue
 from onceward.core.policy import MAX_DELAY_MS
 from onceward.core.record import Send, SendStatus
 from onceward.core.rules.evidence import Reply
+from onceward.errors import BadInput
 from onceward.plugins.effects import Effect, Sending, sending
 from onceward.plugins.evidence import ANYTHING
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
@@ -150,6 +151,8 @@ def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
             result = effect._result.dump(value)
         except ValueError:
             result = ANYTHING.dump(value)
+            with suppress(BadInput):  # What the type does not name must not reach a receipt.
+                result = effect._result.dump(effect._result.load(result))
     except Exception as error:
         return b"null", f"its result {scrub(str(error))}"
     if len(result) > jsonvalue.MAX_BYTES:
