@@ -210,10 +210,10 @@ def test_every_field_of_a_record_was_considered_for_erasure():
     """A new field must be blanked in `erasure.blank`, or be free of customers' content."""
     blanked = """key scope lane reason field_marks traceparent correlation steps result stop
         approvals last_release belief history"""
-    dropped_at_the_ending = "payload remembered quarantine release"
+    dropped_at_the_ending = "payload remembered quarantine release wait"
     kept = """id stamp kind type state created_ms since_ms due_ms version fingerprint proposer
         high_consequence ordered conceal not_before_ms expires_ms target links attempts failures
         diverged brake braked releases verifications alarms signatures tombstone erased entries
-        dated_ms"""
+        dated_ms had_effects parts"""
     considered = f"{blanked} {dropped_at_the_ending} {kept}".split()
     assert sorted(Record.__struct_fields__) == sorted(considered)

@@ -83,7 +83,7 @@ def test_an_exception_that_the_runtime_survives_is_a_violation():
     async def schedule(world):
         pod = world.add_pod()
         await pod.started
-        pod.after(0, pod.engine.committer.insist, "0" * 24, rule)
+        pod.after(0, pod.engine.committer.submit_until_stored, "0" * 24, rule)
         await asyncio.sleep(1)
 
     assert [violation.name for violation in World().run(schedule)] == ["unexpected_error"]

@@ -101,7 +101,7 @@ class Watch:
             world.reach(f"retired: {write.retire.name.lower()}")
             world.say(pod.name, f"[{before.key}] is retired")
             return
-        record = unpack(Stored(id, stamp, write.body))
+        record = unpack(Stored(id, stamp, write.body, parts=write.parts))
         if _is_only_a_stop(record):
             world.reach("a stop for a deleted action" if before else "a stop waits for its action")
             world.say(pod.name, f"[{record.key}] is not known, and its stop is remembered")

@@ -79,7 +79,7 @@ class World:
         self.outbox, self.dead, self.receipts = [], [], {}
         self.publisher = self.cursor = None
         self.keeps_cursor = True
-        self.large_batch = committer._ENOUGH_TO_JUDGE
+        self.large_batch = committer._LARGE_BATCH
         """From this size a batch can be read first. A run has too few actions for the real one."""
         self.timeline, self.violations, self.reached = [], [], Counter()
         self._busy = self._offset = 0
@@ -118,14 +118,14 @@ class World:
                 self.violate("unexpected_error", event, cause or traceback.format_exc())
 
         real, calls.start_thread = calls.start_thread, handlers.start_thread
-        large_batch, committer._ENOUGH_TO_JUDGE = committer._ENOUGH_TO_JUDGE, self.large_batch
+        large_batch, committer._LARGE_BATCH = committer._LARGE_BATCH, self.large_batch
         levels = {"info": note, "warning": note, "error": error, "exception": error}
         for logger in (log, keeper.logger):
             vars(logger).update(levels)
         try:
             yield
         finally:
-            calls.start_thread, committer._ENOUGH_TO_JUDGE = real, large_batch
+            calls.start_thread, committer._LARGE_BATCH = real, large_batch
             for level in levels:
                 del vars(log)[level], vars(keeper.logger)[level]
 

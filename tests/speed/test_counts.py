@@ -13,7 +13,7 @@ from onceward.app.backend import Backend
 from onceward.core.states import State
 from onceward.core.times import iso
 from onceward.plugins.catalog import Catalog
-from onceward.runtime import intake, retention
+from onceward.runtime import intake, retention, scheduler
 from onceward.runtime.node import Node, Options
 from onceward.runtime.telemetry import Observer
 from onceward.settings.load import load_settings
@@ -98,7 +98,7 @@ async def metered(redis, folder, **more):
         await node.start()
         for duty in node._duties.values():  # Their timers would put stray calls into a count.
             duty.cancel()
-        await node.worker._claim_from(0)  # It learns that no older action waits.
+        await node.worker.scheduler.claim()  # It learns that no older action waits.
         await meter.run("shop.plain", [0])  # These load the scripts.
         await meter.run("shop.gated", [0])
         yield meter
@@ -154,7 +154,7 @@ async def test_a_replay_reads_first_until_new_actions_come_again(meter):
 
 async def test_a_look_for_older_actions_does_not_make_new_ones_wait_for_a_claim(meter, monkeypatch):
     monkeypatch.setattr(intake, "_PATIENCE_S", 60)
-    worker = meter.node.worker
+    worker = meter.node.worker.scheduler
     worker.wake()
     cost, _ = await asyncio.gather(
         meter.run("shop.plain", range(1, 1 + BATCH)), look_a_moment_later(worker)
@@ -164,15 +164,15 @@ async def test_a_look_for_older_actions_does_not_make_new_ones_wait_for_a_claim(
 
 
 async def test_on_a_cluster_new_actions_do_not_wait_for_a_look_at_every_shard(meter):
-    worker = meter.node.worker
-    worker._backlog.append({"shop.plain"})
+    worker = meter.node.worker.scheduler
+    worker._shards.append(scheduler._Shard(1, ["shop.plain"]))
     never = asyncio.get_running_loop().time() + 3600
     assert not await worker.reserve_by("shop.plain", never)
 
 
 async def look_a_moment_later(worker):
     await asyncio.sleep(0)
-    await worker._claim_from(0)
+    await worker.claim()
 
 
 async def test_a_finished_record_takes_at_most_600_bytes_and_its_result(meter):

@@ -120,7 +120,7 @@ async def use_everything(store, action_id=A):
     assert list(await store.list_facts("ru")) == ["rule"]
     async with listening(store, "due") as heard:
         await put(store, action_id, due_ms=1, queue="q", index_add=(("all", 1),), intake=True)
-        assert await heard() in ([], ["lane"])
+        assert await heard() in ([], [f"{shard} 1  lane"])
     await put(store, follower, queue="q", facts=(("rule", fact.version + 1),))
     (record,) = (await store.claim(shard, {"lane": 1}, LONG_MS)).records
     assert await store.renew(shard, [(action_id, "lane", record.stamp)], LONG_MS) == [True]

@@ -36,12 +36,12 @@ async def test_a_batch_costs_as_few_commands_as_one_action(own_redis):
     assert costs[1] == costs[2] <= 32
 
 
-async def test_an_idle_claim_is_four_commands_and_no_write(own_redis):
+async def test_an_idle_claim_is_six_commands_and_no_write(own_redis):
     async with redis_store(own_redis.url) as store:
         await claim_ids(store)
         before, size = commands(own_redis), own_redis.call("INFO")["aof_current_size"]
         await claim_ids(store)
-        assert commands(own_redis) - before == 4
+        assert commands(own_redis) - before == 6
         assert own_redis.call("INFO")["aof_current_size"] == size
 
 

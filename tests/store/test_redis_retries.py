@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from onceward.errors import Unavailable
-from onceward.store.protocol import Fact, Limit
+from onceward.store.protocol import Due, Fact, Limit
 from onceward.store.redis import scripts, signals
 from onceward.store.redis.servers import MAX_LINKS
 from onceward.store.redis.shard import Script
@@ -129,7 +129,7 @@ async def test_a_listener_is_told_that_it_may_have_missed_signals(store, proxy):
         await proxy.cut()
         assert await heard() == []
         await put(store, A, due_ms=1)
-        assert await heard() == ["lane"]
+        assert await heard() == [str(Due(0, 1, "", "lane"))]
 
 
 async def test_a_quiet_listener_checks_its_connection_and_still_hears(store, proxy, monkeypatch):
@@ -140,4 +140,4 @@ async def test_a_quiet_listener_checks_its_connection_and_still_hears(store, pro
     async with listening(store, "due") as heard:
         await eventually(pinged_twice)
         await put(store, A, due_ms=1)
-        assert await heard() == ["lane"]
+        assert await heard() == [str(Due(0, 1, "", "lane"))]

@@ -236,7 +236,7 @@ async def test_with_memory_full_only_intake_is_refused(start_redis, flavor):
 
 
 @pytest.mark.parametrize(
-    ("meta", "message"), [(msgpack.encode({"format": 2}), "format 2"), (b"hello", "not Onceward's")]
+    ("meta", "message"), [(msgpack.encode({"format": 3}), "format 3"), (b"hello", "not Onceward's")]
 )
 async def test_a_newer_or_foreign_store_is_refused_and_left_alone(own_redis, meta, message):
     own_redis.call("SET", META, meta)

@@ -73,8 +73,8 @@ async def test_a_newer_format_is_refused(path):
     async with opened(SqliteStore(path)):
         pass
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(SetupError, match=r"format 2.*Upgrade"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(SetupError, match=r"format 3.*Upgrade"):
         await SqliteStore(path).open()
 
 

@@ -11,7 +11,7 @@ from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal import published_mark
 from onceward.store.journal.protocols import Condition, Part
 from onceward.store.protocol import Claimed, OutboxBatch, Outcome
-from onceward.store.sqlite import SqliteStore
+from onceward.store.sqlite import SqliteStore, due
 
 
 class MemoryLog:
@@ -156,9 +156,9 @@ class MemoryClient:
             outcomes.append(Outcome(got.verdict, stamp, current))
         return outcomes
 
-    async def claim(self, shard, lanes, lease_ms):
-        claimed = await self._data().claim(shard, lanes, lease_ms)
-        return Claimed(list(map(self._outward, claimed.records)), claimed.next_due_ms)
+    async def claim(self, *arguments):
+        claimed = await self._data().claim(*arguments)
+        return Claimed(list(map(self._outward, claimed.records)), claimed.due_ms)
 
     async def renew(self, shard, leases, lease_ms):
         inward = [(id, lane, self._inward(stamp)) for id, lane, stamp in leases]
@@ -215,8 +215,13 @@ class MemoryClient:
         for stamp, write in ((it.stamp, it.write) for it in records):
             row = (write.id, stamp.version, stamp.fence, 0, stamp.turn, stamp.waiting)
             row += (write.terminal, bool(write.terminal), 0, bool(write.retire))
-            row += (write.lane, write.queue or None, write.due_ms, write.body)
-            db.execute(f"REPLACE INTO records VALUES ({', '.join('?' * len(row))})", row)
+            line = write.scope if write.due_ms is not None and not write.terminal else ""
+            row += (write.lane, write.queue or None, write.due_ms, write.body, line)
+            if line:
+                due.join_ring(db, write.lane, line, write.due_ms, int(self.server.wall() * 1000))
+            for name, part in write.parts.items():
+                db.execute("REPLACE INTO parts VALUES (?, ?, ?)", (write.id, name, part))
+            db.execute(f"REPLACE INTO actions VALUES ({', '.join('?' * len(row))})", row)
             db.execute("UPDATE meta SET last_turn = max(last_turn, ?)", (stamp.turn,))
             for name, score in write.index_add:
                 db.execute("REPLACE INTO entries VALUES (?, ?, ?)", (name, write.id, score))

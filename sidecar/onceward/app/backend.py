@@ -28,9 +28,11 @@ class Backend:
     ) -> None:
         """With `catalog`, an operator's result is checked against its effect."""
         self.settings = settings
-        self.engine = Engine(make_store(settings), policy_of(settings), [Logs(), *observers])
-        self.operations = Operations(self.engine, catalog)
         self.notary = Notary(settings)
+        self.engine = Engine(
+            make_store(settings), policy_of(settings), [Logs(), *observers], encoder=self.notary
+        )
+        self.operations = Operations(self.engine, catalog)
         self._stack = AsyncExitStack()
         self._stack.push_async_callback(self.engine.store.close)
 

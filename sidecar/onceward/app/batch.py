@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from onceward.app import status
@@ -9,13 +10,15 @@ from onceward.app.folder import OUTBOX_FILE
 from onceward.app.receipts import Receipts
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
-from onceward.core.change import lapses_at
+from onceward.core.change import Change
 from onceward.core.explanation import explain
 from onceward.core.printable import printable
 from onceward.core.record import Record
+from onceward.core.rules import waits
 from onceward.core.states import TRANSITIONS, State
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.admit import Admitted
+from onceward.runtime.telemetry import Observer
 from onceward.settings.model import Settings
 from onceward.transport.chunks import read_chunks
 from onceward.transport.files import BadLine
@@ -25,6 +28,7 @@ HORIZON_MS = 600_000
 """What is not due within this time is left for a later run."""
 
 _MAX_REASONS = 20
+_READ_AT_ONCE = 16
 
 
 class Batch:
@@ -35,23 +39,24 @@ class Batch:
         self.sidecar = Sidecar(settings, catalog, self._receipts.print_new)
         self._path = path
         self._asked: set[str] = set()
-        self._reasons_said: set[str] = set()
+        self._retries = _Retries()
+        self.sidecar.engine.observer.add(self._retries)
         self._bad_lines = 0
 
     async def run(self) -> int:
         """Returns the exit status."""
         await self._feed()
-        waiting = await self._work()
-        ended = self._asked - {record.id for record in waiting}
+        await self._work()
+        ended, waiting = set(self._asked), 0
+        async for record in self._unfinished():
+            ended.discard(record.id)
+            if record.id in self._asked or record.kind != "action":
+                waiting += 1
+                told = explain(record, self.sidecar.engine.policy)
+                needed = f" Needed: {told.next}." if told.next else ""
+                _say(f"{record.type} {record.key} ({record.id}): {told.summary}{needed}")
         if gone := len(await self._receipts.print_earlier(ended)):
             _say(f"{gone} of these actions ended earlier, and their receipts are no longer kept")
-        waiting = [
-            record for record in waiting if record.id in self._asked or record.kind != "action"
-        ]
-        for record in waiting:
-            told = explain(record, self.sidecar.engine.policy)
-            needed = f" Needed: {told.next}." if told.next else ""
-            _say(f"{record.type} {record.key} ({record.id}): {told.summary}{needed}")
         if failure := self._receipts.failure:
             _say(f"cannot write to standard output: {failure}; run this again for the receipts")
         return status.REFUSED if self._bad_lines or failure else status.UNFINISHED if waiting else 0
@@ -83,61 +88,58 @@ class Batch:
         if empty:
             _say(f"{self._path} holds no event")
 
-    async def _work(self) -> list[Record]:
-        """Wait until nothing more will happen without a person, and return what is unfinished."""
-        engine, worker = self.sidecar.engine, self.sidecar.node.worker
+    async def _work(self) -> None:
+        """Wait until nothing more will happen without a person."""
+        node, engine = self.sidecar.node, self.sidecar.engine
+        moving: Record | None = None
         while True:
-            await asyncio.sleep(0.05)
-            if worker and worker.tasks:
+            await asyncio.sleep(0.25 if moving else 0.05)
+            if node.worker and node.worker.tasks:
                 continue
-            unfinished = await self._unfinished()
-            self._say_why_retried(unfinished)
-            stuck = {record.id for record in unfinished if not self._will_move(record)}
-            if any(it.id not in stuck and stuck.isdisjoint(_repairs_of(it)) for it in unfinished):
-                await asyncio.sleep(0.2)
-            elif not (worker and worker.tasks) and not (await engine.store.depth([])).outbox:
-                return unfinished
+            # One action that will move is reason enough to wait, so the others are not read.
+            (moving,) = await engine.records([moving.id]) if moving else [None]
+            if moving and self._will_move(moving):
+                continue
+            commits = self._retries.commits
+            await node.waker.sweep()
+            moving = await anext(
+                (it async for it in self._unfinished() if self._will_move(it)), None
+            )
+            at_rest = commits == self._retries.commits and not (node.worker and node.worker.tasks)
+            if at_rest and not moving and not (await engine.store.depth([])).outbox:
+                return
 
-    def _say_why_retried(self, unfinished: list[Record]) -> None:
-        """Or a provider that is down would mean minutes of silence."""
-        said = self._reasons_said
-        for it in unfinished:
-            retried = it.state is State.PENDING and it.failures
-            if retried and it.reason not in said and len(said) < _MAX_REASONS:
-                said.add(it.reason)
-                _say(f"{it.type} {it.key} ({it.id}) is tried again: {it.reason}")
-
-    async def _unfinished(self) -> list[Record]:
-        engine, found = self.sidecar.engine, []
-        for action_type in await engine.key_rules.types():
-            for state in TRANSITIONS:
-                async for page in engine.pages(indexes.by_state(state, action_type.rule.type)):
-                    found += await engine.records([position.id for position in page])
-        return [record for record in found if record and not record.terminal]
+    async def _unfinished(self) -> AsyncIterator[Record]:
+        engine = self.sidecar.engine
+        types = [it.rule.type for it in await engine.key_rules.types()]
+        names = [indexes.by_state(state, type) for type in types for state in TRANSITIONS]
+        async for page in engine.pages(*names):
+            for at in range(0, len(page), _READ_AT_ONCE):
+                for record in await engine.records([it.id for it in page[at : at + _READ_AT_ONCE]]):
+                    if record and not record.terminal:
+                        yield record
 
     def _will_move(self, record: Record) -> bool:
-        node = self.sidecar.node
-        if record.lane not in node.lanes() or record.state in (
-            State.UNKNOWN,
-            State.AWAITING_APPROVAL,
-        ):
+        node, at_ms = self.sidecar.node, waits.moves_at(record)
+        if at_ms is None or record.lane not in node.lanes():
             return False
-        if record.stamp.waiting:  # The action in front of it decides, and is judged itself.
-            return 0 < lapses_at(record) < node.engine.clock.now_ms() + HORIZON_MS
-        if record.brake and node.brakes.halt(record.handler_type, record.brake):
-            return not node.brakes.halts.pauses
-        if record.state is State.QUARANTINED:
-            return explain(record, node.engine.policy).owner == "gate"
-        due_ms = record.due_ms
-        return due_ms is None or due_ms < node.engine.clock.now_ms() + HORIZON_MS
+        return at_ms < node.engine.clock.now_ms() + HORIZON_MS
 
 
-def _repairs_of(record: Record) -> list[str]:
-    """The repairs that a held action waits for. Once its incident is closed, it waits for none."""
-    if record.state is not State.QUARANTINED or not record.quarantine or record.quarantine.nudged:
-        return []
-    holds = record.quarantine.holds
-    return [hold.repair_id for hold in holds if hold.repair_id in hold.needs]
+class _Retries(Observer):
+    """Says why actions are tried again, or a provider's outage would mean minutes of silence."""
+
+    def __init__(self) -> None:
+        self.commits = 0
+        self._said: set[str] = set()
+
+    def committed(self, change: Change) -> None:
+        self.commits += 1
+        it, said = change.record, self._said
+        retried = it.state is State.PENDING and it.failures
+        if retried and it.reason not in said and len(said) < _MAX_REASONS:
+            said.add(it.reason)
+            _say(f"{it.type} {it.key} ({it.id}) is tried again: {it.reason}")
 
 
 def _say(text: str) -> None:

@@ -9,12 +9,12 @@ from onceward.errors import SetupError
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
 from onceward.store.protocol import Fact, Store
+from onceward.store.writes import Encoder
 from onceward.transport.message import Publisher
 
 if TYPE_CHECKING:
     from onceward.app.folderstore import FolderStore
     from onceward.store.journal import JournalStore
-    from onceward.store.journal.recovery import WritesOf
     from onceward.store.redis.restorable import RestorableRedis
 
 
@@ -80,13 +80,13 @@ async def open_to_serve(
         await witness.close()
 
 
-def _notarized(settings: Settings, facts: Mapping[str, Fact]) -> "WritesOf":
+def _notarized(settings: Settings, facts: Mapping[str, Fact]) -> Encoder:
     from onceward.audit import notary
 
     own = notary.Notary(settings)
     if notary.FACT in facts:
         own.follow(facts[notary.FACT].value)
-    return own.writes_of
+    return own
 
 
 def make_publisher(settings: Settings, shard: int) -> Publisher:

@@ -8,11 +8,12 @@ from msgspec import Struct
 
 from onceward.audit.seals import seal
 from onceward.core.change import Change
+from onceward.core.facts import encode_over
 from onceward.errors import SetupError, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.settings.observe import ObserveSettings
 from onceward.store.protocol import OutboxEvent, Write
-from onceward.store.writes import write_of
+from onceward.store.writes import Encoder, write_of
 from onceward.transport.signing import SigningKey
 
 FACT = "audit"
@@ -30,7 +31,7 @@ class _Audit(Struct, frozen=True):
     """Whether commands publish history. It is as the sidecar that started last has it."""
 
 
-class Notary:
+class Notary(Encoder):
     def __init__(self, settings: ObserveSettings) -> None:
         self.key = SigningKey.load(settings.receipt_key) if settings.receipt_key else None
         self.on_missing_key: Callable[[], None] = lambda: None
@@ -48,7 +49,7 @@ class Notary:
         return self._audit.signed and self.key is None
 
     async def open(self, engine: Engine, *, sidecar: bool) -> None:
-        """Take over the engine's writes. A command follows the sidecars, and changes nothing."""
+        """A command follows the sidecars, and changes nothing."""
         settings, secret, self._sidecar = self._settings, os.urandom(32), sidecar
 
         def update(value: bytes) -> bytes:
@@ -57,7 +58,7 @@ class Notary:
                 if audit.signed and not (self.key or settings.stop_signing):
                     raise SetupError(f"{NO_KEY}. To stop signing them, pass --stop-signing.")
                 audit = _Audit(audit.secret, self.key is not None, settings.relay_history)
-            return msgspec.json.encode(audit)
+            return encode_over(value, audit)
 
         async def adopt(value: bytes) -> None:
             self.follow(value)
@@ -66,7 +67,6 @@ class Notary:
 
         engine.pinned.follow(FACT, adopt)
         await engine.pinned.update(FACT, update)
-        engine.committer.writes_of = self.writes_of
 
     def follow(self, fact: bytes) -> None:
         """Write as the namespace's sidecars do, going by a copy of its fact."""

@@ -114,7 +114,7 @@ class Change:
         record = self.record
         lapse_ms = 0 if state is State.UNKNOWN else lapses_at(record)
         record.due_ms = lapse_ms if lapse_ms and (due_ms is None or lapse_ms < due_ms) else due_ms
-        self.lease = "drop"
+        record.wait, self.lease = None, "drop"
 
     def put(self, step: Step) -> None:
         record = self.record

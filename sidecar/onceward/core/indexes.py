@@ -2,12 +2,15 @@
 
 from functools import lru_cache
 
+from msgspec import json
+
 from onceward.core.identity import digest
-from onceward.core.record import Record
+from onceward.core.record import Record, Wait
 from onceward.core.states import State
 
 ALARMS = "alarms"
-BRAKED = "braked"
+WAITING = "waiting"
+"""Every action that is on a wait list. Its score is the number of that list."""
 OWNED = "owned"
 """Held actions that the gate cannot get further with, so that a named owner must act."""
 UNARRIVED = "unarrived"
@@ -45,8 +48,20 @@ def queue_of(record: Record) -> str:
     return digest(record.scope)[:24] if record.ordered and record.scope else ""
 
 
+def line_of(record: Record) -> str:
+    """Scopes take turns in a lane. An ordered one needs no line, having one due action at most."""
+    return digest(record.scope)[:16] if record.scope and not record.ordered else ""
+
+
+@lru_cache(maxsize=1024)
+def wait_list(wait: Wait) -> tuple[str, int]:
+    """The list's index and its number."""
+    name = digest(json.encode(wait.listed).decode())[:12]
+    return f"wait:{name}", int(name, 16)
+
+
 def indexes_of(record: Record) -> dict[str, int]:
-    """Each index with the record's score in it, which is a time."""
+    """Each index with the record's score in it, which is a time in all but `WAITING`."""
     state = UNARRIVED if record.unarrived else by_state(record.state, record.handler_type)
     found = {state: record.since_ms}
     if record.scope:
@@ -60,8 +75,9 @@ def indexes_of(record: Record) -> dict[str, int]:
             found[held_on(hold.dependency)] = record.quarantine.since_ms
             if hold.owner and record.state is State.QUARANTINED:
                 found[OWNED] = record.quarantine.since_ms
-    if record.brake and record.state is State.PENDING:
-        found[BRAKED] = record.created_ms
+    if record.wait:
+        name, found[WAITING] = wait_list(record.wait)
+        found[name] = record.created_ms
     if record.alarms:
         found[ALARMS] = record.since_ms
     return found

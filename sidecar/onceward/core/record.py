@@ -4,9 +4,12 @@ These are stored as arrays, by position: a new field goes at the end of its stru
 default. Values from handlers and agents are JSON bytes, so their numbers stay exact.
 """
 
+from collections.abc import Mapping
 from enum import IntEnum, StrEnum
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.core.identity import Kind
 from onceward.core.stamp import Stamp
@@ -14,6 +17,13 @@ from onceward.core.states import TERMINAL, State
 
 Fence = tuple[int, int]
 """(epoch, n): names one lease."""
+Progress = Literal["moving", "needs a person", "ended"]
+
+
+class _Stored(
+    Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False
+):
+    pass
 
 
 class SendStatus(IntEnum):
@@ -32,7 +42,7 @@ class SendStatus(IntEnum):
     """Refuted by a lookup or an operator that found nothing."""
 
 
-class Send(Struct, frozen=True, array_like=True, gc=False):
+class Send(_Stored, frozen=True):
     number: int
     fence: Fence
     at_ms: int
@@ -48,7 +58,7 @@ class Send(Struct, frozen=True, array_like=True, gc=False):
         return self.status <= SendStatus.ACCEPTED
 
 
-class Terms(Struct, frozen=True, array_like=True, gc=False):
+class Terms(_Stored, frozen=True):
     """What an effect's author promised about its provider. 0 means not offered."""
 
     timeout_ms: int
@@ -69,7 +79,7 @@ class EffectState(StrEnum):
     DUPLICATE = "duplicate"
 
 
-class Step(Struct, frozen=True, array_like=True, gc=False):
+class Step(_Stored, frozen=True):
     """One effect of one action, and all that is known about it."""
 
     name: str
@@ -124,14 +134,14 @@ class Step(Struct, frozen=True, array_like=True, gc=False):
         )
 
 
-class Stop(Struct, frozen=True, array_like=True, gc=False):
+class Stop(_Stored, frozen=True):
     """A decision that nothing more is sent. The ending waits for what is open (R9)."""
 
     state: State
     reason: str
 
 
-class Approval(Struct, frozen=True, array_like=True, gc=False):
+class Approval(_Stored, frozen=True):
     digest: str
     summary: str
     expires_ms: int
@@ -141,12 +151,12 @@ class Approval(Struct, frozen=True, array_like=True, gc=False):
     """The step that used it."""
 
 
-class RepairRequest(Struct, frozen=True, array_like=True, gc=False):
+class RepairRequest(_Stored, frozen=True):
     type: str
     payload: bytes
 
 
-class Hold(Struct, frozen=True, array_like=True, gc=False):
+class Hold(_Stored, frozen=True):
     """One reason for a quarantine."""
 
     dependency: str
@@ -165,14 +175,14 @@ class Hold(Struct, frozen=True, array_like=True, gc=False):
     """The evidence that is needed next."""
 
 
-class Standing(Struct, frozen=True, array_like=True, gc=False):
+class Standing(_Stored, frozen=True):
     """What a release is bound to, beside the action's version."""
 
     policy: str
     generations: dict[str, int]
 
 
-class Quarantine(Struct, frozen=True, array_like=True, gc=False):
+class Quarantine(_Stored, frozen=True):
     """The send that is held, and why. It lasts until a release is consumed."""
 
     step: str
@@ -186,7 +196,7 @@ class Quarantine(Struct, frozen=True, array_like=True, gc=False):
     """Something changed during a review, so the next one is due at once."""
 
 
-class Release(Struct, frozen=True, array_like=True, gc=False):
+class Release(_Stored, frozen=True):
     number: int
     version: int
     step: str
@@ -202,7 +212,27 @@ class Release(Struct, frozen=True, array_like=True, gc=False):
     reason: str = ""
 
 
-class Record(Struct, array_like=True, kw_only=True, gc=False):
+class Wait(_Stored, frozen=True):
+    """Why an action has no due time. All that have the same one are on one wait list."""
+
+    kind: Literal["pause", "breaker", "limit", "change"]
+    name: str = ""
+    """The pause's target, the breaker's provider or the limit's name."""
+    facts: tuple[tuple[str, int], ...] = ()
+    """The (name, version) of each fact whose change ends the wait."""
+    actions: tuple[tuple[str, Progress], ...] = ()
+    """The (id, progress) of each action whose progress ends it."""
+    until_ms: int = 0
+    """At a breaker or a limit, when it is worth trying again. It is no part of the list's name."""
+
+    @property
+    def listed(self) -> "Wait":
+        return replace(self, until_ms=0)
+
+
+class Record(
+    Struct, kw_only=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False
+):
     """A rule changes only its own copy of a record, and replaces the values inside it whole."""
 
     id: str
@@ -246,9 +276,9 @@ class Record(Struct, array_like=True, kw_only=True, gc=False):
     stop: Stop | None = None
     diverged: bool = False
     brake: str = ""
-    """The provider whose pause, limit or breaker it waits for."""
+    """The provider to which it could not send."""
     braked: int = 0
-    """How often it has waited so since its last send."""
+    """How often that has happened since its last send."""
 
     approvals: tuple[Approval, ...] = ()
     quarantine: Quarantine | None = None
@@ -271,6 +301,11 @@ class Record(Struct, array_like=True, kw_only=True, gc=False):
     history: bytes = b""
     dated_ms: int = 0
     """A low-consequence event's time, if that lay in the future. Retention counts from it."""
+    wait: Wait | None = None
+    had_effects: bool | None = None
+    """Of a tombstone: whether any effect was applied. None if it does not know."""
+    parts: Mapping[str, bytes] = {}
+    """The parts of its stored form. Like the id and the stamp, this is the store's."""
 
     @property
     def fence(self) -> Fence:

@@ -91,7 +91,7 @@ class Admitter:
 
         worker, lane = None if naming.rule.ordered else self._worker, proposal.lane
         take = worker is not None and (
-            worker.reserve(lane) or await worker.reserve_by(lane, wait_until)
+            worker.scheduler.reserve(lane) or await worker.scheduler.reserve_by(lane, wait_until)
         )
 
         def admit(change: Change) -> Answer:
@@ -130,7 +130,7 @@ class Admitter:
             if answer is Answer.ACCEPTED and record.state is State.RUNNING:
                 self._worker.start(record, begun=True)
                 return
-        self._worker.unreserve(lane)
+        self._worker.scheduler.release(lane)
 
     async def _supersede(self, event: Event, scope: str, new_id: str, proposer: str) -> None:
         stop = Stop(State.SUPERSEDED, f"the action {new_id} supersedes it")

@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from onceward.core import indexes
+from onceward.core.facts import encode_over
 from onceward.core.identity import digest
-from onceward.core.record import Record, SendStatus
-from onceward.core.rules import attempts
+from onceward.core.record import Record, SendStatus, Wait
 from onceward.core.rules.attempts import Brake
 from onceward.core.rules.evidence import Reply
 from onceward.errors import Unavailable
@@ -20,6 +20,7 @@ from onceward.runtime import pauses
 from onceward.runtime.clock import wait_for
 from onceward.runtime.engine import Engine
 from onceward.runtime.telemetry import log
+from onceward.runtime.waker import Waker
 from onceward.store.protocol import Limit
 
 _PROVIDER_WAIT_S = 30
@@ -27,6 +28,7 @@ _SCOPE_WAIT_S = 1
 _SCOPE_WAITERS = 8
 """Short and few, since one busy scope must not fill the workers that other scopes need."""
 _POLL_S = 0.05
+_RETRY_LIMIT_MS = 500
 
 
 class ProviderLimits(Struct, frozen=True, kw_only=True):
@@ -60,8 +62,9 @@ class _Health:
 
 
 class Brakes:
-    def __init__(self, engine: Engine, limits: Mapping[str, ProviderLimits]) -> None:
+    def __init__(self, engine: Engine, waker: Waker, limits: Mapping[str, ProviderLimits]) -> None:
         self._engine = engine
+        self._waker = waker
         self._limits = limits
         self._default = limits.get("*", ProviderLimits())
         self.halts = pauses.Halts()
@@ -71,8 +74,7 @@ class Brakes:
         self.draining = False
 
     async def refresh(self) -> None:
-        (fact,) = await self._engine.store.facts(0, [pauses.FACT])
-        self.halts = pauses.read_halts(fact.value)
+        self.halts = await pauses.load_halts(self._engine.store)
 
     async def follow(self) -> None:
         async for names in self._engine.store.listen("facts"):
@@ -95,9 +97,10 @@ class Brakes:
         if halts.pauses:
             for name in pauses.targets_of(type, provider):
                 if pause := halts.pauses.get(name):
-                    return Brake("paused", provider, f"{pause.by} paused {name}: {pause.why}")
-        if halts.breakers and (wait_ms := halts.breakers.get(provider, 0) - clock.now_ms()) > 0:
-            return _breaker(provider, wait_ms)
+                    reason = f"{pause.by} paused {name}: {pause.why}"
+                    return Brake("paused", provider, reason, Wait("pause", name))
+        if halts.breakers and (until_ms := halts.breakers.get(provider, 0)) > clock.now_ms():
+            return _breaker(provider, until_ms)
         return None
 
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
@@ -110,7 +113,7 @@ class Brakes:
             return permit
         permit.holder = f"{record.id}/{record.stamp.epoch}/{record.stamp.version}"
         try:
-            brake = await self._acquire(permit, record.scope, effect._terms.timeout_ms)
+            brake = await self._acquire(permit, record, effect._terms.timeout_ms)
         except BaseException:
             self.leave(permit, None)
             raise
@@ -119,13 +122,13 @@ class Brakes:
         permit.began_at = self._engine.clock.monotonic()
         return brake or permit
 
-    async def _acquire(self, permit: Permit, scope: str, timeout_ms: int) -> Brake | None:
-        provider = permit.provider
+    async def _acquire(self, permit: Permit, record: Record, timeout_ms: int) -> Brake | None:
+        provider, scope, clock = permit.provider, record.scope, self._engine.clock
         given = self._limits_of(provider)
         hold_ms = 2 * timeout_ms + self._engine.policy.lease_ms
         if provider in self.halts.breakers:
             if await self._take(permit, [Limit(f"probe/{provider}", concurrency=1)], hold_ms):
-                return _breaker(provider, 0)
+                return _breaker(provider, clock.now_ms() + self._engine.policy.lease_ms // 3)
             permit.probe = True
 
         own = _limit(provider, given.rate, given.burst, given.concurrency)
@@ -134,16 +137,18 @@ class Brakes:
         limits = own + (scoped if scope else [])
         if not limits:
             return None
-        health, clock = self._health[provider], self._engine.clock
+        health, wait = self._health[provider], Wait("limit", limits[-1].name)
         async with self._place(health, None if limits == own else scoped[0]) as until:
             while wait_ms := await self._take(permit, limits, hold_ms):
                 by_rate = not any(limit.concurrency for limit in limits)
                 wait_s = wait_ms / 1000 if by_rate else min(wait_ms / 1000, _POLL_S)
                 if self.draining or clock.monotonic() + wait_s > until:
-                    reason = f"{provider} is at its limit"
-                    return Brake("limit", provider, reason, wait_ms if by_rate else 0)
+                    wait = replace(wait, until_ms=clock.now_ms() + max(wait_ms, _RETRY_LIMIT_MS))
+                    return Brake("limit", provider, f"{provider} is at its limit", wait)
                 health.returned.clear()
                 await wait_for(health.returned, wait_s)
+        if record.braked:  # It may come from the limit's list, so it calls the next from there.
+            self._waker.wake_next(wait, 2 if self._waiters[wait.name] < _SCOPE_WAITERS // 2 else 1)
         return None
 
     @asynccontextmanager
@@ -212,20 +217,21 @@ class Brakes:
             halts.cooldowns.pop(provider, None)
             if until_ms:
                 halts.breakers[provider], halts.cooldowns[provider] = until_ms, cooldown_ms
-            return halts.encode()
+            return encode_over(value, halts)
 
         log.warning("breaker opened" if until_ms else "breaker closed", provider=provider)
         await self._engine.update_fact(pauses.FACT, update)
         if until_ms is None:
             await self.refresh()
-            await self._engine.apply_to_index(indexes.BRAKED, attempts.lift_brake)
+        self._waker.look_at(Wait("breaker", provider))
 
     def _limits_of(self, provider: str) -> ProviderLimits:
         return self._limits.get(provider, self._default)
 
 
-def _breaker(provider: str, wait_ms: int) -> Brake:
-    return Brake("breaker", provider, f"{provider} is failing, so its breaker is open", wait_ms)
+def _breaker(provider: str, until_ms: int) -> Brake:
+    wait = Wait("breaker", provider, until_ms=until_ms)
+    return Brake("breaker", provider, f"{provider} is failing, so its breaker is open", wait)
 
 
 def _limit(name: str, rate: float, burst: int, concurrency: int) -> list[Limit]:

@@ -1,4 +1,20 @@
-"""Group commit: every change that is ready shares one store call and one durability wait."""
+"""Group commit: every change that is ready shares one store call and one durability wait.
+
+Nothing writes a record directly. A caller submits a rule, which is a pure function that changes a
+copy of one record, and gets a future. The committer gathers the rules that wait for one shard,
+applies each action's rules in order, and sends all the results to the store in one call. Whatever
+is submitted during that call forms the next batch, so batches grow with the load.
+
+To save a read, the rules first run on a guess. For an action that this process has leased, the
+guess is the record as it last wrote it. For any other action the guess is that it is new. Each
+write names the version that it was based on, so the store refuses a wrong guess, and returns the
+real record. The rules then run again on that. A rule that changes nothing sends no write that could
+be refused, so its answer counts only if it ran on a record that was just read.
+
+While most actions turn out not to be new, as when a topic is replayed, a batch is read first, which
+costs less than a refused write. Each write is also guarded by the pinned facts, such as the key
+rules. If one has changed, the committer reads it and runs the rules again.
+"""
 
 import asyncio
 import contextvars
@@ -19,7 +35,7 @@ from onceward.runtime.pinned import Pinned
 from onceward.runtime.telemetry import Observer, log
 from onceward.store.protocol import Outcome, Store, Stored, Verdict, Write, shard_of
 from onceward.store.records import Unreadable, unpack
-from onceward.store.writes import write_of
+from onceward.store.writes import Encoder
 
 T = TypeVar("T")
 Rule = Callable[[Change], T]
@@ -29,8 +45,8 @@ Committed = asyncio.Future[tuple[T, Record]]
 MAX_BATCH = 256
 MAX_BATCH_BYTES = 8 * 1024 * 1024
 _MAX_ROUNDS = 100
-_ENOUGH_TO_JUDGE = 8
-_INSIST_FOR_S = 3600
+_LARGE_BATCH = 8
+_RETRY_FOR_S = 3600
 _NO_CHANGE: Any = None
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
 
@@ -49,10 +65,11 @@ class _Pending(Struct):
     id: str
     jobs: list[_Job]
     base: Record | None = None
-    fresh: bool = False
+    just_read: bool = False
     """The base was just read from the store, and so is more than a guess."""
     refusal: Verdict | None = None
-    behind_full: bool = False
+    after_full: bool = False
+    """The store had no room for an action before it, which it must not overtake."""
     rounds: int = 0
     change: Change = _NO_CHANGE
     pinned: tuple[tuple[str, int], ...] = ()
@@ -76,28 +93,27 @@ class _Pending(Struct):
 
 
 class Committer:
-    """Runs rules on a guess at each record, and again on the truth where the store disagrees.
-
-    The guess is the record as this process last wrote it, if it holds the lease, and otherwise
-    that there is none. So a new action is admitted without a read. While that guess is mostly
-    wrong, as when a topic is replayed, a read comes first, which costs less than a refused write.
-    """
-
     def __init__(
-        self, store: Store, clock: Clock, pinned: Pinned, key_rules: KeyRules, observer: Observer
+        self,
+        store: Store,
+        clock: Clock,
+        pinned: Pinned,
+        key_rules: KeyRules,
+        encoder: Encoder,
+        observer: Observer,
     ) -> None:
         self._store = store
         self._clock = clock
         self._pinned = pinned
         self._key_rules = key_rules
+        self._encoder = encoder
         self._observer = observer
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, dict[str, _Pending]] = {}
         self._tasks: dict[asyncio.Task[None], None] = {}
-        self._mostly_known = False
+        self._reads_first = False
         self.leased: dict[str, Record] = {}
         """The latest known record of each action that a worker of this process holds."""
-        self.writes_of: Callable[[Sequence[Change]], list[Write]] = _writes_of
 
     def submit(self, action_id: str, rule: Rule[T], candidates: Sequence[str] = ()) -> Committed[T]:
         """Rules for one action apply in the order submitted, whether or not anyone waits.
@@ -116,11 +132,11 @@ class Committer:
             self._spawn(self._flush(shard, queue))
         if pending := queue.get(action_id):
             pending.jobs.append(job)
-            pending.fresh = False
+            pending.just_read = False
         else:
             queue[action_id] = _Pending(action_id, [job])
 
-    def insist(self, action_id: str, rule: Rule[None]) -> None:
+    def submit_until_stored(self, action_id: str, rule: Rule[None]) -> None:
         """Commit evidence in the background, through an outage. The rule may be applied twice."""
         self.submit(action_id, rule).add_done_callback(partial(self._follow_up, action_id, rule))
 
@@ -129,7 +145,7 @@ class Committer:
             self._spawn(self._keep_trying(action_id, rule))
 
     async def _keep_trying(self, action_id: str, rule: Rule[None]) -> None:
-        until = self._loop.time() + _INSIST_FOR_S
+        until = self._loop.time() + _RETRY_FOR_S
         while self._loop.time() < until:
             await asyncio.sleep(1)
             try:
@@ -174,19 +190,21 @@ class Committer:
             del self._waiting[shard]
 
     async def _round(
-        self, shard: int, batch: list[_Pending], behind: dict[str, _Pending]
+        self, shard: int, batch: list[_Pending], queued_after: dict[str, _Pending]
     ) -> list[_Pending]:
         """Make one commit, and return what needs another."""
         if named := [(it, job) for it in batch for job in it.jobs if job.candidates]:
             await self._redirect(named)
-        unseen = [it for it in batch if not (it.rounds or it.fresh or it.id in self.leased)]
-        many = len(unseen) >= _ENOUGH_TO_JUDGE
-        if many and self._mostly_known:
-            await self._read(unseen)
+        assumed_new = [
+            it for it in batch if not (it.rounds or it.just_read or it.id in self.leased)
+        ]
+        is_large = len(assumed_new) >= _LARGE_BATCH
+        if is_large and self._reads_first:
+            await self._read(assumed_new)
         # An answer that writes nothing has no guard, so it needs a real read.
-        if unsure := [it for it in batch if not self._evaluate(it) and not it.fresh]:
-            await self._read(unsure)
-            for pending in unsure:
+        if needs_read := [it for it in batch if not self._evaluate(it) and not it.just_read]:
+            await self._read(needs_read)
+            for pending in needs_read:
                 self._evaluate(pending)
         # Nor has a refusal, which may rest on a retention that has changed since.
         if refused := [it for it in batch if any(isinstance(j.error, BadInput) for j in it.jobs)]:
@@ -194,9 +212,11 @@ class Committer:
             for pending in refused:
                 if pending.pinned != self._pinned.versions:
                     self._evaluate(pending)
-        again = await self._write(shard, batch, behind)
-        if many:
-            self._mostly_known = 2 * sum([it.base is not None for it in unseen]) > len(unseen)
+        again = await self._write(shard, batch, queued_after)
+        if is_large:
+            self._reads_first = 2 * sum([it.base is not None for it in assumed_new]) > len(
+                assumed_new
+            )
         return again
 
     async def _redirect(self, named: list[tuple[_Pending, _Job]]) -> None:
@@ -216,13 +236,13 @@ class Committer:
             self._learn(pending, stored, None)
 
     async def _write(
-        self, shard: int, batch: list[_Pending], behind: dict[str, _Pending]
+        self, shard: int, batch: list[_Pending], queued_after: dict[str, _Pending]
     ) -> list[_Pending]:
         writing, later, size = [], [], 0
         for pending in batch:
             if not pending.change.dirty:
                 pending.finish()
-            elif pending.behind_full and pending.change.intake:
+            elif pending.after_full and pending.change.intake:
                 pending.fail(_full())
             elif size > MAX_BATCH_BYTES:
                 later.append(pending)
@@ -239,15 +259,15 @@ class Committer:
         if Verdict.FACT_CHANGED in verdicts:
             await self._pinned.refresh()
         if Verdict.FULL in verdicts:
-            for pending in (*later, *behind.values()):
-                pending.behind_full = True
-        again = [it for it, got in zip(writing, outcomes, strict=True) if self._settle(it, got)]
-        return again + later
+            for pending in (*later, *queued_after.values()):
+                pending.after_full = True
+        results = zip(writing, writes, outcomes, strict=True)
+        return [it for it, write, got in results if self._settle(it, write, got)] + later
 
     def _encode(self, batch: list[_Pending]) -> tuple[list[_Pending], list[Write]]:
         """A change that cannot be written fails alone, and not with all that share its commit."""
         try:
-            return batch, self.writes_of([it.change for it in batch])
+            return batch, self._encoder.writes_of([it.change for it in batch])
         except Exception as error:
             if len(batch) == 1:
                 batch[0].fail(error)
@@ -258,7 +278,7 @@ class Committer:
     def _evaluate(self, pending: _Pending) -> bool:
         """Apply the rules in order, leaving out each that raises. True if there is a write."""
         base, held = pending.base, self.leased.get(pending.id)
-        if held and not pending.fresh and (base is None or _newer(held, base)):
+        if held and not pending.just_read and (base is None or _newer(held, base)):
             base, pending.refusal = held, None
         for job in pending.jobs:
             job.error = None
@@ -283,12 +303,12 @@ class Committer:
             admission.conceal(change, parts)
         return True
 
-    def _settle(self, pending: _Pending, outcome: Outcome) -> bool:
+    def _settle(self, pending: _Pending, write: Write, outcome: Outcome) -> bool:
         """Take the store's verdict. True if the rules must run again."""
         verdict = outcome.verdict
         if verdict is Verdict.OK:
             record = pending.change.record
-            record.stamp = outcome.stamp
+            record.stamp, record.parts = outcome.stamp, write.parts
             self._remember(record)
             self._observer.committed(pending.change)
             pending.finish()
@@ -308,7 +328,7 @@ class Committer:
         return False
 
     def _learn(self, pending: _Pending, stored: Stored | None, refusal: Verdict | None) -> None:
-        pending.fresh, pending.refusal = True, refusal
+        pending.just_read, pending.refusal = True, refusal
         try:
             pending.base = unpack(stored) if stored else None
         except Unreadable as error:
@@ -334,14 +354,10 @@ def _requeue(again: list[_Pending], queue: dict[str, _Pending]) -> None:
         for pending in again:
             if newer := queue.pop(pending.id, None):
                 pending.jobs += newer.jobs
-                pending.fresh = False
+                pending.just_read = False
         rest = dict(queue)
         queue.clear()
         queue.update({pending.id: pending for pending in again} | rest)
-
-
-def _writes_of(changes: Sequence[Change]) -> list[Write]:
-    return [write_of(change) for change in changes]
 
 
 def _full() -> StoreFull:

@@ -16,6 +16,7 @@ from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.telemetry import Observer, Observers
 from onceward.store.protocol import Position, Store
 from onceward.store.records import unpack
+from onceward.store.writes import Encoder
 
 
 class Engine:
@@ -27,6 +28,7 @@ class Engine:
         policy: Policy,
         observers: Sequence[Observer] = (),
         *,
+        encoder: Encoder | None = None,
         wall: Callable[[], float] = time.time,
         monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -35,7 +37,9 @@ class Engine:
         self.clock = Clock(store, wall, monotonic)
         self.pinned = Pinned(store)
         self.key_rules = KeyRules(store, self.pinned, self.clock, policy)
-        self.committer = Committer(store, self.clock, self.pinned, self.key_rules, self.observer)
+        self.committer = Committer(
+            store, self.clock, self.pinned, self.key_rules, encoder or Encoder(), self.observer
+        )
         self.submit = self.committer.submit
         self.left_running: set[asyncio.Future[None]] = set()
         """For each send whose tasks or threads outlive it, their ending."""

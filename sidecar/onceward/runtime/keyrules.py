@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core import indexes
+from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule, digest
 from onceward.core.naming import Naming, Spellings
 from onceward.core.policy import Policy
@@ -149,9 +150,9 @@ class KeyRules:
         await self._update(update)
         for it in types:
             self._own_conceal[it.rule.type] = it.rule.conceal
-            name, value = _TYPE + it.rule.type, msgspec.json.encode(it)
-            if stored.get(name, Fact()).value != value:
-                await update_fact(self._store, name, partial(_replaced_by, value))
+            name, describe = _TYPE + it.rule.type, partial(encode_over, new=it)
+            if describe(old := stored.get(name, Fact()).value) != old:
+                await update_fact(self._store, name, describe)
 
     async def pin_retention(self, *, given: bool) -> None:
         """A sidecar that was not `given` a retention keeps the store's."""
@@ -200,7 +201,7 @@ class KeyRules:
     async def _update(self, update: Callable[[_Rules], object]) -> None:
         def updated(value: bytes) -> bytes:
             update(rules := _decode(value))
-            return msgspec.json.encode(rules)
+            return encode_over(value, rules)
 
         await self._pinned.update(FACT, updated)
 
@@ -247,10 +248,6 @@ def _inherit(fact: Fact) -> Naming:
 
 def _decode(value: bytes) -> _Rules:
     return msgspec.json.decode(value, type=_Rules) if value else _Rules()
-
-
-def _replaced_by(value: bytes, _old: bytes) -> bytes:
-    return value
 
 
 def _conflict(pinned: KeyRule, rule: KeyRule) -> str:

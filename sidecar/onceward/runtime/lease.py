@@ -42,7 +42,7 @@ class Lease:
 
     def insist(self, rule: Rule[None]) -> None:
         """Commit what this worker saw, also after the lease is lost."""
-        self._engine.committer.insist(self.id, partial(self._own, rule))
+        self._engine.committer.submit_until_stored(self.id, partial(self._own, rule))
 
     def _own(self, rule: Rule[T], change: Change) -> T:
         """An id that was deleted and used again is another action, whose fences begin anew."""

@@ -23,6 +23,7 @@ from onceward.runtime.keyrules import ActionType
 from onceward.runtime.operations import Operations
 from onceward.runtime.relay import Relay
 from onceward.runtime.telemetry import log
+from onceward.runtime.waker import Waker
 from onceward.runtime.worker import Worker
 from onceward.transport.message import DeadLetters, Publisher
 from onceward.transport.signing import Keyring
@@ -65,6 +66,7 @@ class Node:
         dead: DeadLetters,
         publisher_for: Callable[[int], Publisher],
         keyring: Keyring | None = None,
+        brakes: Callable[[Engine, Waker, Mapping[str, ProviderLimits]], Brakes] = Brakes,
     ) -> None:
         self.engine = engine
         self.catalog = catalog
@@ -72,7 +74,8 @@ class Node:
         self.dead = dead
         self.operations = Operations(engine, catalog)
         self.controller = Controller(engine, keyring or Keyring(None), catalog)
-        self.brakes = Brakes(engine, options.limits)
+        self.waker = Waker(engine, options.instance)
+        self.brakes = brakes(engine, self.waker, options.limits)
         self.worker: Worker | None = None
         self.clients: Mapping[resources.Resource[Any], Any] = {}
         """Set `resources.opened` to this to call a plugin from outside the worker."""
@@ -96,13 +99,17 @@ class Node:
                 engine,
                 self.catalog,
                 self.brakes,
+                options.instance,
                 lanes,
                 options.concurrency,
                 options.handler_timeout_s,
             )
             resources.opened.reset(token)
-            self._supervise("claim", worker.claim)
-            self._supervise("due", worker.listen)
+            engine.observer.add(self.waker)
+            self._supervise("claim", worker.scheduler.run)
+            self._supervise("due", worker.scheduler.listen)
+            self._supervise("wake", self.waker.run)
+            self._supervise("wait lists", self.waker.keep_sweeping)
             self._supervise("renew", worker.renew)
 
         self.admitter = Admitter(engine, self.catalog, self.worker)
@@ -175,8 +182,9 @@ class Node:
     def stop_claiming(self) -> None:
         """Start no new send. Those in flight go on."""
         self.brakes.draining = True
-        if claim := self._duties.get("claim"):
-            claim.cancel()
+        if self.worker:
+            self.worker.scheduler.stopped = True
+            self._duties["claim"].cancel()
 
     async def stop(self, deadline_s: float) -> None:
         """Finish the sends in flight and publish their receipts, within the deadline."""

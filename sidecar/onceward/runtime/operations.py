@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from onceward.core import incidents, indexes, jsonvalue
 from onceward.core.change import Change
 from onceward.core.control import CallbackData, IncidentData
+from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
-from onceward.core.record import Record, RepairRequest, Step, Stop
-from onceward.core.rules import approvals, attempts, endings, evidence, gate, operator
+from onceward.core.record import Record, RepairRequest, Step, Stop, Wait
+from onceward.core.rules import approvals, endings, evidence, operator, waits
 from onceward.core.rules.operator import Decision, Finding
 from onceward.core.rules.signatures import take_once
 from onceward.core.states import State
@@ -23,6 +23,7 @@ from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
 from onceward.runtime.stops import stop_by_name
+from onceward.runtime.waker import wake_all
 
 Signature = tuple[str, str]
 """(nonce, delivery) of the signed event that asks for an operation."""
@@ -179,18 +180,17 @@ class Operations:
                 repair=repair,
             )
             reopen = data.status == "reopened"
-            return msgspec.json.encode(incidents.report(dependency, incident, reopen=reopen))
+            return encode_over(value, incidents.report(dependency, incident, reopen=reopen))
 
         await self._engine.update_fact(incidents.fact_name(data.dependency), update)
-        await self._engine.apply_to_index(indexes.held_on(data.dependency), gate.nudge)
+        await self._engine.apply_to_index(indexes.held_on(data.dependency), waits.wake)
 
     async def dependencies(self) -> list[incidents.Dependency]:
         facts = await self._engine.store.list_facts(incidents.fact_name(""))
         return [incidents.read_dependency("", facts[name].value) for name in sorted(facts)]
 
     async def halts(self) -> pauses.Halts:
-        (fact,) = await self._engine.store.facts(0, [pauses.FACT])
-        return pauses.read_halts(fact.value)
+        return await pauses.load_halts(self._engine.store)
 
     async def pause(self, target: str, decision: Decision, *, force: bool = False) -> None:
         """Stop new sends across the fleet. `target` comes from `pauses.target`."""
@@ -204,7 +204,7 @@ class Operations:
             halts = pauses.read_halts(value)
             now_ms = self._engine.clock.now_ms()
             halts.pauses[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
-            return halts.encode()
+            return encode_over(value, halts)
 
         await self._engine.update_fact(pauses.FACT, update)
 
@@ -219,14 +219,14 @@ class Operations:
                 raise BadInput("conflict", f"{target} was paused anew; look at it again")
             now_ms = self._engine.clock.now_ms()
             halts.resumed[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
-            return halts.encode()
+            return encode_over(value, halts)
 
         if target not in (paused := (await self.halts()).pauses):
             raise BadInput(
                 "refused", f"{target} is not paused; paused: {', '.join(paused) or 'none'}"
             )
         await self._engine.update_fact(pauses.FACT, update)
-        await self._engine.apply_to_index(indexes.BRAKED, attempts.lift_brake)
+        await wake_all(self._engine, Wait("pause", target))
 
     def _require_fit(self, record: Record, step: Step, result: bytes) -> None:
         if record.handler_type not in self._catalog.handlers:

@@ -3,6 +3,8 @@
 import msgspec
 from msgspec import Struct
 
+from onceward.store.protocol import Store
+
 FACT = "brakes"
 EVERYTHING = "all"
 
@@ -23,12 +25,14 @@ class Halts(Struct):
     cooldowns: dict[str, int] = {}
     """By provider, the length in ms of its open breaker's latest cooldown."""
 
-    def encode(self) -> bytes:
-        return msgspec.json.encode(self)
-
 
 def read_halts(value: bytes) -> Halts:
     return msgspec.json.decode(value, type=Halts) if value else Halts()
+
+
+async def load_halts(store: Store) -> Halts:
+    (fact,) = await store.facts(0, [FACT])
+    return read_halts(fact.value)
 
 
 def target(*, type: str | None = None, provider: str | None = None) -> str:

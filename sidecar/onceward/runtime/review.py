@@ -11,7 +11,6 @@ from onceward.core.incidents import Dependency, Incident
 from onceward.core.record import Hold, Record
 from onceward.core.rules import gate
 from onceward.core.rules.gate import Clearance, Finding, Review, Verification
-from onceward.core.states import State
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.verifiers import ASPECTS, Subject, Verifier
@@ -33,35 +32,31 @@ class Reviewer:
         self._catalog = catalog
         self._gate = boundary
 
-    async def review(self, lease: Lease, program: Program) -> None:
+    async def review(self, lease: Lease, program: Program) -> bool:
+        """True if the action was released, and its attempt has begun under the same lease."""
         for _ in range(_MAX_FACT_ROUNDS):
             with suppress(FactsChanged):
-                await self._review_once(lease, program)
-                return
+                return await self._review_once(lease, program)
+        return False
 
-    async def _review_once(self, lease: Lease, program: Program) -> None:
+    async def _review_once(self, lease: Lease, program: Program) -> bool:
         record = lease.record
         if record.quarantine is None:
-            return
+            return False
         clearance, dependencies = await self._gate.read_incidents(
             record, program.policy, program.dependencies()
         )
-        repair_attempts: dict[str, int] = {}
         reviews = [
-            await self._review_hold(record, hold, _incident(dependencies, hold), repair_attempts)
+            await self._review_hold(record, hold, _incident(dependencies, hold))
             for hold in gate.merge(record.quarantine.holds, clearance.holds)
         ]
-        if all(review.verification and review.verification.passed for review in reviews):
+        if all(review.passed for review in reviews):
             clearance, reviews = await self._check_again(record, program, clearance, reviews)
-        await lease.commit(
-            lambda change: gate.conclude_review(
-                change, lease.fence, clearance, reviews, repair_attempts
-            )
+        return await lease.commit(
+            lambda change: gate.conclude_review(change, lease.fence, clearance, reviews)
         )
 
-    async def _review_hold(
-        self, record: Record, hold: Hold, incident: Incident | None, attempts: dict[str, int]
-    ) -> Review:
+    async def _review_hold(self, record: Record, hold: Hold, incident: Incident | None) -> Review:
         verifier = self._catalog.verifier(hold.dependency)
         owner = (incident and incident.owner) or (verifier and verifier._owner) or "operator"
         is_open = incident is not None and incident.open
@@ -72,23 +67,11 @@ class Reviewer:
                 hold, repair = await ensure_repair(self._engine, hold, record)
             except BadInput as error:
                 trouble = f"its repair cannot run: {error}"
-        if repair:
-            attempts[repair.id] = repair.attempts
-            if repair.terminal and repair.state is not State.SUCCEEDED:
-                trouble = f"its repair ended as {repair.state}: {repair.reason}"
-            elif not repair.terminal and (is_open or hold.by_check):
-                stuck = repair.state in (State.UNKNOWN, State.STALLED, State.AWAITING_APPROVAL)
-                needs = f"the end of the repair {repair.id}"
-                return Review(replace(hold, needs=needs, owner=owner if stuck else ""))
-
-        if is_open and (trouble or not (repair and verifier)):
-            cause = trouble or f"it has no {'verifier' if repair else 'repair'}"
-            needs = f"the incident to be closed, or reopened with a repair ({cause})"
-            return Review(replace(hold, needs=clip(needs), owner=owner))
-
+        review = gate.judge(hold, repair, trouble, is_open, verifier is not None, owner)
+        if review.waits:
+            return review
         verification = await self._verify(record, hold, verifier, incident, repair)
-        hold = replace(hold, needs=clip(trouble), owner=owner if trouble else "")
-        return _judged(hold, verification, owner)
+        return gate.verified(review, verification, owner)
 
     async def _verify(
         self,
@@ -146,7 +129,7 @@ class Reviewer:
             verifier = self._catalog.verifier(review.hold.dependency)
             findings = (*review.verification.findings, finding)
             verification = replace(review.verification, findings=findings)
-            return _judged(review.hold, verification, verifier._owner if verifier else "operator")
+            return gate.verified(review, verification, verifier._owner if verifier else "operator")
 
         reviews = [with_finding(review) for review in reviews]
         holds = gate.merge([review.hold for review in reviews], stale)
@@ -157,13 +140,3 @@ class Reviewer:
 def _incident(dependencies: dict[str, Dependency], hold: Hold) -> Incident | None:
     dependency = None if hold.by_check else dependencies.get(hold.dependency)
     return dependency.incidents.get(hold.incident) if dependency else None
-
-
-def _judged(hold: Hold, verification: Verification, owner: str) -> Review:
-    failed = [f"{it.aspect} ({it.detail})" for it in verification.findings if not it.passed]
-    if failed:
-        needs = "; ".join(
-            filter(None, ["a passing verification of " + ", ".join(failed), hold.needs])
-        )
-        hold = replace(hold, needs=clip(needs), owner=owner)
-    return Review(hold, verification)

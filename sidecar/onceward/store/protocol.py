@@ -5,9 +5,10 @@ store gives no answer within its own bounded retries; those retries carry a toke
 that ran twice has the effect and the answer of one.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from enum import IntEnum, StrEnum
-from typing import Literal, Protocol
+from types import MappingProxyType
+from typing import ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
@@ -15,6 +16,7 @@ from onceward.core.stamp import Stamp
 
 TOMBSTONE_BYTES = 20
 """The longest body that a tombstone may have."""
+NO_PARTS: Mapping[str, bytes] = MappingProxyType({})
 
 
 def shard_of(action_id: str, shards: int) -> int:
@@ -28,6 +30,7 @@ class Stored(Struct, frozen=True, gc=False):
     body: bytes
     tombstone: bool = False
     """A tombstone's stamp has version 1 and nothing else. It refuses every write."""
+    parts: Mapping[str, bytes] = NO_PARTS
 
 
 class OutboxEvent(Struct, frozen=True, gc=False, array_like=True):
@@ -68,6 +71,12 @@ class Write(Struct, kw_only=True, gc=False):
     """Never changes for one id."""
     due_ms: int | None
     """When a worker may claim it; None for never."""
+    scope: str = ""
+    """16 hex digits. A lane's scopes take turns. Until a record ends, its scope never changes."""
+    parts: Mapping[str, bytes] = NO_PARTS
+    """All that belong to the body, by name. A name always has the same value."""
+    stored_parts: Collection[str] = ()
+    """The names of those that the expected version has, which need not be sent again."""
     lease: Lease = Lease.KEEP
     lease_ms: int = 0
 
@@ -79,7 +88,7 @@ class Write(Struct, kw_only=True, gc=False):
     """Guard: each (name, version) is this shard's; a fact that was never set has version 0."""
 
     terminal: int = 0
-    """0, or a code from 1 to 15. Constraint: once it is not 0, it never changes."""
+    """0, or a code from 1 to 7. Constraint: once it is not 0, it never changes."""
     release: int = 0
     """The number of the release that is active afterwards, or 0."""
     closes_release: int = 0
@@ -100,6 +109,19 @@ class Write(Struct, kw_only=True, gc=False):
     retire: Retire = Retire.NO
     intake: bool = False
     """New work, which a store that is out of memory refuses with `Verdict.FULL`."""
+
+    created_ms: int = 0
+    """For the journal: it tells apart the lives of an id that was deleted and used again."""
+    related: Sequence[str] = ()
+    """For the journal: the records that were created in one commit with this one's ending."""
+
+    @property
+    def new_parts(self) -> list[str]:
+        return [name for name in self.parts if name not in self.stored_parts]
+
+    @property
+    def dropped_parts(self) -> list[str]:
+        return [name for name in self.stored_parts if name not in self.parts]
 
 
 class Verdict(StrEnum):
@@ -126,8 +148,34 @@ class Outcome(Struct, frozen=True, gc=False):
 
 class Claimed(Struct, frozen=True, gc=False):
     records: list[Stored]
-    next_due_ms: int | None
-    """When the earliest record that is left in the lanes asked for falls due."""
+    due_ms: dict[str, int]
+    """For each lane asked for that has records left, a time before which none is due."""
+
+    @property
+    def next_due_ms(self) -> int | None:
+        return min(self.due_ms.values(), default=None)
+
+
+class Due(Struct, frozen=True, gc=False):
+    """The signal `due`, which tells every worker when a lane of a shard has work."""
+
+    shard: int
+    at_ms: int | None
+    """From a write, the due time of its record. From a claim, that of the lane: 0 if it left due
+    records behind, and None if the lane is empty."""
+    claimer: str
+    """Empty from a write, and `NOBODY` from a claim that took nothing."""
+    lane: str
+
+    NOBODY: ClassVar[str] = "-"
+
+    def __str__(self) -> str:
+        return f"{self.shard} {'' if self.at_ms is None else self.at_ms} {self.claimer} {self.lane}"
+
+    @classmethod
+    def read(cls, text: str) -> "Due":
+        shard, at_ms, claimer, lane = text.split(" ", 3)
+        return cls(int(shard), int(at_ms) if at_ms else None, claimer, lane)
 
 
 class Fact(Struct, frozen=True, gc=False):
@@ -183,7 +231,7 @@ class Reading(Struct, frozen=True, gc=False):
 Signal = Literal["due", "changed", "outbox", "facts"]
 """What a listener can wait for, and the names that it is then given.
 
-due: lanes in which a write or promotion left an unleased record with a due time.
+due: a `Due` for each lane that was claimed from, or in which a write left a due time and no lease.
 changed: ids of actions that wrote a receipt or state event.
 outbox: shards, as decimal text, that have new events.
 facts: names of facts that were set.
@@ -213,11 +261,14 @@ class Store(Protocol):
         What is returned is durable, and that includes the `current` record of a failed guard.
         """
 
-    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
-        """Lease up to so many due records of each lane, earliest first.
+    async def claim(
+        self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
+    ) -> Claimed:
+        """Lease up to so many due records of each lane.
 
-        Each one's fence and version advance, and it is next due when the lease ends. A lane with
-        a count of 0 only counts toward `next_due_ms`.
+        Those without a scope and those whose lease ran out come first, by their due time. Then the
+        scopes take turns, and one that had nothing waiting goes first. Each record's fence and
+        version advance, and it is next due when the lease ends. A count of 0 only asks the time.
         """
 
     async def renew(

@@ -1,18 +1,31 @@
-"""Records as the bytes that a store keeps."""
+"""Records as the bytes that a store keeps.
+
+A small record is one body, which each commit writes again. A large one is a small body and many
+parts. A part is named by its digest and is written once, so an action of many steps sends each
+request and result to the store once. Every large value is a part. So is each full block of the
+steps, of the remembered values and of the history, which all grow at their end.
+
+A record with a field that this release does not know is unreadable, so that it is left to the
+release that wrote it. Trailing fields that have their default are not stored, so that happens only
+to the actions that use the field.
+"""
 
 import struct
 import zlib
+from collections.abc import Callable, Mapping
+from hashlib import sha256
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.core.record import Record
+from onceward.core.record import Record, Step
 from onceward.core.stamp import Stamp
 from onceward.core.states import TERMINAL
 from onceward.errors import OncewardError
-from onceward.store.protocol import Stored
+from onceward.store.protocol import NO_PARTS, Stored
 
-_PLAIN, _DEFLATED = b"\x01", b"\x02"
+_PLAIN, _DEFLATED, _SPLIT = b"\x01", b"\x02", b"\x03"
 _WINDOW = -11  # Raw deflate over 2 KiB. Setting up a larger one costs more than a record takes.
 _USUAL = (
     b"\xa6lookup\xa7matches\xabreconciling\xa7pending\xa6reason\xa9ambiguous"
@@ -23,11 +36,36 @@ _USUAL = (
     b"\xa6intent\xa0\x82\xa4step\xa4send\x01\x95\xcf\xa5reply\xa0\xa4send\x01\xa7outcome\xa7applied"
 )
 """What most finished records hold. Stored ones cannot be read without exactly these bytes."""
-_TOMBSTONE = struct.Struct(">BIH")  # The ending, the version, and the day of the ending.
+
+_SPLIT_FROM_BYTES = 4096
+_BLOCK_BYTES = 1024
+"""The size of a block, and the largest value that stays inside one."""
+_REFERENCE = b"\x00"
+"""Stands before a part's name, in place of a value. No JSON starts so."""
+
+_TOMBSTONE = struct.Struct(">BIH")  # The ending and flags, the version, and the day of the ending.
+_NO_EFFECT, _EFFECTS, _ERASED = 16, 32, 64  # A tombstone of format 1 has none of these.
 _DAY_MS = 86_400_000
 _FINGERPRINT_KEPT = 10
 _ENDINGS = {code: state for state, code in TERMINAL.items()}
 _NO_STAMP = Stamp()
+
+
+class _Blocks(Struct, array_like=True, forbid_unknown_fields=True):
+    """Bytes that grow at their end: the names of the full blocks, and what follows them."""
+
+    names: list[str]
+    rest: bytes
+
+
+class _Split(Struct, array_like=True, forbid_unknown_fields=True):
+    head: Record
+    step_count: int
+    steps: _Blocks
+    value_count: int
+    remembered: _Blocks
+    history: _Blocks
+
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
@@ -37,25 +75,93 @@ class Unreadable(OncewardError):
     """A stored record is damaged, or was written by a newer Onceward."""
 
 
-def pack(record: Record) -> bytes:
-    """The id and the stamp are the store's, so they are left out."""
-    body = _encode(replace(record, id="", stamp=_NO_STAMP))
+def pack(record: Record) -> tuple[bytes, Mapping[str, bytes]]:
+    """The body and its parts. The id and the stamp are the store's, so they are left out."""
+    bare = replace(record, id="", stamp=_NO_STAMP, parts={})
+    if _content_bytes(record) > _SPLIT_FROM_BYTES:
+        return _split(bare, record.parts)
+    body = _encode(bare)
     if record.state not in TERMINAL:
-        return _PLAIN + body
+        return _PLAIN + body, NO_PARTS
     # A finished record stays for days, and is seldom read again.
     deflater = zlib.compressobj(1, zlib.DEFLATED, _WINDOW, memLevel=4, zdict=_USUAL)
-    return _DEFLATED + deflater.compress(body) + deflater.flush()
+    return _DEFLATED + deflater.compress(body) + deflater.flush(), NO_PARTS
+
+
+def _content_bytes(record: Record) -> int:
+    size = len(record.payload) + len(record.result) + len(record.history)
+    for step in record.steps:
+        size += len(step.request) + len(step.result)
+    for value in record.remembered.values():
+        size += len(value)
+    return size + len(record.quarantine.request) if record.quarantine else size
+
+
+def _split(record: Record, stored: Mapping[str, bytes]) -> tuple[bytes, Mapping[str, bytes]]:
+    names = {value: name for name, value in stored.items()}  # So that none is hashed twice.
+    parts: dict[str, bytes] = {}
+
+    def part(value: bytes) -> str:
+        name = names.get(value) or sha256(value).hexdigest()[:32]
+        parts[name] = value
+        return name
+
+    def blocks(data: bytes) -> _Blocks:
+        full = len(data) - len(data) % _BLOCK_BYTES
+        starts = range(0, full, _BLOCK_BYTES)
+        return _Blocks([part(data[at : at + _BLOCK_BYTES]) for at in starts], data[full:])
+
+    _map_values(record, lambda it: _REFERENCE + part(it).encode() if len(it) > _BLOCK_BYTES else it)
+    split = _Split(
+        replace(record, steps=(), remembered={}, history=b""),
+        len(record.steps),
+        blocks(b"".join(map(_encode, record.steps))),
+        len(record.remembered),
+        blocks(b"".join(map(_encode, record.remembered.items()))),
+        blocks(record.history),
+    )
+    return _SPLIT + _encode(split), parts
+
+
+def _join(body: memoryview, parts: Mapping[str, bytes]) -> Record:
+    def whole(blocks: _Blocks) -> bytes:
+        return b"".join([*[parts[name] for name in blocks.names], blocks.rest])
+
+    def array(count: int, blocks: _Blocks) -> bytes:
+        return b"\xdd" + count.to_bytes(4) + whole(blocks)
+
+    decode = msgspec.msgpack.decode
+    split = decode(body, type=_Split)
+    record = split.head
+    record.steps = decode(array(split.step_count, split.steps), type=tuple[Step, ...])
+    pairs = decode(array(split.value_count, split.remembered), type=list[tuple[str, bytes]])
+    record.remembered, record.history, record.parts = dict(pairs), whole(split.history), dict(parts)
+    _map_values(record, lambda it: parts[it[1:].decode()] if it[:1] == _REFERENCE else it)
+    return record
+
+
+def _map_values(record: Record, convert: Callable[[bytes], bytes]) -> None:
+    """Replace each value that came from an agent or a handler."""
+    record.payload, record.result = convert(record.payload), convert(record.result)
+    record.remembered = {name: convert(value) for name, value in record.remembered.items()}
+    record.steps = tuple(
+        [replace(it, request=convert(it.request), result=convert(it.result)) for it in record.steps]
+    )
+    if held := record.quarantine:
+        record.quarantine = replace(held, request=convert(held.request))
 
 
 def pack_tombstone(record: Record) -> bytes:
     """Enough to tell a duplicate from a conflict, and to say how and when it ended."""
-    head = _TOMBSTONE.pack(TERMINAL[record.state], record.version, record.since_ms // _DAY_MS)
+    flags = _EFFECTS if record.applied else 0 if record.open_step else _NO_EFFECT
+    code = TERMINAL[record.state] | flags | (_ERASED if record.erased else 0)
+    head = _TOMBSTONE.pack(code, record.version, record.since_ms // _DAY_MS)
     return head + record.fingerprint[:_FINGERPRINT_KEPT]
 
 
 def unpack(stored: Stored) -> Record:
     try:
-        record = _from_tombstone(stored.body) if stored.tombstone else _from_body(stored.body)
+        record = _from_tombstone(stored.body) if stored.tombstone else _from_body(stored)
     except (ValueError, KeyError, struct.error, zlib.error, msgspec.DecodeError) as error:
         raise Unreadable(
             f"the record of action {stored.id} is damaged or from a newer Onceward: {error}"
@@ -64,12 +170,15 @@ def unpack(stored: Stored) -> Record:
     return record
 
 
-def _from_body(body: bytes) -> Record:
-    if body[:1] == _DEFLATED:
-        return _decode(zlib.decompressobj(_WINDOW, _USUAL).decompress(memoryview(body)[1:]))
-    if body[:1] != _PLAIN:
-        raise ValueError("its encoding is not known")
-    return _decode(memoryview(body)[1:])
+def _from_body(stored: Stored) -> Record:
+    encoding, rest = stored.body[:1], memoryview(stored.body)[1:]
+    if encoding == _PLAIN:
+        return _decode(rest)
+    if encoding == _DEFLATED:
+        return _decode(zlib.decompressobj(_WINDOW, _USUAL).decompress(rest))
+    if encoding == _SPLIT:
+        return _join(rest, stored.parts)
+    raise ValueError("its encoding is not known")
 
 
 def _from_tombstone(body: bytes) -> Record:
@@ -79,10 +188,12 @@ def _from_tombstone(body: bytes) -> Record:
         type="",
         key="",
         lane="",
-        state=_ENDINGS[code],
+        state=_ENDINGS[code % _NO_EFFECT],
         created_ms=0,
         since_ms=day * _DAY_MS,
         version=version,
         fingerprint=body[_TOMBSTONE.size :],
         tombstone=True,
+        had_effects=bool(code & _EFFECTS) if code & (_EFFECTS | _NO_EFFECT) else None,
+        erased=bool(code & _ERASED),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from onceward.core.stamp import Stamp
 from onceward.store.protocol import TOMBSTONE_BYTES, Retire, Write
 
-FORMAT = 1
+FORMAT = 2
 """The version of the stored layout."""
 FREE = Stamp()
 BURIED = Stamp(version=1)
@@ -31,7 +31,9 @@ class Mailbox:
         self._ready.set()
 
     def tell(self, names: Iterable[str]) -> None:
-        self._names.update(dict.fromkeys(names))
+        for name in names:  # A repeated name takes its later place, since their order can count.
+            self._names.pop(name, None)
+            self._names[name] = None
         if len(self._names) > MAX_UNREAD_NAMES:
             self.tell_missed()
         self._ready.set()

@@ -1,17 +1,27 @@
 """A change as the one write that carries its record, history, indexes and events (R11)."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from onceward.core import outbox
 from onceward.core.change import Change, due_at
-from onceward.core.indexes import indexes_of, queue_of
+from onceward.core.indexes import indexes_of, line_of, queue_of
+from onceward.core.record import Record
 from onceward.core.rules import erasure
 from onceward.core.states import TERMINAL
-from onceward.store.protocol import Lease, OutboxEvent, Retire, Write
+from onceward.store.protocol import NO_PARTS, Lease, OutboxEvent, Retire, Write
 from onceward.store.records import pack, pack_tombstone
 
 _LEASES = {"keep": Lease.KEEP, "take": Lease.TAKE, "drop": Lease.DROP}
 _json = msgspec.json.Encoder().encode
+
+
+class Encoder:
+    """Turns the changes of one commit into writes. A process's notary also signs their events."""
+
+    def writes_of(self, changes: Sequence[Change]) -> list[Write]:
+        return [write_of(change) for change in changes]
 
 
 def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Write:
@@ -19,13 +29,18 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
     before, record = change.before, change.record
     if record.erased:  # A late delivery or callback brings content again.
         erasure.blank(record, secret)
-    was, now = indexes_of(before) if before else {}, indexes_of(record)
+    retires = change.retire != "no"
+    was, now = indexes_of(before) if before else {}, {} if retires else indexes_of(record)
+    body, parts = (pack_tombstone(record), NO_PARTS) if retires else pack(record)
     write = Write(
         id=change.id,
         expect=record.stamp,
-        body=pack(record),
+        body=body,
         lane=record.lane,
         due_ms=due_at(record),
+        scope=line_of(record),
+        parts=parts,
+        stored_parts=record.parts,
         lease=_LEASES[change.lease],
         lease_ms=change.policy.lease_ms,
         needs_lease=change.needs_lease,
@@ -34,11 +49,11 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
         terminal=TERMINAL.get(record.state, 0),
         queue=queue_of(record),
         intake=change.intake,
+        created_ms=record.created_ms,
+        related=related_to(record) if record.links else (),
     )
-    if change.retire != "no":
-        keep = change.retire == "tombstone"
-        write.retire = Retire.TOMBSTONE if keep else Retire.DELETE
-        write.body, now = pack_tombstone(record), {}
+    if retires:
+        write.retire = Retire.TOMBSTONE if change.retire == "tombstone" else Retire.DELETE
     if was != now:
         write.index_add = tuple([item for item in now.items() if was.get(item[0]) != item[1]])
         write.index_remove = tuple([index for index in was if index not in now])
@@ -53,6 +68,11 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
     if change.children:
         write.children = tuple([write_of(child, secret, history) for child in change.children])
     return write
+
+
+def related_to(record: Record) -> list[str]:
+    """An ending and its compensations are written in one commit."""
+    return [id for relation, id in record.links if relation in ("compensation", "compensates")]
 
 
 def _closed(change: Change, release: int) -> bool:

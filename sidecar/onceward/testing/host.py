@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from onceward.app.backend import policy_of
@@ -10,6 +11,7 @@ from onceward.app.sidecar import options_of
 from onceward.core import jsonvalue
 from onceward.core.change import Change, LeaseLost
 from onceward.core.record import Record
+from onceward.core.rules import waits
 from onceward.core.rules.attempts import Brake
 from onceward.core.states import State
 from onceward.plugins import resources
@@ -22,6 +24,7 @@ from onceward.runtime.telemetry import Observer
 from onceward.settings.model import Settings
 from onceward.store.protocol import OutboxEvent, Write
 from onceward.store.sqlite import SqliteStore
+from onceward.store.writes import Encoder
 from onceward.testing.clock import Clock
 from onceward.transport.message import DeadLetter
 
@@ -82,23 +85,21 @@ class Host:
             resources.opened.reset(token)
 
     async def _boot(self) -> None:
-        clock, observers = self.clock, [self._known, self.hooks]
+        clock, observers, outside = self.clock, [self._known, self.hooks], self._outside
+        encoder = _WhileAlive(self.hooks, lambda: not self._dead and self.node is node)
         engine = Engine(
-            self._store, self.policy, observers, wall=clock.now, monotonic=clock._monotonic
+            self._store,
+            self.policy,
+            observers,
+            encoder=encoder,
+            wall=clock.now,
+            monotonic=clock._monotonic,
         )
-        outside = self._outside
-        node = self.node = Node(engine, self._catalog, self._options, outside, lambda _: outside)
-        node.brakes = _Brakes(engine, self._options.limits, self.hooks.before_intent)
-        writes_of = engine.committer.writes_of
-
-        def writes_while_alive(changes: Sequence[Change]) -> list[Write]:
-            for change in changes:
-                self.hooks.committing(change)
-            if self._dead or self.node is not node:
-                raise LeaseLost
-            return writes_of(changes)
-
-        engine.committer.writes_of = writes_while_alive
+        brakes = partial(_Brakes, self.hooks.before_intent)
+        node: Node = Node(
+            engine, self._catalog, self._options, outside, lambda _: outside, brakes=brakes
+        )
+        self.node = node
         self._dead = False
         await node.start()
 
@@ -127,10 +128,15 @@ class Host:
                 await asyncio.wait(left_running, timeout=_LEFT_RUNNING_S)
                 left_running.clear()
                 continue
-            lanes = node.lanes()
-            due_ms = (await self._store.claim(0, dict.fromkeys(lanes, 0), 0)).next_due_ms
+            await node.waker.sweep()
+            wake_ms = await node.waker.catch_up()
+            claimed = await self._store.claim(0, dict.fromkeys(node.lanes(), 0), 0)
+            due_ms = min(filter(None, [wake_ms, claimed.next_due_ms]), default=None)
+            if node.worker and node.worker.tasks:
+                continue
             if node.worker and due_ms is not None and due_ms <= self.clock.now() * 1000:
-                node.worker.wake()  # It sleeps on the event loop's clock, which does not skip.
+                # It sleeps on the event loop's clock, which does not skip.
+                node.worker.scheduler.wake()
             elif not (self._dead or (await self._store.depth([])).outbox):
                 return None if due_ms is None else due_ms / 1000
             await asyncio.sleep(0.001)
@@ -155,7 +161,7 @@ class Host:
         """Go on until the action, its repairs and its compensations end or wait for someone."""
         while (due := await self.rest()) is not None:
             records = await self.records()
-            if not any(it.id == id and it.stamp.waiting for it in records):
+            if not any(it.id == id and (it.stamp.waiting or it.wait) for it in records):
                 records = [it for it in records if it.id == id or it.kind != "action"]
             if not any(map(_will_move, records)):
                 return
@@ -169,8 +175,8 @@ class Host:
 def _will_move(record: Record) -> bool:
     if record.state is State.RECONCILING and (step := record.open_step):
         return not step.terms.callback_within_ms
-    moving = record.state in (State.PENDING, State.RUNNING, State.RECONCILING)
-    return moving and not record.stamp.waiting
+    waits_for_others = record.stamp.waiting or record.state is State.QUARANTINED
+    return not waits_for_others and waits.moves_at(record) is not None
 
 
 def _run_out_lease(change: Change) -> None:
@@ -186,9 +192,22 @@ class _Known(Observer):
         self.ids.update(dict.fromkeys(it.id for it in (change, *change.children)))
 
 
+class _WhileAlive(Encoder):
+    def __init__(self, hooks: Hooks, alive: Callable[[], bool]) -> None:
+        self._hooks = hooks
+        self._alive = alive
+
+    def writes_of(self, changes: Sequence[Change]) -> list[Write]:
+        for change in changes:
+            self._hooks.committing(change)
+        if not self._alive():
+            raise LeaseLost
+        return super().writes_of(changes)
+
+
 class _Brakes(Brakes):
-    def __init__(self, engine: Engine, limits: Any, hook: Callable[[], Awaitable[None]]) -> None:
-        super().__init__(engine, limits)
+    def __init__(self, hook: Callable[[], Awaitable[None]], *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._hook = hook
 
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:

@@ -95,9 +95,9 @@ async def test_a_fact_guard_holds_only_at_its_version(store):
 
 @pytest.mark.parametrize("other", [0, 1])
 async def test_a_terminal_code_never_changes(store, other):
-    stamp = await put(store, A, terminal=15)
+    stamp = await put(store, A, terminal=7)
     assert (await attempt(store, A, stamp, terminal=other)).verdict == "terminal"
-    await put(store, A, stamp, terminal=15, body=b"late evidence")
+    await put(store, A, stamp, terminal=7, body=b"late evidence")
 
 
 async def test_an_id_has_one_receipt_ever(store):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from onceward.store.protocol import Fact, Lease, Limit
+from onceward.store.protocol import Due, Fact, Lease, Limit
 from tests.store.helpers import (
     LONG_MS,
     A,
@@ -95,9 +95,9 @@ async def test_only_an_unleased_record_with_a_due_time_signals_its_lane(store):
         head = await put(store, A, lane="held", lease=Lease.TAKE, lease_ms=LONG_MS, queue="q")
         await put(store, B, lane="promoted", queue="q")
         await put(store, C, lane="due", due_ms=1)
-        assert await heard() == ["due"]
+        assert await heard() == [str(Due(0, 1, "", "due"))]
         await put(store, A, head, lane="held", terminal=1, lease=Lease.DROP)
-        assert await heard() == ["promoted"]
+        assert [Due.read(it).lane for it in await heard()] == ["promoted"]
 
 
 async def test_events_signal_their_shard_and_all_but_history_their_action(store):
@@ -125,7 +125,7 @@ async def test_a_listener_is_woken_by_another_client(store, connect):
     other = await connect()
     async with listening(store, "due") as heard:
         await put(other, A, due_ms=1)
-        assert await heard() in ([], ["lane"])
+        assert await heard() in ([], [str(Due(0, 1, "", "lane"))])
 
 
 async def test_a_cancelled_listener_leaves_no_task(store):

@@ -2,7 +2,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from onceward.store.protocol import Claimed, Lease
+from onceward.store.protocol import Lease
 from tests.store.helpers import (
     LONG_MS,
     A,
@@ -24,6 +24,12 @@ async def take(store, action_id, lease_ms=LONG_MS):
     return await put(store, action_id, lease=Lease.TAKE, lease_ms=lease_ms, due_ms=1)
 
 
+async def idle_until(claim):
+    claimed = await claim
+    assert claimed.records == []
+    return claimed.next_due_ms
+
+
 async def take_and_outlive(store, action_id):
     stamp = await take(store, action_id, lease_ms=1)
     await outlive(store, stamp.lease_until_ms)
@@ -33,26 +39,26 @@ async def take_and_outlive(store, action_id):
 async def test_a_taken_lease_makes_the_record_due_at_its_end(store):
     stamp = await take(store, A)
     assert (stamp.fence, stamp.lease_until_ms) == (1, store.reading.store_ms + LONG_MS)
-    assert await store.claim(0, {"lane": 1}, 1) == Claimed([], stamp.lease_until_ms)
+    assert await idle_until(store.claim(0, {"lane": 1}, 1)) == stamp.lease_until_ms
 
 
 async def test_keep_leaves_a_live_lease_alone(store):
     stamp = await take(store, A)
     assert await put(store, A, stamp, due_ms=1, needs_lease=True) == replace(stamp, version=2)
-    assert await store.claim(0, {"lane": 1}, 1) == Claimed([], stamp.lease_until_ms)
+    assert await idle_until(store.claim(0, {"lane": 1}, 1)) == stamp.lease_until_ms
 
 
 async def test_keep_revokes_a_lease_that_ran_out(store):
     stamp = await put(store, A, await take_and_outlive(store, A), due_ms=7)
     assert (stamp.fence, stamp.lease_until_ms) == (2, 0)
-    assert await store.claim(0, {"lane": 0}, 1) == Claimed([], 7)
+    assert await idle_until(store.claim(0, {"lane": 0}, 1)) == 7
 
 
 async def test_drop_advances_the_fence_only_if_there_was_a_lease(store):
     stamp = await put(store, A, await take(store, A), lease=Lease.DROP, due_ms=7)
     assert (stamp.fence, stamp.lease_until_ms) == (2, 0)
     assert (await put(store, A, stamp, lease=Lease.DROP)).fence == 2
-    assert await store.claim(0, {"lane": 1}, 1) == Claimed([], None)
+    assert await idle_until(store.claim(0, {"lane": 1}, 1)) is None
 
 
 async def test_a_write_that_needs_a_lease_is_refused_without_a_live_one(store):
@@ -70,7 +76,7 @@ async def test_a_claim_takes_the_earliest_due_of_each_lane(store):
     assert (stamp.version, stamp.fence) == (2, 1)
     assert stamp.lease_until_ms == store.reading.store_ms + LONG_MS
     assert await store.load([B, C]) == claimed.records
-    assert await store.claim(0, {"y": 5}, LONG_MS) == Claimed([], later_ms)
+    assert await idle_until(store.claim(0, {"y": 5}, LONG_MS)) == later_ms
 
 
 async def test_a_claimed_record_is_next_due_when_its_lease_ends(store):
@@ -103,7 +109,7 @@ async def test_a_renewal_moves_only_the_end_of_the_lease(store):
     until_ms = store.reading.store_ms + 2 * LONG_MS
     record = await get(store, A)
     assert (record.stamp, record.body) == (replace(second, lease_until_ms=until_ms), b"newer")
-    assert await store.claim(0, {"lane": 1}, 1) == Claimed([], until_ms)
+    assert await idle_until(store.claim(0, {"lane": 1}, 1)) == until_ms
     assert (await put(store, A, second)).lease_until_ms == until_ms
 
 

@@ -9,7 +9,7 @@ from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.settings.model import Settings
 from onceward.store.journal import Duties, JournalStore
-from onceward.store.journal.frames import Frame, encode, stored_entry
+from onceward.store.journal.frames import Frame, encode, record_entry
 from onceward.store.journal.protocols import Part
 from onceward.store.redis.restorable import RestorableRedis
 from tests.store.helpers import A, B, attempt, claim_ids, get, opened, put
@@ -43,7 +43,7 @@ async def test_a_relay_from_before_the_loss_is_fenced(world):
 
 async def test_an_entry_of_an_old_epoch_that_arrives_after_its_recovery_is_void(world):
     await admit(world.unjournaled, A)
-    late = encode(Frame(1, [stored_entry(await get(world.inner_store, A))]))
+    late = encode(Frame(1, [record_entry(await get(world.inner_store, A), 0)]))
     await lose_and_recover(world)
     await world.own_log.append(Part.FRAMES, [late])
     await lose_and_recover(world)

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.change import Change
-from onceward.core.record import Fence, SendStatus, Step
-from onceward.core.rules import endings, reconciliation
+from onceward.core.record import Fence, Record, SendStatus, Step, Wait
+from onceward.core.rules import endings, reconciliation, waits
 from onceward.core.states import State
 
 
@@ -28,14 +28,16 @@ class Brake(Struct, frozen=True):
     cause: Literal["paused", "breaker", "limit", "skew", "draining"]
     provider: str
     reason: str
-    wait_ms: int = 0
+    wait: Wait | None = None
+    """None where the cause lies in this sidecar, so that another can send."""
 
 
-def begin(change: Change, fence: Fence, brake: Brake | None = None) -> Duty:
-    """`brake` is what still stops the sends of an action that was postponed."""
+def begin(change: Change, fence: Fence, predecessor: Record | None = None) -> Duty:
+    """`predecessor` is an action that this one supersedes, and whose effect may yet be applied."""
     record = change.require_lease(fence)
     if record.terminal:
         return Duty.AUDIT
+    record.wait = None
     endings.notice_expiry(change)
     if record.state is State.RUNNING:
         _take_over(change)
@@ -66,8 +68,10 @@ def begin(change: Change, fence: Fence, brake: Brake | None = None) -> Duty:
         change.park(State.PENDING, change.now_ms, "an earlier action of its scope has not ended")
     elif record.not_before_ms > change.now_ms:
         change.park(State.PENDING, record.not_before_ms)
-    elif brake and not record.stop:
-        change.park(State.PENDING, change.now_ms + _brake(change, brake), brake.reason)
+    elif predecessor and not record.stop:
+        reason = f"the action {predecessor.id}, which it supersedes, has not been settled"
+        wait = Wait("change", actions=((predecessor.id, waits.progress_of(predecessor)),))
+        waits.join(change, State.PENDING, reason, wait)
     else:
         start(change)
         return Duty.RUN
@@ -152,22 +156,14 @@ def postpone(change: Change, fence: Fence, brake: Brake) -> None:
     if not any(step.sends[-1].fence == fence for step in record.steps):
         record.attempts -= 1
     change.note_repeat("postponed", cause=brake.cause, provider=brake.provider)
-    # With an effect open this is a resend, which `begin` turns into a reading if it comes too late.
-    change.park(State.PENDING, change.now_ms + _brake(change, brake), brake.reason)
-
-
-def _brake(change: Change, brake: Brake) -> int:
-    if brake.cause == "draining":
-        return 0
-    record = change.record
     record.brake, record.braked = brake.provider, record.braked + 1
-    return max(brake.wait_ms, change.policy.backoff(record.id, record.braked))
-
-
-def lift_brake(change: Change) -> None:
-    record = change.after
-    if record and record.brake and record.state is State.PENDING:
-        record.due_ms = change.now_ms
+    if brake.wait:
+        waits.join(change, State.PENDING, brake.reason, brake.wait)
+    else:
+        delay_ms = (
+            0 if brake.cause == "draining" else change.policy.backoff(record.id, record.braked)
+        )
+        change.park(State.PENDING, change.now_ms + delay_ms, brake.reason)
 
 
 def diverge(change: Change, fence: Fence, reason: str) -> None:
@@ -184,5 +180,5 @@ def remember(change: Change, fence: Fence, values: dict[str, bytes]) -> None:
     record = change.require_lease(fence)
     new = [name for name in values if name not in record.remembered]
     if new:
-        record.remembered = {**values, **record.remembered}
+        record.remembered = record.remembered | {name: values[name] for name in new}
         change.note("remembered", names=new)

@@ -105,7 +105,7 @@ def end(change: Change, state: State, reason: str = "", who: str = "") -> None:
         for step in record.applied:
             if step.terms.undo:
                 _compensate(change, step)
-    record.payload, record.remembered, record.quarantine = b"", {}, None
+    record.payload, record.remembered, record.quarantine, record.wait = b"", {}, None, None
     record.steps = tuple(
         [replace(s, lookups=0) if s.needs_audit else replace(s, request=b"") for s in record.steps]
     )

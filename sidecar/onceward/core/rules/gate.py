@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.core.change import Change
-from onceward.core.record import Fence, Hold, Quarantine, Record, Release, Standing
-from onceward.core.rules import approvals, endings
+from onceward.core.change import Change, clip
+from onceward.core.record import Fence, Hold, Quarantine, Record, Release, Standing, Wait
+from onceward.core.rules import approvals, attempts, endings, waits
 from onceward.core.states import State
 
 
@@ -52,6 +52,13 @@ class Review(Struct, frozen=True):
 
     hold: Hold
     verification: Verification | None = None
+    repair: Record | None = None
+    waits: bool = False
+    """Only its incident or its repair can move it on, so another review before that is no use."""
+
+    @property
+    def passed(self) -> bool:
+        return self.verification is not None and self.verification.passed
 
 
 _NO_CLEARANCE = Clearance(Standing("", {}), ())
@@ -152,35 +159,66 @@ def _about(hold: Hold) -> dict[str, Any]:
     return {"dependency": hold.dependency, "incident": hold.incident, "generation": hold.generation}
 
 
+def judge(
+    hold: Hold, repair: Record | None, trouble: str, is_open: bool, has_verifier: bool, owner: str
+) -> Review:
+    """Whether a hold can be verified now, or what it waits for.
+
+    `trouble` is why its repair could not be created, and `is_open` whether its incident is open.
+    """
+    if repair and repair.terminal and repair.state is not State.SUCCEEDED:
+        trouble = f"its repair ended as {repair.state}: {repair.reason}"
+    elif repair and not repair.terminal and (is_open or hold.by_check):
+        stuck = waits.progress_of(repair) == "needs a person"
+        hold = replace(
+            hold, needs=f"the end of the repair {repair.id}", owner=owner if stuck else ""
+        )
+        return Review(hold, repair=repair, waits=True)
+    if is_open and (trouble or not (repair and has_verifier)):
+        cause = trouble or f"it has no {'verifier' if repair else 'repair'}"
+        needs = f"the incident to be closed, or reopened with a repair ({cause})"
+        return Review(replace(hold, needs=clip(needs), owner=owner), repair=repair, waits=True)
+    return Review(replace(hold, needs=clip(trouble), owner=owner if trouble else ""), repair=repair)
+
+
+def verified(review: Review, verification: Verification, owner: str) -> Review:
+    hold = review.hold
+    if failed := [f"{it.aspect} ({it.detail})" for it in verification.findings if not it.passed]:
+        needs = ["a passing verification of " + ", ".join(failed), hold.needs]
+        hold = replace(hold, needs=clip("; ".join(filter(None, needs))), owner=owner)
+    return replace(review, hold=hold, verification=verification)
+
+
 def conclude_review(
     change: Change,
     fence: Fence,
     clearance: Clearance,
     reviews: Sequence[Review],
-    repair_attempts: dict[str, int],
-) -> None:
-    """Record a review, and release only if every hold was verified clean in it."""
+) -> bool:
+    """Record a review, and release only if every hold was verified clean in it.
+
+    True if an attempt has begun. It keeps the lease, so that its release cannot expire in a queue.
+    """
     record = change.require_lease(fence)
     change.require_facts(clearance.facts)
     before = record.quarantine
     assert before
     if clearance.obsolete is not None:
         endings.stop(change, State.SUPERSEDED, clearance.obsolete)
-        return
+        return False
     holds = tuple(review.hold for review in reviews)
     news = _note_new(change, before.holds, holds)
     record.quarantine = replace(
         before, holds=holds, standing=clearance.standing, reviews=before.reviews + 1
     )
-    verified = [r.verification for r in reviews if r.verification and r.verification.passed]
-    clean = len(verified) == len(reviews)
+    clean = all(review.passed for review in reviews)
     known = {_name(hold): hold for hold in before.holds}
     first = record.verifications + 1
     for review in reviews:
         hold, old = review.hold, known.get(_name(review.hold))
         if hold.repair_id and (old is None or _repair(old) != _repair(hold)):
             change.link("repair", hold.repair_id)
-            attempt = repair_attempts.get(hold.repair_id, 0)
+            attempt = review.repair.attempts if review.repair else 0
             change.note("repair", **_about(hold), **_repair(hold), attempt=attempt)
         if review.verification and (clean or old is None or old.needs != hold.needs):
             _note_verification(change, hold, review.verification)
@@ -188,13 +226,34 @@ def conclude_review(
 
     if clean:
         numbers = tuple(range(first, record.verifications + 1))
-        mappings = tuple(v.mapping for v in verified if v.mapping)
-        release(change, authority="gate", verifications=numbers, mappings=mappings)
-        return
-    delay_ms = 0 if before.nudged else change.policy.backoff(record.id, before.reviews + 1)
-    change.park(State.QUARANTINED, change.now_ms + delay_ms, holds[0].reason)
+        mappings = tuple(
+            filter(None, [it.verification and it.verification.mapping for it in reviews])
+        )
+        _issue(
+            change,
+            before.step,
+            clearance.standing,
+            "gate",
+            verifications=numbers,
+            mappings=mappings,
+        )
+        change.move(State.PENDING, "released")
+        change.announce()
+        attempts.start(change)
+        return True
+    due_ms = change.now_ms if before.nudged else None
+    if not before.nudged and not all(review.waits or review.passed for review in reviews):
+        due_ms = change.now_ms + change.policy.backoff(record.id, before.reviews + 1)
+    repairs = [it.repair for it in reviews if it.repair and not it.repair.terminal]
+    actions = tuple([(it.id, waits.progress_of(it)) for it in repairs])
+    wait = Wait("change", facts=clearance.facts, actions=actions)
+    if wait.facts or wait.actions:
+        waits.join(change, State.QUARANTINED, holds[0].reason, wait, due_ms)
+    else:  # Only a check holds it, and it asks that check again.
+        change.park(State.QUARANTINED, due_ms, holds[0].reason)
     if news:
         change.announce()
+    return False
 
 
 def _repair(hold: Hold) -> dict[str, Any]:
@@ -213,13 +272,12 @@ def _note_verification(change: Change, hold: Hold, verification: Verification) -
     )
 
 
-def release(change: Change, *, authority: str, **grounds: Any) -> None:
-    """Let the held send go on to its check and its intent."""
-    quarantine = change.record.quarantine
-    assert quarantine
-    _issue(change, quarantine.step, quarantine.standing, authority, **grounds)
-    who = "" if authority == "gate" else authority
-    change.park(State.PENDING, change.now_ms, "released", who)
+def override(change: Change, by: str, waives: tuple[str, ...], reason: str) -> None:
+    """Let the held send go on to its check and its intent, on an operator's word."""
+    held = change.record.quarantine
+    assert held
+    _issue(change, held.step, held.standing, by, waives=waives, reason=reason)
+    change.park(State.PENDING, change.now_ms, "released", by)
     change.announce()
 
 
@@ -267,11 +325,3 @@ def _in_words(release: Release, approvers: list[str]) -> str:
         grounds.append(f"{release.authority} overrode the hold on {waived}: {release.reason}")
     grounds += [f"{approver} approved" for approver in approvers]
     return f"release {release.number}: " + ("; ".join(grounds) or "nothing held it")
-
-
-def nudge(change: Change) -> None:
-    """Ask for a review now. This is all that a finished repair or a closed incident can do."""
-    record = change.after
-    if record and record.state is State.QUARANTINED and record.quarantine:
-        record.quarantine = replace(record.quarantine, nudged=True)
-        record.due_ms = change.now_ms

@@ -158,7 +158,7 @@ def override(change: Change, decision: Decision, dependencies: tuple[str, ...]) 
     held = sorted({hold.dependency for hold in record.quarantine.holds})
     if sorted(set(dependencies)) != held:
         raise BadInput("refused", f"name exactly the dependencies that hold it: {', '.join(held)}")
-    gate.release(change, authority=decision.by, waives=tuple(held), reason=clip(decision.why))
+    gate.override(change, decision.by, tuple(held), clip(decision.why))
 
 
 def acknowledge(change: Change, decision: Decision) -> None:

@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, closing
 from typing import TYPE_CHECKING
 
-from onceward.core.stamp import Stamp
 from onceward.errors import SetupError, Unavailable
 from onceward.store.journal.frames import Entry, Form, Frame, decode_frame, event_key
 from onceward.store.journal.protocols import Log, Part
-from onceward.store.protocol import OutboxEvent, Stored
+from onceward.store.protocol import OutboxEvent
 from onceward.store.records import unpack
 
 if TYPE_CHECKING:
@@ -25,7 +24,8 @@ _TABLES = """
 PRAGMA journal_mode = OFF;
 PRAGMA cache_size = -8000;
 CREATE TABLE records (id TEXT PRIMARY KEY, form INT, epoch INT, version INT, fence INT,
-    leased INT, turn INT, born INT, copied INT, body BLOB);
+    leased INT, turn INT, born INT, copied INT, body BLOB, parts TEXT);
+CREATE TABLE parts (id TEXT, name TEXT, value BLOB, PRIMARY KEY (id, name));
 CREATE TABLE facts (name TEXT PRIMARY KEY, epoch INT, version INT, value BLOB);
 CREATE TABLE events (key BLOB UNIQUE, id TEXT, born INT, version INT, kind TEXT, value BLOB);
 CREATE TABLE marks (key BLOB PRIMARY KEY, copied INT) WITHOUT ROWID;
@@ -33,10 +33,10 @@ CREATE TABLE receipts (id TEXT, born INT, published INT, PRIMARY KEY (id, born))
 CREATE INDEX turns ON records (turn);
 BEGIN;
 """
-_PUT_RECORD = """INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-    (form, epoch, version, fence, leased, turn, born, copied, body) = (excluded.form,
+_PUT_RECORD = """INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+    SET (form, epoch, version, fence, leased, turn, born, copied, body, parts) = (excluded.form,
     excluded.epoch, excluded.version, excluded.fence, excluded.leased, excluded.turn, excluded.born,
-    excluded.copied, excluded.body)
+    excluded.copied, excluded.body, excluded.parts)
     WHERE (excluded.epoch, excluded.born, excluded.version) > (epoch, born, version)"""
 _PUT_FACT = """INSERT INTO facts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     (epoch, version, value) = (excluded.epoch, excluded.version, excluded.value)
@@ -57,7 +57,7 @@ class Fold:
             self._epoch = frame.epoch
             self.complete_from = max(self.complete_from, frame.complete_from)
             for entry in frame.entries:
-                for each in (entry, *entry.kin):
+                for each in (entry, *entry.related):
                     self._take_entry(each, frame.copied)
         for key in frame.marks:
             self._db.execute("INSERT OR IGNORE INTO marks VALUES (?, ?)", (key, frame.copied))
@@ -72,11 +72,14 @@ class Fold:
             db.execute(_PUT_FACT, (entry.id, entry.epoch, entry.version, entry.body))
             return
         if form is Form.RECORD and not born_ms:
-            born_ms = unpack(Stored(entry.id, Stamp(), entry.body)).created_ms
+            born_ms = unpack(entry.stored()).created_ms
         if form is not Form.EVENTS:
             epoch = _FOR_EVER if form is Form.TOMBSTONE else entry.epoch
             stamp = (epoch, entry.version, entry.fence, entry.leased, entry.turn)
-            db.execute(_PUT_RECORD, (entry.id, form.value, *stamp, born_ms, copied, entry.body))
+            content = entry.body, " ".join(entry.parts)
+            db.execute(_PUT_RECORD, (entry.id, form.value, *stamp, born_ms, copied, *content))
+            parts = [(entry.id, name, value) for name, value in entry.parts.items() if value]
+            db.executemany("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", parts)
         if entry.published:
             db.execute(_PUT_RECEIPT, (entry.id, born_ms, True))
         version = 0 if entry.oldest else entry.version
@@ -97,8 +100,8 @@ class Fold:
 
     def records(self, least_turn: int = 0) -> Iterator[Entry]:
         """Records and tombstones, by turn."""
-        for id, form, *stamp, born_ms, body, published in self._db.execute(
-            "SELECT id, form, epoch, version, fence, leased, turn, born, body, published "
+        for id, form, *stamp, born_ms, body, names, published in self._db.execute(
+            "SELECT id, form, epoch, version, fence, leased, turn, born, body, parts, published "
             "FROM records LEFT JOIN receipts USING (id, born) "
             "WHERE form != ? AND turn >= ? ORDER BY turn",
             (Form.DELETED.value, least_turn),
@@ -106,7 +109,14 @@ class Fold:
             epoch, version, fence, leased, turn = stamp
             entry = Entry(id, Form(form), body, epoch, version, fence, bool(leased), turn)
             entry.born_ms, entry.published = born_ms, bool(published)
+            entry.parts = {name: self._part(id, name) for name in names.split()}
             yield entry
+
+    def _part(self, id: str, name: str) -> bytes:
+        query = "SELECT value FROM parts WHERE id = ? AND name = ?"
+        if found := self._db.execute(query, (id, name)).fetchone():
+            return bytes(found[0])
+        raise SetupError(f"The journal lacks a part of action {id}, so it cannot be restored.")
 
     def has_receipt(self, entry: Entry) -> bool:
         query = "SELECT 1 FROM receipts WHERE id = ? AND born = ?"

@@ -9,7 +9,7 @@ from msgspec import DecodeError, Struct, msgpack
 from onceward.core.stamp import Stamp
 from onceward.errors import SetupError
 from onceward.store.protocol import Fact, OutboxEvent, Stored
-from onceward.store.shared import FORMAT
+from onceward.store.shared import FORMAT, FREE
 
 FRAME_BYTES = 200_000
 """A frame is closed once it is this large."""
@@ -36,7 +36,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     leased: bool = False
     turn: int = 0
     events: tuple[OutboxEvent, ...] = ()
-    kin: tuple["Entry", ...] = ()
+    related: tuple["Entry", ...] = ()
     """Records that were created in one commit with it, and so must survive with it."""
     born_ms: int = 0
     """Tells apart the lives of an id that was deleted and used again. 0: see the body."""
@@ -44,6 +44,15 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     """Set by a checkpoint: its receipt has been published."""
     oldest: bool = False
     """Set by a relay: its events are the action's first unpublished ones, of whatever version."""
+    parts: dict[str, bytes] = {}
+    """All that the body names. One is empty if the entry of the version before has it."""
+
+    def stored(self, stamp: Stamp = FREE) -> Stored:
+        return Stored(self.id, stamp, self.body, self.form is Form.TOMBSTONE, self.parts)
+
+    def size(self) -> int:
+        values = [self.body, *self.parts.values(), *[event.value for event in self.events]]
+        return 64 + sum(map(len, values)) + sum([other.size() for other in self.related])
 
 
 class Frame(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -87,17 +96,13 @@ def decode_frame(offset: int, value: bytes) -> Frame:
         ) from None
 
 
-def record_entry(id: str, stamp: Stamp, body: bytes, events: tuple[OutboxEvent, ...] = ()) -> Entry:
-    leased = stamp.lease_until_ms != 0
-    return Entry(
-        id, Form.RECORD, body, stamp.epoch, stamp.version, stamp.fence, leased, stamp.turn, events
-    )
-
-
-def stored_entry(stored: Stored) -> Entry:
+def record_entry(stored: Stored, born_ms: int, events: tuple[OutboxEvent, ...] = ()) -> Entry:
     if stored.tombstone:
         return Entry(stored.id, Form.TOMBSTONE, stored.body)
-    return record_entry(stored.id, stored.stamp, stored.body)
+    stamp = stored.stamp
+    place = stamp.epoch, stamp.version, stamp.fence, stamp.lease_until_ms != 0, stamp.turn
+    parts = dict(stored.parts)
+    return Entry(stored.id, Form.RECORD, stored.body, *place, events, born_ms=born_ms, parts=parts)
 
 
 def fact_entry(name: str, fact: Fact, epoch: int) -> Entry:
@@ -110,11 +115,7 @@ def batches_of(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     size = 0
     for entry in entries:
         batch.append(entry)
-        size += len(entry.body) + 64
-        for event in entry.events:
-            size += len(event.value)
-        for other in entry.kin:
-            size += len(other.body)
+        size += entry.size()
         if size >= FRAME_BYTES:
             yield batch
             batch, size = [], 0

@@ -28,16 +28,10 @@ from onceward.store.journal.protocols import Log, Part, Restorable, Restored
 from onceward.store.protocol import Fact, Retire, Stored, Write
 from onceward.store.records import unpack
 from onceward.store.shared import BURIED
-from onceward.store.writes import write_of
+from onceward.store.writes import Encoder
 
 _CLOCK_MARGIN = 1.05
 _OVERTAKEN = "the store lost its ending, and a later action of its scope has been sent since"
-
-WritesOf = Callable[[Sequence[Change]], list[Write]]
-
-
-def _plainly(facts: Mapping[str, Fact]) -> WritesOf:
-    return lambda changes: [write_of(change) for change in changes]
 
 
 class Duties(Struct, frozen=True):
@@ -48,7 +42,7 @@ class Duties(Struct, frozen=True):
     """Unique to this process."""
     checkpoint_s: float = 0
     """The least time between checkpoints. With 0 this process makes none."""
-    writes_under: Callable[[Mapping[str, Fact]], WritesOf] = _plainly
+    encoder_under: Callable[[Mapping[str, Fact]], Encoder] = lambda facts: Encoder()
     """How changes are written and their events signed, given the namespace's facts."""
     alarm: Callable[[str, str], None] = lambda code, detail: None
 
@@ -110,7 +104,7 @@ async def _fill(
     for batch in batches_of(fold.unpublished()):
         await store.restore(events=[event for entry in batch for event in entry.events])
 
-    writes_of = duties.writes_under(facts)
+    encoder = duties.encoder_under(facts)
     total, done = fold.size(), 0
     queues: set[str] = set()
     overtaken = await _overtaken(fold)
@@ -122,10 +116,10 @@ async def _fill(
             if change.id in overtaken and not change.record.stop:
                 endings.mark_stopped(change, State.SUPERSEDED, _OVERTAKEN)
                 change.record.due_ms = now_ms
-        placed = zip(live, changes, writes_of(changes), strict=True)
+        placed = zip(live, changes, encoder.writes_of(changes), strict=True)
         records = [_place(entry, change, write, queues) for entry, change, write in placed]
         await _journal_receipts(log, epoch, records)
-        records += [_bury(entry) for entry in batch if entry.form is Form.TOMBSTONE]
+        records += [_tombstone(entry) for entry in batch if entry.form is Form.TOMBSTONE]
         await store.restore(records, [event for it in records for event in it.write.events])
         done += len(batch)
         report(f"restoring records: {done} of {total}")
@@ -135,9 +129,9 @@ async def _fill(
 async def _journal_receipts(log: Log, epoch: int, records: Sequence[Restored]) -> None:
     """A rewritten receipt is new in the outbox, so retention does not wait for its publication."""
     entries = [
-        record_entry(it.write.id, it.stamp, it.write.body, it.write.events)
-        for it in records
-        if it.write.terminal and it.write.events
+        record_entry(Stored(it.id, stamp, it.body, parts=it.parts), it.created_ms, it.events)
+        for stamp, it in [(record.stamp, record.write) for record in records]
+        if it.terminal and it.events
     ]
     if entries:
         await log.append(Part.FRAMES, [encode(Frame(epoch, it)) for it in batches_of(entries)])
@@ -152,7 +146,7 @@ async def _overtaken(fold: Fold) -> set[str]:
     unfinished: dict[str, list[str]] = {}
     for batch in batches_of(fold.records(least_turn=1)):
         for entry in batch:
-            record = unpack(Stored(entry.id, Stamp(), entry.body))
+            record = unpack(entry.stored())
             if record.steps:
                 overtaken.update(unfinished.pop(queue_of(record), ()))
             if not record.terminal:
@@ -165,7 +159,7 @@ def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Poli
     """A change from nothing to the record, so that its write has all of its indexes."""
     change = Change(entry.id, None, now_ms, policy)
     stamp = Stamp(epoch, entry.version, entry.fence, 0, entry.turn)
-    change.after = record = unpack(Stored(entry.id, stamp, entry.body))
+    change.after = record = unpack(entry.stored(stamp))
     if not record.terminal:
         change.note_repeat("recovered", epoch=epoch, lease_voided=entry.leased)
         endings.void_release(change, "the store was recovered")
@@ -192,7 +186,7 @@ def _place(entry: Entry, change: Change, write: Write, queues: set[str]) -> Rest
     return Restored(Stamp(epoch, entry.version + 1, entry.fence, 0, entry.turn, waiting), write)
 
 
-def _bury(entry: Entry) -> Restored:
+def _tombstone(entry: Entry) -> Restored:
     write = Write(id=entry.id, expect=BURIED, body=entry.body, lane="", due_ms=None)
     write.retire = Retire.TOMBSTONE
     return Restored(BURIED, write)

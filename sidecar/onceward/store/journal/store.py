@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from onceward.core.stamp import Stamp
 from onceward.errors import StoreLost
-from onceward.store.journal.frames import Entry, Form, fact_entry, record_entry, stored_entry
+from onceward.store.journal.frames import Entry, Form, fact_entry, record_entry
 from onceward.store.journal.keeper import Keeper
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties
@@ -31,11 +31,10 @@ from onceward.store.protocol import (
     Write,
 )
 from onceward.store.records import Unreadable, unpack
+from onceward.store.writes import related_to
 
 HORIZON_S = 1.0
 """Every process of a namespace must have the same, so it is not a setting."""
-
-_KINSHIPS = ("compensation", "compensates")
 
 
 class JournalStore:
@@ -90,27 +89,25 @@ class JournalStore:
         with self._epoch() as writer:
             # An intent that cannot be journaled is never sent, and yet leaves its effect open.
             await writer.vouch()
-            doomed = [write.id for write in writes if write.retire is Retire.DELETE]
-            births = _births(await self._store.load(doomed)) if doomed else {}
             outcomes = await self._store.commit(shard, writes)
             entries = []
             for write, outcome in zip(writes, outcomes, strict=True):
                 if outcome.verdict is not Verdict.OK:
-                    if (found := outcome.current) and _is_news(writer, found):
-                        entries.append(stored_entry(found))
+                    entries += await self._news(writer, [outcome.current])
                 elif write.retire:
-                    entries.append(_retirement(write, births.get(write.id, 0)))
+                    entries.append(_retirement(write))
                 else:
-                    entries.append(record_entry(write.id, outcome.stamp, write.body, write.events))
-            await self._journal(writer, entries)
+                    entries.append(_written(writer, write, outcome.stamp))
+                    if write.related:
+                        entries[-1].related = await self._related(write.id, write.related)
+            await writer.write(entries)
             return outcomes
 
     async def load(self, ids: Sequence[str]) -> list[Stored | None]:
         with self._epoch() as writer:
             await writer.vouch()
             found = await self._store.load(ids)
-            news = [stored_entry(it) for it in found if it and _is_news(writer, it)]
-            await self._journal(writer, news)
+            await writer.write(await self._news(writer, found))
             return found
 
     async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
@@ -129,27 +126,41 @@ class JournalStore:
             entries = []
             found = await self._store.load(list(unsure)) if unsure else []
             for (action_id, events), stored in zip(unsure.items(), found, strict=True):
-                entries.append(stored_entry(stored) if stored else Entry(action_id, Form.EVENTS))
+                entries.append(
+                    (stored and await self._entry(stored)) or Entry(action_id, Form.EVENTS)
+                )
                 entries[-1].events, entries[-1].oldest = tuple(events), True
-            await self._journal(writer, entries)
+            await writer.write(entries)
             await writer.vouch()
             return batch
 
-    async def _journal(self, writer: Writer, entries: list[Entry]) -> None:
-        """An ending and its compensations are one commit, so none is journaled without the rest."""
-        for entry in entries:
-            if _related(entry):
-                entry.kin = await self._kin_of(entry)
-        await writer.write(entries)
+    async def _news(self, writer: Writer, found: Sequence[Stored | None]) -> list[Entry]:
+        """Whoever wrote what was just read may have died before journaling it."""
+        news = [it for it in found if it and not writer.has(it.id, it.body)]
+        return [entry for stored in news if (entry := await self._entry(stored))]
 
-    async def _kin_of(self, entry: Entry) -> tuple[Entry, ...]:
-        kin: list[Entry] = []
-        seen, latest = {entry.id}, [entry]
-        while wanted := [id for it in latest for id in _related(it) if id not in seen]:
+    async def _entry(self, stored: Stored) -> Entry | None:
+        """An unreadable record justifies nothing, and in the journal would stop every recovery."""
+        try:
+            record = unpack(stored)
+        except Unreadable:
+            return None
+        entry = record_entry(stored, record.created_ms)
+        entry.related = await self._related(stored.id, related_to(record))
+        return entry
+
+    async def _related(self, id: str, ids: Sequence[str]) -> tuple[Entry, ...]:
+        """An ending and its compensations are one commit, so none is journaled without the rest."""
+        entries, seen = [], {id}
+        while wanted := [it for it in ids if it not in seen]:
             seen.update(wanted)
-            latest = [stored_entry(it) for it in await self._store.load(wanted) if it]
-            kin += latest
-        return tuple(kin)
+            ids = []
+            for stored in filter(None, await self._store.load(wanted)):
+                with suppress(Unreadable):
+                    record = unpack(stored)
+                    entries.append(record_entry(stored, record.created_ms))
+                    ids += related_to(record)
+        return tuple(entries)
 
     async def facts(self, shard: int, names: Sequence[str]) -> list[Fact]:
         with self._epoch() as writer:
@@ -180,10 +191,12 @@ class JournalStore:
         await writer.write(news)
         self._facts.update({entry.id: (epoch, entry.version) for entry in news})
 
-    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
+    async def claim(
+        self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
+    ) -> Claimed:
         with self._epoch() as writer:
             await writer.vouch()  # An attempt that cannot be journaled would only be used up.
-            return await self._store.claim(shard, lanes, lease_ms)
+            return await self._store.claim(shard, lanes, lease_ms, claimer)
 
     async def renew(
         self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
@@ -231,35 +244,17 @@ class JournalStore:
         return self._store.listen(signal)
 
 
-def _is_news(writer: Writer, stored: Stored) -> bool:
-    """An unreadable record justifies nothing, and in the journal would stop every recovery."""
-    if writer.has(stored.id, stored.body):
-        return False
-    try:
-        unpack(stored)
-    except Unreadable:
-        return False
-    return True
+def _written(writer: Writer, write: Write, stamp: Stamp) -> Entry:
+    """Parts are left out only where this process has itself journaled the version before."""
+    stored = Stored(write.id, stamp, write.body, parts=write.parts)
+    entry = record_entry(stored, write.created_ms, write.events)
+    if write.stored_parts and writer.has_version(write.id, write.expect.version):
+        entry.parts |= {name: b"" for name in write.parts if name in write.stored_parts}
+    return entry
 
 
-def _retirement(write: Write, born_ms: int) -> Entry:
+def _retirement(write: Write) -> Entry:
     if write.retire is Retire.TOMBSTONE:
         return Entry(write.id, Form.TOMBSTONE, write.body, events=write.events)
-    epoch, version = write.expect.epoch, write.expect.version + 1
-    return Entry(write.id, Form.DELETED, b"", epoch, version, events=write.events, born_ms=born_ms)
-
-
-def _births(found: Sequence[Stored | None]) -> dict[str, int]:
-    births = {}
-    for stored in filter(None, found):
-        with suppress(Unreadable):
-            births[stored.id] = unpack(stored).created_ms
-    return births
-
-
-def _related(entry: Entry) -> list[str]:
-    if entry.form is Form.RECORD:
-        with suppress(Unreadable):
-            links = unpack(Stored(entry.id, Stamp(), entry.body)).links
-            return [action_id for relation, action_id in links if relation in _KINSHIPS]
-    return []
+    place = write.expect.epoch, write.expect.version + 1
+    return Entry(write.id, Form.DELETED, b"", *place, events=write.events, born_ms=write.created_ms)

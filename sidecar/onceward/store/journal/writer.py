@@ -32,12 +32,16 @@ class Writer:
         self._waiting: list[Entry] | None = None
         self._flush: _Result | None = None
         self._tasks: dict[_Result, None] = {}
-        self._bodies: dict[str, int] = {}
+        self._bodies: dict[str, tuple[int, int]] = {}
+        """By id, the version and the hash of the body that this process last journaled."""
         self._events: dict[int, None] = {}
 
     def has(self, id: str, body: bytes) -> bool:
         """Whether this process lately journaled the same."""
-        return self._bodies.get(id) == hash(body)
+        return id in self._bodies and self._bodies[id][1] == hash(body)
+
+    def has_version(self, id: str, version: int) -> bool:
+        return id in self._bodies and self._bodies[id][0] == version
 
     def has_event(self, event: OutboxEvent) -> bool:
         return hash(event.value) in self._events
@@ -109,7 +113,7 @@ class Writer:
             events.clear()
         for entry in entries:
             if entry.form is not Form.FACT:
-                bodies[entry.id] = hash(entry.body)
+                bodies[entry.id] = entry.version, hash(entry.body)
             for event in entry.events:
                 events[hash(event.value)] = None
 

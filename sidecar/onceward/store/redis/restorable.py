@@ -17,7 +17,7 @@ _INSPECT = Script("permissions", "inspect", checked=False)
 _PEEK_FACTS = Script("read_facts", checked=False)
 _LEAD_RECOVERY = Script("lead_recovery", checked=False)
 _CLEAR = Script("steps", "clear", checked=False)
-_RESTORE = Script("steps", "records", "restore", checked=False)
+_RESTORE = Script("steps", "records", "due", "restore", checked=False)
 _ACCEPT_LOSS = Script("accept_loss", durable=True, checked=False)
 
 
@@ -115,7 +115,9 @@ class RestorableRedis(RedisStore):
         for record in records:
             write = record.write
             due = False if write.due_ms is None else write.due_ms  # A nil would end Lua's row.
-            rows.append((write.lane, due, write.index_add, write.queue, record.stamp.turn))
+            scope = "" if write.terminal else write.scope
+            place = write.lane, due, write.index_add, write.queue, record.stamp.turn, scope
+            rows.append((*place, list(write.parts)))
         await self._step(
             number,
             _RESTORE,
@@ -124,6 +126,7 @@ class RestorableRedis(RedisStore):
             msgpack.encode(events),
             *[pack_restored(record.stamp, record.write) for record in records],
             *[fact.version.to_bytes(8) + fact.value for fact in facts.values()],
+            *[part for record in records for part in record.write.parts.values()],
         )
 
     async def _step(self, number: int, script: Script, args: dict[str, Any], *blobs: bytes) -> Any:

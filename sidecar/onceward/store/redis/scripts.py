@@ -24,9 +24,9 @@ from onceward.store.shared import FREE, PERMIT_HINT_MS, check_retirement
 
 _OPEN = Script("permissions", "open", durable=True)
 _PING = Script("ping")
-_COMMIT = Script("records", "queues", "commit", durable=True, token=True)
-_INTAKE = Script("records", "queues", "commit", durable=True, token=True, when_full=_COMMIT)
-_CLAIM = Script("records", "claim", durable=True, token=True)
+_COMMIT = Script("records", "due", "queues", "commit", durable=True, token=True)
+_INTAKE = Script("records", "due", "queues", "commit", durable=True, token=True, when_full=_COMMIT)
+_CLAIM = Script("records", "due", "claim", durable=True, token=True)
 _RENEW = Script("records", "renew")  # A forgotten renewal only ends a lease early.
 _LOAD = Script("records", "load", durable=True)
 _SCAN = Script("scan")
@@ -71,10 +71,11 @@ async def commit(shard: Shard, *, writes: Sequence[Write]) -> list[Outcome]:
     ids: list[str] = []
     rows: list[tuple[Any, ...]] = []
     blobs: list[bytes] = []
-    _flatten(writes, ids, rows, blobs)
+    parts: list[bytes] = []
+    _flatten(writes, ids, rows, blobs, parts)
     args = {"shard": shard.number, "writes": rows}
     script = _INTAKE if any(write.intake for write in writes) else _COMMIT
-    headers, refused = await shard.run(script, args, join_ids(ids), *blobs)
+    headers, refused = await shard.run(script, args, join_ids(ids), *blobs, *parts)
     ok = Verdict.OK
     outcomes = [Outcome(ok, stamp) for stamp in read_stamps(headers)]
     for position, verdict, value in refused:
@@ -85,7 +86,11 @@ async def commit(shard: Shard, *, writes: Sequence[Write]) -> list[Outcome]:
 
 
 def _flatten(
-    writes: Sequence[Write], ids: list[str], rows: list[tuple[Any, ...]], blobs: list[bytes]
+    writes: Sequence[Write],
+    ids: list[str],
+    rows: list[tuple[Any, ...]],
+    blobs: list[bytes],
+    parts: list[bytes],
 ) -> None:
     """List each write and then its descendants, with fields in the order that commit.lua names.
 
@@ -128,20 +133,30 @@ def _flatten(
                 receipts,
                 changed,
                 _descendants(write) if write.children else 0,
+                write.scope or None,
+                _part_changes(write, parts) if write.parts or write.stored_parts else None,
             )
         )
         if write.children:
-            _flatten(write.children, ids, rows, blobs)
+            _flatten(write.children, ids, rows, blobs, parts)
+
+
+def _part_changes(write: Write, parts: list[bytes]) -> dict[str, Any]:
+    first, new = len(parts), write.new_parts
+    parts += [write.parts[name] for name in new]
+    return {"any": bool(write.parts), "new": new, "first": first, "dropped": write.dropped_parts}
 
 
 def _descendants(write: Write) -> int:
     return sum(1 + _descendants(child) for child in write.children)
 
 
-async def claim(shard: Shard, *, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
+async def claim(shard: Shard, *, lanes: Mapping[str, int], lease_ms: int, claimer: str) -> Claimed:
     wanted = [(lane, max(count, 0)) for lane, count in lanes.items()]
-    ids, values, next_due_ms = await shard.run(_CLAIM, {"lanes": wanted, "lease_ms": lease_ms})
-    return Claimed(list(map(read_record, split_ids(ids), values)), next_due_ms)
+    args = {"shard": shard.number, "lanes": wanted, "lease_ms": lease_ms, "claimer": claimer}
+    ids, values, times = await shard.run(_CLAIM, args)
+    due_ms = {lane: at_ms for lane, at_ms in zip(lanes, times, strict=True) if at_ms is not None}
+    return Claimed(list(map(read_record, split_ids(ids), values)), due_ms)
 
 
 async def renew(

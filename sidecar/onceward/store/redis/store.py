@@ -95,8 +95,12 @@ class RedisStore:
         self.reading = self._shards[shard].reading
         return outcomes
 
-    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
-        claimed = await scripts.claim(self._shards[shard], lanes=lanes, lease_ms=lease_ms)
+    async def claim(
+        self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
+    ) -> Claimed:
+        claimed = await scripts.claim(
+            self._shards[shard], lanes=lanes, lease_ms=lease_ms, claimer=claimer
+        )
         self.reading = self._shards[shard].reading
         return claimed
 

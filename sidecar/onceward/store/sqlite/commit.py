@@ -7,13 +7,14 @@ from msgspec import Struct, msgpack
 from onceward.core.stamp import Stamp
 from onceward.store.protocol import Lease, OutboxEvent, Outcome, Retire, Stored, Verdict, Write
 from onceward.store.shared import BURIED, FREE, check_retirement
+from onceward.store.sqlite import due
 
 COLUMNS = (
     "id, version, fence, lease_until_ms, turn, waiting, terminal, receipt, active_release, "
-    "tombstone, lane, queue, due_ms, body"
+    "tombstone, lane, queue, due_ms, body, line"
 )
-_SELECT = f"SELECT {COLUMNS} FROM records WHERE id = ?"
-_REPLACE = "REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_SELECT = f"SELECT {COLUMNS} FROM actions WHERE id = ?"
+_REPLACE = "REPLACE INTO actions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 class Row(Struct, gc=False):
@@ -31,16 +32,19 @@ class Row(Struct, gc=False):
     queue: str | None = None
     due_ms: int | None = None
     body: bytes = b""
+    line: str = ""
+    """Its scope, while it is due in that scope's line."""
 
     def stamp(self) -> Stamp:
         return Stamp(
             0, self.version, self.fence, self.lease_until_ms, self.turn, bool(self.waiting)
         )
 
-    def stored(self) -> Stored | None:
+    def stored(self, db: sqlite3.Connection) -> Stored | None:
         if not self.version:
             return None
-        return Stored(self.id, self.stamp(), self.body, bool(self.tombstone))
+        parts = dict(db.execute("SELECT name, value FROM parts WHERE id = ?", (self.id,)))
+        return Stored(self.id, self.stamp(), self.body, bool(self.tombstone), parts)
 
 
 def read_row(db: sqlite3.Connection, action_id: str) -> Row:
@@ -54,13 +58,14 @@ class Commit:
         self._db = db
         self._now_ms = now_ms
         self.events: list[OutboxEvent] = []
-        self.due_lanes: list[str] = []
+        self.due_ms: dict[str, int] = {}
+        """By lane, the earliest due time that was written."""
 
     def apply(self, write: Write) -> Outcome:
         row = read_row(self._db, write.id)
         verdict = self._judge(write, row)
         if verdict is not Verdict.OK:
-            return Outcome(verdict, row.stamp(), row.stored())
+            return Outcome(verdict, row.stamp(), row.stored(self._db))
         return Outcome(verdict, self._write(write, row))
 
     def finish(self) -> None:
@@ -101,7 +106,14 @@ class Commit:
         left = row.queue if write.terminal else None
         if left:
             row.queue, row.waiting = None, 0
+        line, row.line = row.line, ""
         stamp = self._retire(write, row) if write.retire else self._replace(write, row)
+        if line:
+            due.leave_ring_if_empty(db, write.lane, line)
+        for name in write.dropped_parts:
+            db.execute("DELETE FROM parts WHERE id = ? AND name = ?", (write.id, name))
+        for name in write.new_parts:
+            db.execute("REPLACE INTO parts VALUES (?, ?, ?)", (write.id, name, write.parts[name]))
         if left:
             self._promote(left)
         for name in write.index_remove:
@@ -129,27 +141,33 @@ class Commit:
                 row.fence += 1
             row.lease_until_ms, row.due_ms = 0, write.due_ms
             if write.due_ms is not None:
-                self.due_lanes.append(write.lane)
+                self._note_due(write.lane, write.due_ms)
+                if write.scope and not write.terminal:
+                    row.line = write.scope
+                    due.join_ring(self._db, write.lane, write.scope, write.due_ms, self._now_ms)
         self._db.execute(
             _REPLACE,
             (
                 *(row.id, row.version, row.fence, row.lease_until_ms, row.turn, row.waiting),
                 *(write.terminal, row.receipt + _receipts(write), write.release, 0),
-                *(write.lane, row.queue, row.due_ms, write.body),
+                *(write.lane, row.queue, row.due_ms, write.body, row.line),
             ),
         )
         return row.stamp()
 
+    def _note_due(self, lane: str, due_ms: int) -> None:
+        self.due_ms[lane] = min(self.due_ms.get(lane, due_ms), due_ms)
+
     def _retire(self, write: Write, row: Row) -> Stamp:
         check_retirement(write)
         if write.retire is Retire.DELETE:
-            self._db.execute("DELETE FROM records WHERE id = ?", (write.id,))
+            self._db.execute("DELETE FROM actions WHERE id = ?", (write.id,))
             self._db.execute(
                 "UPDATE meta SET deleted_version = max(deleted_version, ?)", (row.version,)
             )
             return FREE
         self._db.execute(
-            _REPLACE, (write.id, 1, 0, 0, 0, 0, 0, 0, 0, 1, "", None, None, write.body)
+            _REPLACE, (write.id, 1, 0, 0, 0, 0, 0, 0, 0, 1, "", None, None, write.body, "")
         )
         return BURIED
 
@@ -158,19 +176,19 @@ class Commit:
         db.execute("UPDATE meta SET last_turn = max(last_turn + 1, ?)", (self._now_ms * 1000,))
         (row.turn,) = db.execute("SELECT last_turn FROM meta").fetchone()
         row.queue = queue
-        row.waiting = bool(db.execute("SELECT 1 FROM records WHERE queue = ?", (queue,)).fetchone())
+        row.waiting = bool(db.execute("SELECT 1 FROM actions WHERE queue = ?", (queue,)).fetchone())
 
     def _promote(self, queue: str) -> None:
         found = self._db.execute(
-            f"SELECT {COLUMNS} FROM records WHERE queue = ? ORDER BY turn LIMIT 1", (queue,)
+            f"SELECT {COLUMNS} FROM actions WHERE queue = ? ORDER BY turn LIMIT 1", (queue,)
         ).fetchone()
         if found is None or not (head := Row(*found)).waiting:
             return
         if head.lease_until_ms <= self._now_ms:
             head.due_ms = self._now_ms
-            self.due_lanes.append(head.lane)
+            self._note_due(head.lane, self._now_ms)
         self._db.execute(
-            "UPDATE records SET waiting = 0, version = version + 1, due_ms = ? WHERE id = ?",
+            "UPDATE actions SET waiting = 0, version = version + 1, due_ms = ? WHERE id = ?",
             (head.due_ms, head.id),
         )
 

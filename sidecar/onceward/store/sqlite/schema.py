@@ -13,7 +13,7 @@ from onceward.store.shared import FORMAT
 APPLICATION_ID = int.from_bytes(b"Once")
 LOCK_WAIT_S = 5.0
 
-_TABLES = (
+_FORMAT_1 = (
     "CREATE TABLE meta (identity TEXT, last_turn INT, deleted_version INT)",
     """CREATE TABLE records (
         id TEXT PRIMARY KEY, version INT, fence INT, lease_until_ms INT, turn INT, waiting INT,
@@ -30,6 +30,17 @@ _TABLES = (
     """CREATE TABLE permits (
         name TEXT, holder TEXT, until_ms INT, PRIMARY KEY (name, holder)) WITHOUT ROWID""",
 )
+_FORMAT_2 = (
+    # Without its table, a sidecar of format 1 that still has the file open can store no intent.
+    "ALTER TABLE records RENAME TO actions",
+    "ALTER TABLE actions ADD COLUMN line TEXT NOT NULL DEFAULT ''",
+    "CREATE INDEX lines ON actions (lane, line, due_ms, id) WHERE due_ms IS NOT NULL",
+    "CREATE TABLE ring (lane TEXT, scope TEXT, at_ms INT, PRIMARY KEY (lane, scope)) WITHOUT ROWID",
+    "CREATE INDEX turns ON ring (lane, at_ms, scope)",
+    "CREATE TABLE parts (id TEXT, name TEXT, value BLOB, PRIMARY KEY (id, name))",
+    "DELETE FROM entries WHERE name = 'braked'",
+)
+"""A new store is made as one of format 1 is migrated, so the two cannot differ."""
 
 
 def open_memory(identity: str) -> sqlite3.Connection:
@@ -81,6 +92,10 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
         db.execute(f"PRAGMA user_version = {FORMAT}")
     elif application != APPLICATION_ID:
         raise _foreign(path)
+    elif found == 1:
+        for statement in _FORMAT_2:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {FORMAT}")
     elif found != FORMAT:
         raise SetupError(
             f"The store {path} has format {found}, and this Onceward reads format {FORMAT}. "
@@ -104,7 +119,7 @@ def _switch_to_wal(db: sqlite3.Connection) -> None:
 
 
 def _create(db: sqlite3.Connection, identity: str) -> None:
-    for table in _TABLES:
+    for table in (*_FORMAT_1, *_FORMAT_2):
         db.execute(table)
     db.execute("INSERT INTO meta VALUES (?, 0, 0)", (identity,))
 

@@ -20,6 +20,7 @@ from onceward.errors import StoreFull, StoreLost, Unavailable
 from onceward.store.protocol import (
     Claimed,
     Depth,
+    Due,
     Fact,
     Limit,
     OutboxBatch,
@@ -32,8 +33,8 @@ from onceward.store.protocol import (
     Write,
 )
 from onceward.store.shared import Mailbox
-from onceward.store.sqlite import permits, schema
-from onceward.store.sqlite.commit import COLUMNS, Commit, Row, read_row
+from onceward.store.sqlite import due, permits, schema
+from onceward.store.sqlite.commit import Commit, read_row
 
 POLL_S = 0.2
 """How often listeners look for other processes' commits."""
@@ -83,40 +84,28 @@ class SqliteStore:
             commit = Commit(db, self._read_clock())
             outcomes = [commit.apply(write) for write in writes]
             commit.finish()
-        self._signal("due", commit.due_lanes)
+        self._signal("due", [str(Due(0, at, "", lane)) for lane, at in commit.due_ms.items()])
         if commit.events:
             self._signal("changed", [e.action_id for e in commit.events if e.kind != "history"])
             self._signal("outbox", ["0"])
         return outcomes
 
-    async def claim(self, shard: int, lanes: Mapping[str, int], lease_ms: int) -> Claimed:
-        records = []
-        next_due = []
+    async def claim(
+        self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
+    ) -> Claimed:
+        records, due_ms, signals = [], {}, []
         with self._transaction(write=True) as db:
             now_ms = self._read_clock()
-            until_ms = now_ms + lease_ms
             for lane, count in lanes.items():
-                for found in db.execute(
-                    f"SELECT {COLUMNS} FROM records WHERE lane = ? AND due_ms <= ? "
-                    "ORDER BY due_ms, id LIMIT ?",
-                    (lane, now_ms, max(count, 0)),
-                ).fetchall():
-                    row = Row(*found)
-                    row.version += 1
-                    row.fence += 1
-                    row.lease_until_ms = until_ms
-                    db.execute(
-                        "UPDATE records SET version = ?, fence = ?, lease_until_ms = ?, due_ms = ? "
-                        "WHERE id = ?",
-                        (row.version, row.fence, until_ms, until_ms, row.id),
-                    )
-                    records.append(Stored(row.id, row.stamp(), row.body))
-                (due_ms,) = db.execute(
-                    "SELECT min(due_ms) FROM records WHERE lane = ? AND due_ms IS NOT NULL", (lane,)
-                ).fetchone()
-                if due_ms is not None:
-                    next_due.append(due_ms)
-        return Claimed(records, min(next_due, default=None))
+                ids, at_ms = due.lease(db, lane, max(count, 0), now_ms, now_ms + lease_ms)
+                records += [it for id in ids if (it := read_row(db, id).stored(db))]
+                if at_ms is not None:
+                    due_ms[lane] = at_ms
+                if count > 0:
+                    told_ms = 0 if at_ms is not None and at_ms <= now_ms else at_ms
+                    signals.append(str(Due(0, told_ms, claimer if ids else Due.NOBODY, lane)))
+        self._signal("due", signals)
+        return Claimed(records, due_ms)
 
     async def renew(
         self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
@@ -126,7 +115,7 @@ class SqliteStore:
             return [
                 not stamp.epoch
                 and db.execute(
-                    "UPDATE records SET lease_until_ms = max(lease_until_ms, :until), "
+                    "UPDATE actions SET lease_until_ms = max(lease_until_ms, :until), "
                     "due_ms = max(lease_until_ms, :until) "
                     "WHERE id = :id AND fence = :fence AND lease_until_ms > :now",
                     {"until": now_ms + lease_ms, "id": id_, "fence": stamp.fence, "now": now_ms},
@@ -137,7 +126,7 @@ class SqliteStore:
 
     async def load(self, ids: Sequence[str]) -> list[Stored | None]:
         with self._transaction() as db:
-            return [read_row(db, action_id).stored() for action_id in ids]
+            return [read_row(db, action_id).stored(db) for action_id in ids]
 
     async def scan(
         self, index: str, *, after: Position | None = None, limit: int, reverse: bool = False
@@ -168,7 +157,7 @@ class SqliteStore:
     async def depth(self, lanes: Sequence[str]) -> Depth:
         now_ms = int(self._wall() * 1000)
         with self._transaction() as db:
-            query = "SELECT count(*) FROM records WHERE lane = ? AND due_ms <= ?"
+            query = "SELECT count(*) FROM actions WHERE lane = ? AND due_ms <= ?"
             due = {lane: db.execute(query, (lane, now_ms)).fetchone()[0] for lane in lanes}
             size, oldest_ms = db.execute("SELECT sum(size), min(at_ms) FROM outbox").fetchone()
         return Depth(due, size, max(now_ms - oldest_ms, 0)) if size else Depth(due, 0, 0)

@@ -1,32 +1,73 @@
--- Lease the earliest due records of each lane.
+-- Lease due records of each lane: first from its own due set, then from its scopes in turn.
 --
--- args    {lanes = {{lane, count}…}, lease_ms}
--- result  {ids joined, their values, when the earliest record in these lanes is next due or nil}
+-- args    {shard, lanes = {{lane, count}…}, lease_ms, claimer}
+-- result  {ids joined, their values with parts, for each lane when it is next due or nil}
 
 if replay then
   -- A record whose lease has since been revoked is no longer the caller's.
   local ids, values = {}, {}
   for i, value in ipairs(read_values(replay.ids)) do
     if parse(value).fence == replay.fences[i] then
-      ids[#ids + 1], values[#values + 1] = replay.ids[i], value
+      ids[#ids + 1], values[#values + 1] = replay.ids[i], with_parts(replay.ids[i], value)
     end
   end
   return done({table.concat(ids), values, replay.next_due})
 end
 
-local lease_until, next_due = now + args.lease_ms, false
-local due_ids, sets = {}, {}
-for _, wanted in ipairs(args.lanes) do
-  local set, count = ':due:' .. wanted[1], wanted[2]
-  local earliest = redis.call('ZRANGE', prefix .. set, 0, digits(count), 'WITHSCORES')
-  for n = 1, #earliest / 2 do
-    local due = tonumber(earliest[2 * n])
-    if n > count or due > now then
-      next_due = math.min(next_due or due, due)
-      break
-    end
-    due_ids[#due_ids + 1], sets[#sets + 1] = earliest[2 * n - 1], set
-    next_due = math.min(next_due or lease_until, lease_until)
+local MAX_ROUNDS = 8
+local lease_until, due_ids, lanes = now + args.lease_ms, {}, {}
+
+-- Returns the ids of up to `count` due records, and when the one after them is due.
+local function earliest_of(set, count)
+  local found, ids = redis.call('ZRANGE', prefix .. set, 0, digits(count), 'WITHSCORES'), {}
+  for n = 1, #found / 2 do
+    local due = tonumber(found[2 * n])
+    if n > count or due > now then return ids, due end
+    ids[n] = found[2 * n - 1]
+  end
+  return ids
+end
+
+-- Returns how many of `count` are left.
+local function take(lane, ids, count)
+  for _, id in ipairs(ids) do
+    due_ids[#due_ids + 1], lanes[#lanes + 1] = id, lane
+  end
+  return count - #ids
+end
+
+local function serve(lane, scope, count, share)
+  local line, ring = line_of(scope, lane), prefix .. ':ring:' .. lane
+  local ids, next_due = earliest_of(line, math.min(share, count))
+  call_in_parts('ZREM', prefix .. line, ids)
+  for _, id in ipairs(ids) do put_score(':lined:' .. lane, id, false) end
+  if next_due then
+    redis.call('ZADD', ring, digits(math.max(next_due, now)), scope)
+  else
+    redis.call('ZREM', ring, scope)
+  end
+  return take(lane, ids, count)
+end
+
+local next_due, signals = {}, {}
+for i, wanted in ipairs(args.lanes) do
+  local lane, count = wanted[1], wanted[2]
+  local ids, due = earliest_of(':due:' .. lane, count)
+  count = take(lane, ids, count)
+  local scopes, turn = earliest_of(':ring:' .. lane, count)
+  for _ = 1, MAX_ROUNDS do
+    if #scopes == 0 then break end
+    local share = math.floor(count / #scopes)
+    for _, scope in ipairs(scopes) do count = serve(lane, scope, count, share) end
+    scopes, turn = earliest_of(':ring:' .. lane, count)
+  end
+  if #scopes > 0 then turn = now end
+  local took = count < wanted[2]
+  due = math.min(due or math.huge, turn or math.huge, took and lease_until or math.huge)
+  next_due[i] = due ~= math.huge and due
+  if wanted[2] > 0 then
+    local told = next_due[i] and (due > now and due or 0)
+    signals[#signals + 1] = due_signal(args.shard, lane, told, took and args.claimer or '-')
   end
 end
 
@@ -37,14 +78,16 @@ for i, value in ipairs(read_values(due_ids)) do
     record.version, record.fence = record.version + 1, record.fence + 1
     record.lease_until = lease_until
     put(id, record, restamped(record))
-    put_score(sets[i], id, lease_until)
-    ids[#ids + 1], values[#values + 1], fences[#fences + 1] = id, record.value, record.fence
+    put_score(':due:' .. lanes[i], id, lease_until)
+    ids[#ids + 1], fences[#fences + 1] = id, record.fence
+    values[#values + 1] = with_parts(id, record.value)
   else -- Deleted by hand. It must not block its lane.
-    put_score(sets[i], id, false)
+    put_score(':due:' .. lanes[i], id, false)
   end
 end
 
 local changes = flush()
+signal('due', signals)
 if not changes then caller.must_write = false end -- Nothing needs to be durable.
 -- An idle claim writes nothing, unless its first try may yet arrive.
 if changes or caller.retry then keep({ids = ids, fences = fences, next_due = next_due}) end

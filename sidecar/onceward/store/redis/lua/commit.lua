@@ -2,25 +2,26 @@
 --
 -- args     {shard, writes}. Each write is followed by its descendants. See `scripts.commit`.
 -- ARGV[3]  the ids of the writes, joined
--- ARGV[4…] for each write, its body and its events
+-- ARGV[4…] for each write, its body and its events; then the new parts of all
 -- result   {headers, refused}: the joined header that each top-level write produced, and for each
 --          refused one {position, verdict, current value}
 
 local EPOCH, VERSION, FENCE, LANE, DUE, LEASE, LEASE_MS, NEEDS_LEASE, NOT_AFTER, FACTS, TERMINAL,
   RELEASE, CLOSES_RELEASE, INDEX_ADD, INDEX_REMOVE, QUEUE, RETIRE, INTAKE, EVENTS, RECEIPTS,
-  CHANGED, DESCENDANTS = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,
-  21, 22
+  CHANGED, DESCENDANTS, SCOPE, PART_CHANGES = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16,
+  17, 18, 19, 20, 21, 22, 23, 24
 local KEEP, TAKE, TO_TOMBSTONE = 0, 1, 1
 
 local writes, ids = args.writes, split_ids(ARGV[3])
-local records, fact_versions, is_due = {}, {}, {}
-local events, event_count, changed, due_lanes = {}, 0, {}, {}
+local records, fact_versions, earliest_due = {}, {}, {}
+local events, event_count, changed = {}, 0, {}
 for i, value in ipairs(read_values(ids)) do records[ids[i]] = parse(value) end
 
 local function answer(headers, refusals, changes)
   local refused = {}
   for n, refusal in ipairs(refusals) do
-    refused[n] = {refusal[1], refusal[2], records[ids[refusal[3]]].value}
+    local id = ids[refusal[3]]
+    refused[n] = {refusal[1], refusal[2], with_parts(id, records[id].value)}
   end
   return done({headers, refused}, changes)
 end
@@ -58,9 +59,18 @@ local function objection(write, record)
   end
 end
 
-local function fall_due(id, lane, due)
-  put_score(':due:' .. lane, id, due)
-  if due and not is_due[lane] then is_due[lane], due_lanes[#due_lanes + 1] = true, lane end
+local function fall_due(id, lane, due, scope)
+  put_score(':due:' .. lane, id, not scope and due)
+  if not due then return end
+  if scope then join_line(id, lane, scope, due) end
+  earliest_due[lane] = math.min(earliest_due[lane] or due, due)
+end
+
+local function change_parts(id, record, changes)
+  record.parts = changes and changes.any
+  if not changes then return end
+  call_in_parts('HDEL', parts_key(id), changes.dropped)
+  put_parts(id, changes.new, 4 + 2 * #writes + changes.first)
 end
 
 local function promote(id, lane)
@@ -78,7 +88,7 @@ local function replace(id, write, record, body)
     put_score(':due:' .. write[LANE], id, record.lease_until)
   elseif write[LEASE] ~= KEEP or record.lease_until <= now then
     if record.lease_until ~= 0 then record.fence, record.lease_until = record.fence + 1, 0 end
-    fall_due(id, write[LANE], write[DUE] or false)
+    fall_due(id, write[LANE], write[DUE] or false, write[TERMINAL] == 0 and write[SCOPE])
   end
   if record.version == 0 then record.version = meta.deleted_version or 0 end
   record.epoch, record.version = meta.epoch, record.version + 1
@@ -107,6 +117,10 @@ local function apply(i)
   if record.queued and write[TERMINAL] ~= 0 then
     head, head_lane = leave(id, write[LANE], record)
   end
+  if write[SCOPE] and record.version > 0 and record.terminal == 0 and record.lease_until == 0 then
+    leave_line(id, write[LANE], write[SCOPE])
+  end
+  change_parts(id, record, write[PART_CHANGES])
   local stamped = write[RETIRE] ~= 0 and retire(id, write, body) or replace(id, write, record, body)
   if head then promote(head, head_lane) end
   if write[INDEX_REMOVE] then
@@ -139,13 +153,16 @@ headers = table.concat(headers)
 
 local changes = flush()
 flush_queues()
+flush_rings()
 if event_count > 0 then
   redis.call('XADD', prefix .. ':outbox', '*', 'before', digits(meta.events),
     'size', digits(event_count), 'parts', digits(#events), 'events', table.concat(events))
   meta.events = meta.events + event_count
   signal('outbox', {digits(args.shard)})
 end
-signal('due', due_lanes)
+local due = {}
+for lane, at in pairs(earliest_due) do due[#due + 1] = due_signal(args.shard, lane, at) end
+signal('due', due)
 signal('changed', changed)
 keep({headers, refusals})
 return answer(headers, refusals, changes)

@@ -6,6 +6,7 @@
 local due = {}
 for i, lane in ipairs(args.lanes) do
   due[i] = redis.call('ZCOUNT', prefix .. ':due:' .. lane, '-inf', digits(now))
+    + redis.call('ZCOUNT', prefix .. ':lined:' .. lane, '-inf', digits(now))
 end
 local oldest = redis.call('XRANGE', prefix .. ':outbox', '-', '+', 'COUNT', 1)[1]
 if not oldest then return done({due, 0, 0}) end

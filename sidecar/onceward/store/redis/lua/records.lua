@@ -1,13 +1,32 @@
 -- For scripts that touch records: their layout, and changes that are gathered and then written
 -- with one command per key. records.py reads the same layout.
 --
--- A record is a header and an opaque body. A tombstone is one byte of flags and its body.
+-- A record is a header and an opaque body. Its parts, if it has any, are in a hash of their own.
+-- A tombstone is one byte of flags and its body.
 
 local HEADER, HEADER_BYTES, ID_BYTES = '>BI8I4I4I8I8I4', 37, 12
-local RECEIPT, WAITING, QUEUED, TOMBSTONE = 16, 32, 64, 128 -- The low four bits are `terminal`.
+local PARTS, RECEIPT, WAITING, QUEUED, TOMBSTONE = 8, 16, 32, 64, 128 -- Below them is `terminal`.
 
 local function record_key(id)
   return prefix .. '#' .. id
+end
+
+local function parts_key(id)
+  return prefix .. '+' .. id
+end
+
+-- A value as it is returned: by itself, or as {value, names of its parts, those parts}.
+local function with_parts(id, value)
+  if not value or string.byte(value) % RECEIPT < PARTS then return value end
+  local names = redis.call('HKEYS', parts_key(id))
+  return {value, names, read_many('HMGET', parts_key(id), names)}
+end
+
+-- Store the parts with these names, whose values begin at ARGV[first].
+local function put_parts(id, names, first)
+  local fields = {}
+  for n, name in ipairs(names) do fields[2 * n - 1], fields[2 * n] = name, ARGV[first + n - 1] end
+  call_in_parts('HSET', parts_key(id), fields)
 end
 
 local function split_ids(joined)
@@ -31,7 +50,8 @@ local function parse(value)
     flags, epoch, version, fence, lease_until, turn, release = struct.unpack(HEADER, value)
   end
   return {
-    value = value, terminal = flags % RECEIPT, receipts = flags % WAITING >= RECEIPT and 1 or 0,
+    value = value, terminal = flags % PARTS, parts = flags % RECEIPT >= PARTS,
+    receipts = flags % WAITING >= RECEIPT and 1 or 0,
     waiting = flags % QUEUED >= WAITING, queued = flags % TOMBSTONE >= QUEUED,
     tombstone = flags == TOMBSTONE, epoch = epoch, version = version, fence = fence,
     lease_until = lease_until, turn = turn, release = release,
@@ -41,6 +61,7 @@ end
 local function header(record)
   local flags = record.terminal + (record.receipts > 0 and RECEIPT or 0)
     + (record.waiting and WAITING or 0) + (record.queued and QUEUED or 0)
+    + (record.parts and PARTS or 0)
   return struct.pack(HEADER, flags, record.epoch, record.version, record.fence,
     record.lease_until, record.turn, record.release)
 end

@@ -1,16 +1,23 @@
 -- Put records, facts and unpublished events back into a shard that was cleared.
 --
--- args     {rows = {{lane, due, indexes, queue, turn}…}, facts = {name…}, events, reopen}
+-- args     {rows = {{lane, due, indexes, queue, turn, scope, parts}…}, facts = {name…}, events, reopen}
 -- ARGV[3]  the records' ids, joined
 -- ARGV[4]  the encoded list of `events` events
--- ARGV[5…] each record's value, then each stored fact
+-- ARGV[5…] each record's value, then each stored fact, then each record's parts
 -- result   '0'
 
 local ids, queued = split_ids(ARGV[3]), {}
+local next_part = 5 + #ids + #args.facts
 for i, id in ipairs(ids) do
-  local lane, due, indexes, queue, turn = unpack(args.rows[i])
+  local lane, due, indexes, queue, turn, scope, parts = unpack(args.rows[i])
   put(id, {}, ARGV[4 + i])
-  if due then put_score(':due:' .. lane, id, due) end
+  put_parts(id, parts, next_part)
+  next_part = next_part + #parts
+  if due and scope ~= '' then
+    join_line(id, lane, scope, due)
+  elseif due then
+    put_score(':due:' .. lane, id, due)
+  end
   for _, entry in ipairs(indexes) do put_score(':index:' .. entry[1], id, entry[2]) end
   if queue ~= '' then
     put_score(':queue:' .. queue, id .. lane, turn)
@@ -20,6 +27,7 @@ for i, id in ipairs(ids) do
   meta.last_turn = math.max(meta.last_turn, turn)
 end
 flush()
+flush_rings()
 call_in_parts('HSET', prefix .. ':queued', queued)
 for i, name in ipairs(args.facts) do
   redis.call('HSET', prefix .. ':facts', name, ARGV[4 + #ids + i])

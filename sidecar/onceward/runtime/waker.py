@@ -1,0 +1,140 @@
+"""Waking the actions that wait for a pause, a breaker, a permit, an incident or another action.
+
+Such an action has no due time, so it costs nothing while it waits. Its record says what it waits
+for, and all that wait for the same thing are on one wait list. A list is an index, so it is written
+in the record's own commit and comes back with it after a recovery.
+
+Waking compares what a list waits for with what is true now, and so needs no memory of what has
+happened. Whoever ends a wait or joins a list does that at once. One worker also goes over all lists
+every few seconds, which catches what a process left undone when it died.
+"""
+
+import asyncio
+
+from onceward.core import indexes
+from onceward.core.change import Change
+from onceward.core.record import Wait
+from onceward.core.rules import waits
+from onceward.runtime import pauses
+from onceward.runtime.clock import wait_for
+from onceward.runtime.engine import Engine
+from onceward.runtime.paging import load
+from onceward.runtime.telemetry import Observer
+from onceward.store.protocol import Position
+
+_LAST_ID = "f" * 24
+_REST_FACTOR = 50
+"""After going over many lists, a worker rests this many times as long as that took."""
+
+
+async def wake_all(engine: Engine, wait: Wait) -> None:
+    await engine.apply_to_index(indexes.wait_list(wait)[0], waits.wake)
+
+
+class Waker(Observer):
+    def __init__(self, engine: Engine, me: str) -> None:
+        self._engine = engine
+        self._me = me
+        self._timers: dict[Wait, int] = {}
+        """When to look at a list."""
+        self._wanted: dict[Wait, int] = {}
+        """How many actions of a limit's list to wake, since there are permits for them."""
+        self._followed: dict[str, None] = {}
+        """The actions whose progress others may be waiting for."""
+        self._work = asyncio.Event()
+
+    def committed(self, change: Change) -> None:
+        before, record = change.before, change.record
+        if record.wait and (before is None or before.wait != record.wait):
+            self.look_at(record.wait)
+        is_followed = record.kind == "repair" or (record.stop and record.steps)
+        if is_followed and before and waits.progress_of(before) != waits.progress_of(record):
+            self._followed[record.id] = None
+            self._work.set()
+
+    def look_at(self, wait: Wait, at_ms: int = 0) -> None:
+        listed = wait.listed
+        self._timers[listed] = min(self._timers.get(listed, at_ms), at_ms)
+        self._work.set()
+
+    def wake_next(self, wait: Wait, count: int) -> None:
+        self._wanted[wait] = self._wanted.get(wait, 0) + count
+        self._work.set()
+
+    async def run(self) -> None:
+        clock = self._engine.clock
+        while True:
+            self._work.clear()
+            next_ms = await self.catch_up()
+            wait_ms = self._engine.policy.lease_ms if next_ms is None else next_ms - clock.now_ms()
+            await wait_for(self._work, max(1, wait_ms) / 1000)
+
+    async def catch_up(self) -> int | None:
+        """Do what is due, and return when more is. Whatever an error loses, a sweep finds again."""
+        engine = self._engine
+        followed, self._followed = self._followed, {}
+        for id in followed:
+            await engine.apply_to_index(indexes.linking_to(id), waits.wake)
+        wanted, self._wanted = self._wanted, {}
+        await asyncio.gather(*[self._wake_first(wait, count) for wait, count in wanted.items()])
+        now_ms = engine.clock.now_ms()
+        due = [wait for wait, at_ms in self._timers.items() if at_ms <= now_ms]
+        for wait in due:
+            self._timers.pop(wait, None)
+            await self._look(wait)
+        return min(self._timers.values(), default=None)
+
+    async def keep_sweeping(self) -> None:
+        engine, clock = self._engine, asyncio.get_running_loop().time
+        lease_ms, took_s = engine.policy.lease_ms, 0.0
+        while True:
+            await asyncio.sleep(max(lease_ms / 3000, min(_REST_FACTOR * took_s, lease_ms / 1200)))
+            (waiting,) = await engine.store.count([indexes.WAITING])
+            began = clock()
+            if waiting and await engine.store.lead("wake", self._me, lease_ms):
+                await self.sweep()
+            took_s = clock() - began
+
+    async def sweep(self) -> None:
+        """Look at every list. One action of each says what the list waits for."""
+        store, after = self._engine.store, None
+        while first := await store.scan(indexes.WAITING, after=after, limit=1):
+            page = await load(store, [first[0].id])
+            wait = page.records[0].wait if page.records else None
+            if wait:
+                await self._look(wait.listed)
+            after = Position(first[0].score, _LAST_ID) if wait else first[0]
+
+    async def _look(self, wait: Wait) -> None:
+        engine = self._engine
+        if wait.kind == "change":
+            names, ids = [name for name, _ in wait.facts], [id for id, _ in wait.actions]
+            versions = [it.version for it in await engine.store.facts(0, names)] if names else []
+            records = dict(zip(ids, await engine.records(ids), strict=True)) if ids else {}
+            if waits.has_changed(wait, dict(zip(names, versions, strict=True)), records):
+                await wake_all(engine, wait)
+            return
+        if wait.kind == "limit":
+            await self._try_first(wait, 0)
+            return
+        current = await pauses.load_halts(engine.store)
+        if wait.name not in (current.pauses if wait.kind == "pause" else current.breakers):
+            await wake_all(engine, wait)
+        elif wait.kind == "breaker":
+            await self._try_first(wait, current.breakers[wait.name])
+
+    async def _try_first(self, wait: Wait, from_ms: int) -> None:
+        """Only a send can find out whether there is a permit, or whether a provider is back."""
+        engine = self._engine
+        first = await engine.store.scan(indexes.wait_list(wait)[0], limit=1)
+        for record in (await load(engine.store, [it.id for it in first])).records:
+            at_ms = max(from_ms, record.wait.until_ms if record.wait else 0)
+            if at_ms > engine.clock.now_ms():
+                self.look_at(wait, at_ms)
+            else:
+                await engine.submit(record.id, waits.wake)
+
+    async def _wake_first(self, wait: Wait, count: int) -> None:
+        engine = self._engine
+        first = await engine.store.scan(indexes.wait_list(wait)[0], limit=count)
+        await asyncio.gather(*[engine.submit(it.id, waits.wake) for it in first])
