@@ -42,6 +42,7 @@ class Batch:
         self._retries = _Retries()
         self.sidecar.engine.observer.add(self._retries)
         self._bad_lines = 0
+        self._failed = self._retries.failed
 
     async def run(self) -> int:
         """Returns the exit status."""
@@ -59,7 +60,10 @@ class Batch:
             _say(f"{gone} of these actions ended earlier, and their receipts are no longer kept")
         if failure := self._receipts.failure:
             _say(f"cannot write to standard output: {failure}; run this again for the receipts")
-        return status.REFUSED if self._bad_lines or failure else status.UNFINISHED if waiting else 0
+        if failed := len(self._failed & self._asked):
+            _say(f"{failed} of these actions failed; their receipts say why")
+        refused = self._bad_lines or failure or failed
+        return status.REFUSED if refused else status.UNFINISHED if waiting else 0
 
     async def _feed(self) -> None:
         node, empty = self.sidecar.node, True
@@ -81,6 +85,7 @@ class Batch:
             records = [it.record for it in taken if isinstance(it, Admitted)]
             self._asked.update(record.id for record in records)
             ended.update(record.id for record in records if record.terminal)
+            self._failed.update(it.id for it in records if it.state is State.FAILED)
             letters += [it for it in taken if isinstance(it, DeadLetter)]
             for letter in sorted(letters, key=lambda letter: letter.message.offset):
                 _say(f"{letter.message.topic}, line {letter.message.offset}: {letter.reason}")
@@ -131,11 +136,14 @@ class _Retries(Observer):
 
     def __init__(self) -> None:
         self.commits = 0
+        self.failed: set[str] = set()
         self._said: set[str] = set()
 
     def committed(self, change: Change) -> None:
         self.commits += 1
         it, said = change.record, self._said
+        if it.state is State.FAILED:
+            self.failed.add(it.id)
         retried = it.state is State.PENDING and it.failures
         if retried and it.reason not in said and len(said) < _MAX_REASONS:
             said.add(it.reason)
