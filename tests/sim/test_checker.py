@@ -113,6 +113,17 @@ FAULTS = [
     ("unfinished", lambda run: run.leave("reconciling")),
     ("unowned", lambda run: run.leave("unknown")),
     ("unowned", lambda run: run.leave("unknown", notice("unknown", "nobody"))),
+    ("unowned", lambda run: run.leave("stalled", notice("unknown"))),
+    ("miscounted_stall", lambda run: run.before("running", entry("stalled"))),
+    (
+        "miscounted_stall",
+        lambda run: run.leave("stalled", *[notice("stalled", id=n) for n in "ab"]),
+    ),
+    ("false_retry", lambda run: run.before("running", entry("retried"))),
+    (
+        "false_retry",
+        lambda run: [run.before("running", entry(it)) for it in ("stalled", "pending")],
+    ),
     ("incomplete_history", lambda run: run.drop("admitted")),
     ("incomplete_history", lambda run: run.drop("succeeded")),
     ("incomplete_history", lambda run: run.drop("intent")),
@@ -150,9 +161,10 @@ def test_a_clean_run_passes_with_its_receipt_published_twice():
     assert run.names(gated=["pay"]) == set()
 
 
-def test_unknown_with_an_owner_passes():
+@pytest.mark.parametrize("state", ["unknown", "stalled"])
+def test_an_action_that_rests_with_an_owner_passes(state):
     run = Run()
-    run.leave("unknown", notice("unknown"))
+    run.leave(state, notice(state))
     assert run.names() == set()
 
 

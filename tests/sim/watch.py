@@ -59,18 +59,30 @@ class Watch:
 
     def unrested(self):
         return any(
-            it.due_ms is not None or not (it.terminal or it.state == "unknown")
+            it.due_ms is not None or not (it.terminal or it.state in checker.OWNED)
             for it in self.records.values()
             if not self._queued(it)
         )
 
     def _queued(self, record):
-        """Whether it waits for an `unknown` action: its repair, or one ahead in its scope."""
+        """Whether it waits for an action that needs an operator.
+
+        That is its repair, one that it supersedes, or one that is ahead in its scope.
+        """
         if record.state == "quarantined":
             awaited = [self.records.get(it.repair_id) for it in record.quarantine.holds if it.owner]
         else:
             awaited = self._ahead_of(record) if record.ordered and not record.terminal else []
-        return any(it and (it.state == "unknown" or self._queued(it)) for it in awaited)
+        if record.state == "pending" and record.wait:
+            awaited += [it for it in self._predecessors(record) if it.open_step or it.applied]
+        return any(it and (it.state in checker.OWNED or self._queued(it)) for it in awaited)
+
+    def _predecessors(self, record):
+        """The unfinished actions that it supersedes, also by way of others."""
+        for how, id in record.links:
+            if how == "supersedes" and (old := self.records.get(id)):
+                yield from [] if old.terminal else [old]
+                yield from self._predecessors(old)
 
     def _ahead_of(self, record):
         return [

@@ -12,14 +12,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 ENDINGS = {"succeeded", "failed", "canceled", "superseded", "expired", "unverifiable"}
-STATES = ENDINGS | {
-    "pending",
-    "awaiting_approval",
-    "quarantined",
-    "running",
-    "reconciling",
-    "unknown",
-}
+OWNED = {"unknown", "stalled"}
+"""The states in which an action may rest without an ending, since an operator moves it on."""
+STATES = ENDINGS | OWNED | {"pending", "awaiting_approval", "quarantined", "running", "reconciling"}
 _ENTRY_FIELDS = ("at_ms", "what", "who", "where", "detail")
 _ID_CHARS = 24
 
@@ -55,9 +50,9 @@ def check(
         histories: By action id, entries as dicts or as [at_ms, what, who, where, detail].
         states: By action id, the state in the store at the end.
         gated: The types of which every send needs a release.
-        queued: The ids of actions that wait for an `unknown` one: their repair, or their turn.
+        queued: The ids of actions that wait for one that is `unknown` or `stalled`.
         settled: Faults have stopped and the outbox is drained, so every action must have ended
-            or be `unknown` with an owner.
+            or be `unknown` or `stalled` with an owner.
     """
     lines = [{"key": line} if isinstance(line, str) else line for line in ledger]
     events = [it if isinstance(it, Mapping) else json.loads(it) for it in outbox]
@@ -86,6 +81,7 @@ def check(
             entries = [_entry(it) for it in histories[id]]
             faults += _completeness(entries, receipt, states.get(id), applied[id])
             faults += _releases(entries, id in names and names[id]["type"] in gated)
+            faults += _stalls(entries, told[id], settled)
         found += [Violation(name, id, detail) for name, detail in faults]
     return found
 
@@ -176,12 +172,12 @@ def _progress(events: Sequence[Mapping[str, Any]], state: str | None) -> Faults:
         yield "unreported_effect", "the provider holds an effect of an action that nothing mentions"
     elif state in ENDINGS:
         yield "missing_receipt", f"it ended as {state}, and no receipt was published"
-    elif state != "unknown":
+    elif state not in OWNED:
         yield "unfinished", f"it is still {state}"
-    elif last is None or last["state"] != "unknown":
-        yield "unowned", "it is unknown, and nobody was told"
+    elif last is None or last["state"] != state:
+        yield "unowned", f"it is {state}, and nobody was told"
     elif last["explanation"].get("owner") in (None, "", "nobody"):
-        yield "unowned", "it is unknown, and its explanation names no owner"
+        yield "unowned", f"it is {state}, and its explanation names no owner"
 
 
 def _entry(entry: Any) -> Mapping[str, Any]:
@@ -220,6 +216,25 @@ def _completeness(
         yield "incomplete_history", "its intents are not the sends that the receipt counts"
     if len({line["key"] for line in lines}) > len(intents):
         yield "incomplete_history", "the provider holds an effect that has no intent"
+
+
+def _stalls(
+    entries: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]], settled: bool
+) -> Faults:
+    state, stalls, asked = "pending", 0, False
+    for what in (entry["what"] for entry in entries):
+        if what in ("retried", "resolved", "replaced"):
+            if what == "retried" and state != "stalled":
+                yield "false_retry", f"it was retried while it was {state}"
+            asked = True
+        elif what in STATES:
+            if state == "stalled" and what == "pending" and not asked:
+                yield "false_retry", "it went on although nobody had retried it"
+            state, stalls, asked = what, stalls + (what == "stalled"), False
+    notices = [it["data"] for it in events if it["type"] == "onceward.state"]
+    told = sum(it["state"] == "stalled" and not it.get("alarm") for it in notices)
+    if told > stalls or (settled and told < stalls):
+        yield "miscounted_stall", f"it stalled {stalls} times, and that was announced {told} times"
 
 
 def _releases(entries: Sequence[Mapping[str, Any]], always: bool) -> Faults:
