@@ -21,7 +21,17 @@ from benchmarks.targets import judge
 from benchmarks.trial import Rig
 from tests.support.kafka_server import KafkaServer
 
-PARTS = ("throughput", "duplicates", "alone", "latency", "idle", "stored", "crowding", "faults")
+PARTS = (
+    "throughput",
+    "duplicates",
+    "alone",
+    "latency",
+    "idle",
+    "stored",
+    "crowding",
+    "waiting",
+    "faults",
+)
 LIBRARIES = ("aiokafka", "redis", "faststream", "aws-lambda-powertools", "dbos", "temporalio")
 
 
@@ -75,6 +85,7 @@ async def _measure(rig: Rig, names: list[str], parts: tuple[str, ...], figures: 
         "idle": lambda: footprint.idle(rig),
         "stored": lambda: footprint.stored(rig),
         "crowding": lambda: crowding.measure(rig),
+        "waiting": lambda: crowding.waiting(rig),
         "faults": lambda: compare.faults(rig, names),
     }
     loads = figures["setting"]["load average, at the start and after each part"] = {}

@@ -1,8 +1,9 @@
-"""Throughput beside a crowd of other actions, and beside ten times as many."""
+"""What a crowd of other actions costs: in throughput, and while they only wait."""
 
 import asyncio
 import subprocess
 import sys
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from benchmarks.footprint import count_in
@@ -12,10 +13,35 @@ from tests.support.sidecars import ROOT
 CROWD = 4000
 ACTIONS = 4000
 GATED = "shop.order.gated"
+WAITING = 20_000
+WATCH_S = 30
 
 
 async def measure(rig: Rig) -> dict:
     return {kind: await _compare(rig, kind) for kind in _FILLS}
+
+
+async def waiting(rig: Rig) -> dict:
+    fills = {"paused": _pause, "quarantined": _quarantine}
+    return {kind: await _watch(rig, fill) for kind, fill in fills.items()}
+
+
+async def _watch(rig: Rig, fill: Callable[[Trial, int], Awaitable[None]]) -> dict:
+    async with rig.trial("onceward") as trial:
+        await trial.warm_up()
+        await fill(trial, rig.scaled(WAITING))
+        cpu_s, writes = sum(trial.cpu_s()), _record_writes(trial)
+        await asyncio.sleep(WATCH_S)
+        trial.check()
+        return {
+            "core_share": (sum(trial.cpu_s()) - cpu_s) / WATCH_S,
+            "writes": _record_writes(trial) - writes,
+        }
+
+
+def _record_writes(trial: Trial) -> int:
+    """Every commit and claim that changes a record does so with MSET."""
+    return trial.redis.call("INFO", "commandstats")["cmdstat_mset"]["calls"]
 
 
 async def _compare(rig: Rig, kind: str) -> dict:
@@ -29,9 +55,7 @@ async def _compare(rig: Rig, kind: str) -> dict:
             ("many", rig.scaled(10 * CROWD + 9 * added)),
             ("few", rig.scaled(CROWD)),
         ):
-            # A held action is reviewed at once. With this backoff, its next review falls after
-            # the runs, which so measure the size of the store and not the work of reviews.
-            trial = await stack.enter_async_context(rig.trial("onceward", backoff=300))
+            trial = await stack.enter_async_context(rig.trial("onceward"))
             await trial.warm_up()
             await _FILLS[kind](trial, size)
             trials[name] = trial
@@ -53,17 +77,28 @@ async def _schedule(trial: Trial, size: int) -> None:
     await trial.until(lambda: count_in(trial, "pending") == size, "scheduling")
 
 
+async def _pause(trial: Trial, size: int) -> None:
+    _command(trial, "pause", "--all")
+    await trial.send([event(it) for it in trial.orders(size, expected=False)])
+    await _all_wait(trial, size)
+
+
 async def _quarantine(trial: Trial, size: int) -> None:
-    report = ["incident", "open", "stock", "count", "--by", "bench", "--why", "a benchmark"]
-    command = [sys.executable, "-m", "onceward", *report]
-    subprocess.run(command, env=trial.environment(), cwd=ROOT, check=True, capture_output=True)
+    _command(trial, "incident", "open", "stock", "count")
     await trial.send([event(it, type=GATED) for it in trial.orders(size, expected=False)])
-    await trial.until(lambda: count_in(trial, "quarantined", GATED) == size, "quarantining")
-    for _ in range(600):  # Until the first reviews are over.
-        before = trial.cpu_s()[0]
-        await asyncio.sleep(0.3)
-        if trial.cpu_s()[0] - before < 0.03:
-            break
+    await _all_wait(trial, size)
+
+
+def _command(trial: Trial, *words: str) -> None:
+    command = [sys.executable, "-m", "onceward", *words, "--by", "bench", "--why", "a benchmark"]
+    subprocess.run(command, env=trial.environment(), cwd=ROOT, check=True, capture_output=True)
+
+
+async def _all_wait(trial: Trial, size: int) -> None:
+    prefix = f"ow:{trial.namespace}:{{u0}}"
+    waiting = f"{prefix}:index:waiting"
+    await trial.until(lambda: trial.redis.call("ZCARD", waiting) == size, "holding its actions")
+    await trial.until(lambda: not trial.redis.call("XLEN", f"{prefix}:outbox"), "an empty outbox")
 
 
 _FILLS = {"stored": _finish, "scheduled": _schedule, "quarantined": _quarantine}

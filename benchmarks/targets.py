@@ -59,3 +59,7 @@ def judge(figures: dict) -> Iterator[Target]:
     for kind, runs in figures.get("crowding", {}).items():
         figure = ratio(runs["many"], runs["few"])
         yield Target(f"Throughput with ten times the {kind} actions", figure, 0.9, "x", least=True)
+    for kind, cost in figures.get("waiting", {}).items():
+        what = f"while 20,000 actions are {kind}"
+        yield Target(f"CPU of the sidecar and Redis {what}", cost["core_share"] * 100, 2, "%")
+        yield Target(f"Writes of records {what}", cost["writes"], 0, "")

@@ -1,4 +1,19 @@
-"""Holds, verifications and releases (R12). Only this file issues or consumes a release."""
+"""Holds, verifications and releases (R12). Only this file issues or consumes a release.
+
+The gate keeps a send from resting on data that is known to be uncertain. Just before an intent, the
+worker reads the incidents on the action's dependencies and runs the effect's check. What it read is
+a clearance. If that has no hold, the intent goes ahead. The commit is guarded by the versions of
+the incidents, so one that opens in between is not missed.
+
+With a hold, the action is quarantined, and a worker reviews it. A review starts each hold's repair,
+if it has one, and runs the dependency's verifier once that repair has ended or the incident is
+closed. Until then the action is on a wait list. A finished repair or a closed incident only causes
+another review, and never a send.
+
+When every hold is verified in one review, the gate issues a release, and the same worker runs the
+handler again. A release names one step, the action's version and the incidents' generations, and it
+expires. The intent consumes it. If anything that it names has changed, the action is held again.
+"""
 
 from collections.abc import Sequence
 from typing import Any

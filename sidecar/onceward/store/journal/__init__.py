@@ -1,4 +1,22 @@
-"""`--durability journal`: a store that may forget, made durable by a log that does not."""
+"""`--durability journal`: a store that may forget, made durable by a log that does not.
+
+Every commit goes to Redis first, and then to a Kafka topic, the journal. The caller hears of it
+only once both have it, so no send starts and no offset is committed on Redis's word alone. A writer
+can die between the two, so whoever reads a record or an event journals it too, unless it has just
+done so. An entry is a whole state of one record. Entries can therefore arrive twice or out of
+order, and the one with the highest version counts.
+
+When Redis is emptied, restarted or replaced, it is closed, and one sidecar recovers it. It appends
+a marker, which begins a new epoch, and waits for a short horizon. Each writer looks for a marker
+at least once in that time, so after the wait nobody is still being told that a write of the old
+epoch is safe. The sidecar then folds the journal to the newest state of each record, empties Redis
+and fills it again. No lease or release survives that.
+
+A checkpoint appends the fold to the journal and drops all that came before, which bounds its size.
+
+`store.py` journals each call, `writer.py` appends and watches for markers, and `keeper.py` keeps a
+process in the current epoch. The other files hold the formats, the fold, recovery and checkpoints.
+"""
 
 from onceward.store.journal.frames import published_mark
 from onceward.store.journal.recovery import Duties
