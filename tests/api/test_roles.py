@@ -24,6 +24,7 @@ WHO_MAY = {
     ("POST", f"/v1/actions/{NO_ID}/cancel"): AGENTS | OPERATORS,
     ("POST", f"/v1/actions/{NO_ID}/approval"): {"manager"},
     ("POST", f"/v1/actions/{NO_ID}/resolution"): OPERATORS,
+    ("POST", f"/v1/actions/{NO_ID}/retry"): OPERATORS,
     ("POST", "/v1/outcomes"): {"writeonly", "lookup"},
     ("POST", "/v1/incidents"): {"prober"} | OPERATORS,
 }

@@ -11,7 +11,7 @@ from onceward.app.backend import load_catalog
 from onceward.app.sidecar import Sidecar
 from onceward.cli.main import main
 from onceward.core.rules import approvals
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import Answer, Decision
 from onceward.settings.load import load_settings
 from onceward.transport.message import Event
 from onceward.transport.signing import SigningKey
@@ -57,8 +57,8 @@ class Office:
 
     async def approve(self, record):
         decision = Decision("ana", f"{record.key} is in order")
-        await self.sidecar.node.operations.answer_approval(
-            record.id, decision, approve=True, digest=approvals.awaited(record).digest
+        await self.sidecar.node.operations.decide(
+            record.id, decision, Answer(True, approvals.awaited(record).digest)
         )
 
     def events(self, type=None):

@@ -9,7 +9,7 @@ WHY = ("--by", "on-call", "--why", "looked it up")
 def test_a_second_run_prints_the_same_receipts_and_sends_nothing(shop):
     orders = [{"order": "A"}, {"order": "注文"}, {"order": "A"}, {"order": "C", "fate": "declined"}]
     first, second = shop.run(*orders), shop.run(*orders)
-    assert (first.returncode, second.returncode) == (0, 0)
+    assert (first.returncode, second.returncode) == (1, 1)  # One of them was declined.
     states = {key: receipt["state"] for key, receipt in first.receipts.items()}
     assert states == {"A": "succeeded", "注文": "succeeded", "C": "failed"}
     assert sorted(first.stdout.splitlines()) == sorted(second.stdout.splitlines())

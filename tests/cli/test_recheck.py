@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from onceward.cli.commands import resolve
+from onceward.cli import decisions
 
 pytestmark = pytest.mark.slow
 WHY = ("--by", "on-call", "--why", "the provider is back")
@@ -10,7 +10,7 @@ EVERY = ("resolve", "--recheck", "--all")
 
 
 def test_every_unknown_action_is_rechecked_once_and_nothing_is_sent(shop, monkeypatch):
-    monkeypatch.setattr(resolve, "MAX_PAGE", 2)
+    monkeypatch.setattr(decisions, "MAX_PAGE", 2)
     shop.run({"order": "done"}, *({"order": key, "fate": "lost"} for key in "ABC"))
     assert shop("resolve", "--recheck", *WHY).exit_code == 2
     assert shop("resolve", "--all", "--unverifiable", *WHY).exit_code == 2

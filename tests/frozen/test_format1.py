@@ -12,6 +12,7 @@ from onceward.core.history import history_of
 from onceward.core.identity import external_key
 from onceward.core.rules import approvals
 from onceward.core.rules.evidence import Callback
+from onceward.core.rules.operator import Answer
 from onceward.core.states import State
 from onceward.errors import SetupError
 from onceward.store.journal.protocols import Part
@@ -49,7 +50,7 @@ async def finish_the_work(kind, folder, *servers):
         assert (await node.admitter.admit(late, "at last")).record.state is State.CANCELED
         asking = records["awaiting_approval"]
         digest = approvals.awaited(asking).digest
-        await operations.answer_approval(asking.id, DECISION, approve=True, digest=digest)
+        await operations.decide(asking.id, DECISION, Answer(True, digest))
         await operations.report_incident(stored.incident("closed"), "monitor")
         await operations.resolve(records["unknown"].id, DECISION, "applied", result={})
         key = external_key(records["reconciling"].id, "text")

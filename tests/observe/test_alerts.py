@@ -41,6 +41,7 @@ CASES = [
     ("FallingBehind", "intake_paused", RISES, 30),
     ("EventLoopBlocked", "event_loop_blocks_total", BORN, 20),
     ("UnknownOutcome", AGE % ("high", "unknown"), "0x19 0+60x40", 26),
+    ("ActionStalled", 'actions{state="stalled"}', RISES, 20),
     ("ActionWaiting", AGE % ("low", "unknown"), "0x19 3000+60x40", 31),
     ("ActionWaiting", AGE % ("high", "quarantined"), "0x19 3000+60x40", 31),
     ("UnacknowledgedAlarm", "unacknowledged_alarms", RISES, 20),

@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from onceward import Repair, handler
 from onceward.core.record import Release, Standing
 from onceward.core.rules import attempts
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import Acknowledge, Decision, Override
 from onceward.core.states import State
 from onceward.errors import BadInput, OncewardError
 from onceward.observe.instruments import MAX_NAMES, Names
@@ -83,7 +83,7 @@ async def test_a_duplicate_is_counted_and_stays_an_alarm_until_acknowledged(side
     assert value("duplicates_total", provider="bank") == value("unacknowledged_alarms") == 1
     assert value("alarms_total", code="duplicate") == 1
     assert value("actions_by_effects_total", effects="several") == 1
-    await sidecar.node.operations.acknowledge(action.id, ANA)
+    await sidecar.node.operations.decide(action.id, ANA, Acknowledge())
     assert (await sidecar.read())("unacknowledged_alarms") == 0
 
 
@@ -114,7 +114,7 @@ async def test_a_quarantine_that_needed_no_repair_is_false(sidecar):
 async def test_an_override_is_no_verified_release(sidecar):
     await sidecar.incident("accounts")
     action = await sidecar.do("gated", "a")
-    await sidecar.node.operations.override(action.id, ANA, ("accounts",))
+    await sidecar.node.operations.decide(action.id, ANA, Override(("accounts",)))
     await sidecar.run(action)
     value = await sidecar.read()
     assert (value("overrides_total"), value("verified_release_seconds_count")) == (1, 0)

@@ -34,5 +34,5 @@ async def test_an_action_cannot_outgrow_a_record_of_the_journal(bank, grows_by):
             kept.add(n)
 
     action = await outcome(handle, max_attempts=1)
-    assert (action.state, len(kept)) == ("failed", MAX_CONTENT_BYTES // MAX_BYTES)
+    assert (action.state, len(kept)) == ("stalled", MAX_CONTENT_BYTES // MAX_BYTES)
     assert "split it into several actions" in action.reason

@@ -47,7 +47,7 @@ async def test_retries_back_off_honour_retry_after_and_end(bank):
     times = [entry["at_ms"] for entry in action.history if entry["what"] == "intent"]
     gaps = [(later - earlier) / 1000 for earlier, later in itertools.pairwise(times)]
 
-    assert (action.state, action.reason) == ("failed", "gave up after 5 attempts: a: busy")
+    assert (action.state, action.reason) == ("stalled", "5 attempts failed: a: busy")
     assert gaps[0] >= 100
     assert [low <= gap for gap, low in zip(gaps[1:], (1, 2, 4), strict=True)] == [True] * 3
 
@@ -165,7 +165,7 @@ async def test_no_exception_of_a_handler_stops_the_sidecar(error):
         raise error
 
     action = await outcome(handle, max_attempts=2)
-    assert (action.state, action.attempts) == ("failed", 2)
+    assert (action.state, action.attempts) == ("stalled", 2)
 
 
 async def test_a_handler_that_never_returns_is_stopped():
@@ -174,7 +174,7 @@ async def test_a_handler_that_never_returns_is_stopped():
         await asyncio.Event().wait()
 
     action = await outcome(handle, max_attempts=1, handler_timeout=0.1, lease=0.6)
-    assert action.reason == "gave up after 1 attempts: the handler ran for more than 0.1 s"
+    assert action.reason == "1 attempts failed: the handler ran for more than 0.1 s"
 
 
 async def test_a_resource_is_configured_opened_closed_and_its_secret_kept_out(tmp_path):
@@ -205,7 +205,7 @@ async def test_a_resource_is_configured_opened_closed_and_its_secret_kept_out(tm
 
 async def test_an_effect_whose_name_is_ambiguous_is_refused_before_any_send(bank):
     action = await outcome(performing(bank.effect("a"), bank.effect("a")), max_attempts=1)
-    assert (action.state, bank.sends) == ("failed", 0)
+    assert (action.state, bank.sends) == ("stalled", 0)
     assert "several effects are named 'a'" in action.reason
 
 

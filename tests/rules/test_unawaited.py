@@ -15,7 +15,7 @@ async def test_no_step_passes_an_approval_that_was_not_awaited(bank):
         return await ctx.perform(pay, payload)
 
     action = await outcome(handle, max_attempts=2)
-    assert (action.state, bank.names) == ("failed", [])
+    assert (action.state, bank.names) == ("stalled", [])
     assert "await ctx.approval" in action.reason
 
 
@@ -30,7 +30,7 @@ async def test_no_step_overtakes_an_approval_in_another_task(bank):
         finally:
             await asyncio.gather(asking, return_exceptions=True)
 
-    assert ((await outcome(handle, max_attempts=2)).state, bank.names) == ("failed", [])
+    assert ((await outcome(handle, max_attempts=2)).state, bank.names) == ("stalled", [])
 
 
 async def test_a_step_that_was_not_awaited_is_no_success(bank):
@@ -41,5 +41,5 @@ async def test_a_step_that_was_not_awaited_is_no_success(bank):
         ctx.perform(pay, payload).close()
 
     action = await outcome(handle, max_attempts=2)
-    assert (action.state, bank.names) == ("failed", [])
+    assert (action.state, bank.names) == ("stalled", [])
     assert "without awaiting ctx.perform" in action.reason

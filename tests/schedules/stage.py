@@ -6,7 +6,7 @@ import inspect
 from msgspec.structs import replace
 
 from onceward.core.identity import external_key
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import Decision, Override
 from tests.sim.provider import Fate, Provider
 from tests.sim.watch import Watch
 from tests.sim.world import World
@@ -50,7 +50,10 @@ class Stage(World):
         await (await self.operations()).resolve(self.id, OPERATOR, finding, **options)
 
     async def override(self):
-        await (await self.operations()).override(self.id, OPERATOR, ("crm",))
+        await (await self.operations()).decide(self.id, OPERATOR, Override(("crm",)))
+
+    async def retry(self):
+        await (await self.operations()).retry(self.id, OPERATOR)
 
     async def until(self, *states):
         """Wait until the action has been in these states, in this order."""

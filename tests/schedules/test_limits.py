@@ -46,7 +46,7 @@ async def test_a_worker_that_lost_its_lease_changes_no_state_and_keeps_its_evide
 async def test_attempts_are_bounded(stage):
     stage.line_up(*[Fate("not_applied")] * 50)
     await stage.submit("blind")
-    assert await stage.outcome() == ("failed", [])
+    assert await stage.outcome() == ("stalled", [])
     assert len(stage.provider.sends) == stage.policy.max_attempts
 
 
@@ -88,9 +88,9 @@ async def test_evidence_that_contradicts_a_receipt_is_an_alarm_and_changes_no_st
 
 
 @schedule
-async def test_an_action_whose_sends_never_arrive_fails_with_their_cause(stage):
+async def test_an_action_whose_sends_never_arrive_stalls_with_their_cause(stage):
     stage.line_up(*[DROPPED] * 50)
     await stage.submit("lookup")
-    assert await stage.outcome() == ("failed", [])
+    assert await stage.outcome() == ("stalled", [])
     assert "the provider does not have it, after step0: " in stage.record.reason
     assert stage.record.reason.endswith("the connection was reset")

@@ -143,6 +143,12 @@ groups:
         annotations:
           summary: "An action of {{ $labels.type }} has been unknown for over five minutes."
           runbook: docs/runbooks.md#oncewardunknownoutcome
+      - alert: OncewardActionStalled
+        expr: max by (namespace, job, type) (max_over_time(onceward_actions{state="stalled"}[3m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Stalled actions, repairs or compensations of {{ $labels.type }}: {{ $value }}."
+          runbook: docs/runbooks.md#oncewardactionstalled
       - alert: OncewardActionWaiting
         expr: |
           max by (namespace, job, type, state) (

@@ -14,15 +14,15 @@ from onceward.api.watch import Follower, is_newer
 from onceward.core import jsonvalue
 from onceward.core.control import Cancel
 from onceward.core.record import Record
-from onceward.core.rules.operator import Decision
+from onceward.core.rules import operator
 from onceward.core.states import State
 from onceward.core.view import ActionView
 from onceward.errors import Unavailable
-from onceward.runtime.operations import as_name
+from onceward.runtime.operations import as_name, as_named
 from onceward.transport.cloudevents import complete, decode_http
 from onceward.transport.message import Event
 
-_BLOCKED = (State.UNKNOWN, State.AWAITING_APPROVAL)
+_BLOCKED = (State.UNKNOWN, State.STALLED, State.AWAITING_APPROVAL)
 
 
 @route("POST", "/v1/actions", "propose", {200: ActionView, 202: ActionView})
@@ -49,7 +49,7 @@ async def propose_action(call: Call, query: Waiting) -> Response:
     # The seat comes first, so that a 429 always means that nothing was admitted.
     with call.api.watch.seat() if query.wait else nullcontext() as follower:
         admitted = await sidecar.node.admitter.admit(event, "http", proposer=call.caller.name)
-        record = admitted.record
+        record = as_named(admitted.record, event.type)
         if follower:
             record = await _wait(call, follower, record, query)
     response = call.show(record, 200 if query.wait and record.terminal else 202)
@@ -68,18 +68,17 @@ async def get_action(call: Call, query: Waiting) -> Response:
 async def find_action(call: Call, query: ByKey) -> Response:
     """Read an action by its type, key and scope, or wait for it."""
     call.caller.require_type(query.type)
-    id = await call.operations.id_by_name(query.type, as_name(query.key), as_name(query.scope))
-    record = await call.engine.record(id)
+    record = await call.operations.find(query.type, as_name(query.key), as_name(query.scope))
     return await _read(call, record, query)
 
 
 @route("POST", "/v1/actions/{id}/cancel", "cancel", {200: ActionView})
 async def cancel_action(call: Call, body: Cancellation) -> Response:
     """Send nothing more for an action. What is already sent may still make it succeed."""
-    id, caller = (await call.record(call.request.path_params["id"])).id, call.caller
-    if caller.may("operate"):
-        return call.show(await call.operations.cancel(id, Decision(caller.name, body.reason)))
-    return call.show(await call.operations.cancel_by_id(id, caller.name, body.reason))
+    if call.caller.may(operator.COMMANDS[operator.Cancel].permission):
+        return await call.decide(operator.Cancel(), body.reason)
+    record = await call.record(call.request.path_params["id"])
+    return call.show(await call.operations.cancel_by_id(record.id, call.caller.name, body.reason))
 
 
 @route("GET", "/v1/types", "read", {200: Types})

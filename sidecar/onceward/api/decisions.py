@@ -1,37 +1,32 @@
-"""The routes that no agent may call: approvals, resolutions, outcomes and incidents (R14)."""
+"""The routes that no agent may call: decisions, outcomes and incidents (R14)."""
 
 from starlette.responses import Response
 
-from onceward.api.models import ApprovalAnswer, Resolution
+from onceward.api.models import ApprovalAnswer, Grounds, Resolution
 from onceward.api.routing import Call, route
 from onceward.core.control import CallbackData, IncidentData
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import COMMANDS, Answer, Resolve, Retry
 from onceward.core.view import ActionView
-from onceward.runtime.operations import callback_of
+from onceward.runtime.operations import callback_of, resolution
 
 
-@route("POST", "/v1/actions/{id}/approval", "approve", {200: ActionView})
+@route("POST", "/v1/actions/{id}/approval", COMMANDS[Answer].permission, {200: ActionView})
 async def answer_approval(call: Call, body: ApprovalAnswer) -> Response:
     """Approve or deny an action that awaits approval."""
-    record = await call.record(call.request.path_params["id"])
-    record = await call.operations.answer_approval(
-        record.id,
-        Decision(call.caller.name, body.reason),
-        approve=body.decision == "approve",
-        digest=body.digest,
-    )
-    return call.show(record)
+    return await call.decide(Answer(body.decision == "approve", body.digest), body.reason)
 
 
-@route("POST", "/v1/actions/{id}/resolution", "operate", {200: ActionView})
+@route("POST", "/v1/actions/{id}/resolution", COMMANDS[Resolve].permission, {200: ActionView})
 async def resolve_action(call: Call, body: Resolution) -> Response:
-    """Say what became of an open effect, after looking at the provider."""
-    record = await call.record(call.request.path_params["id"])
-    decision = Decision(call.caller.name, body.reason, body.revision)
-    record = await call.operations.resolve(
-        record.id, decision, body.finding, result=body.result, send=body.send, step=body.step
-    )
-    return call.show(record)
+    """Say what became of an open effect, after looking at the provider, or correct a result."""
+    command = resolution(body.finding, body.result, body.send, body.step)
+    return await call.decide(command, body.reason, body.revision)
+
+
+@route("POST", "/v1/actions/{id}/retry", COMMANDS[Retry].permission, {200: ActionView})
+async def retry_action(call: Call, body: Grounds) -> Response:
+    """Have a stalled action go on from its stored steps. One that is going on is left as it is."""
+    return await call.decide(Retry(), body.reason, body.revision)
 
 
 @route("POST", "/v1/outcomes", "report", {204: None})
@@ -50,4 +45,4 @@ async def report_incident(call: Call, body: IncidentData) -> Response:
     return Response(status_code=204)
 
 
-ROUTES = [answer_approval, resolve_action, report_outcome, report_incident]
+ROUTES = [answer_approval, resolve_action, retry_action, report_outcome, report_incident]

@@ -67,7 +67,7 @@ class Waiting(Struct, kw_only=True, forbid_unknown_fields=True):
     wait: Seconds = 0
     """Seconds to wait for the ending."""
     until: Literal["ended", "blocked"] = "ended"
-    """With `blocked`, the wait also ends at `unknown` and `awaiting_approval`."""
+    """With `blocked`, the wait also ends at `unknown`, `stalled` and `awaiting_approval`."""
 
 
 class ByKey(Waiting, kw_only=True, forbid_unknown_fields=True):
@@ -99,17 +99,20 @@ class ApprovalAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
     reason: Reason
 
 
-class Resolution(Struct, kw_only=True, forbid_unknown_fields=True):
-    finding: Finding
+class Grounds(Struct, kw_only=True, forbid_unknown_fields=True):
     reason: Reason
+    revision: int | None = None
+    """The revision that was read. If the action has changed since, this is refused."""
+
+
+class Resolution(Grounds, kw_only=True, forbid_unknown_fields=True):
+    finding: Finding
     result: Any = None
     """With `applied`: the effect's result."""
     send: Annotated[int, Meta(ge=1)] | None = None
     """With `not_applied`: the number of the last send."""
     step: str | None = None
     """The step that was looked up. With several steps, give this or `revision`."""
-    revision: int | None = None
-    """The revision that was read. If the action has changed since, this is refused."""
 
 
 class TypeView(Struct, kw_only=True):

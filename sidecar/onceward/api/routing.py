@@ -22,6 +22,7 @@ from onceward.app.serving import read_within
 from onceward.app.sidecar import Sidecar
 from onceward.core import jsonvalue
 from onceward.core.record import Record
+from onceward.core.rules.operator import Command, Decision
 from onceward.core.view import view_of
 from onceward.errors import BadInput, Unavailable
 from onceward.transport.cloudevents import MAX_EVENT_BYTES
@@ -65,6 +66,12 @@ class Call:
         record = await self.engine.record(id)
         self.caller.require_action(record)
         return record
+
+    async def decide(self, command: Command, why: str, revision: int | None = None) -> Response:
+        """On the action that the path names."""
+        record = await self.record(self.request.path_params["id"])
+        decision = Decision(self.caller.name, why, revision)
+        return self.show(await self.operations.decide(record.id, decision, command))
 
     def json_of(self, record: Record) -> bytes:
         return msgspec.json.encode(view_of(record, self.engine.policy))

@@ -190,7 +190,7 @@ class Export:
             if not (record and record.erased)
             and (
                 self._in_scope(it.data.action.type, it.data.action.scope)
-                or (record and self._in_scope(record.type, record.scope))
+                or (record and not record.tombstone and self._in_scope(record.type, record.scope))
             )
         ]
 

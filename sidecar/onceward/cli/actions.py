@@ -11,7 +11,7 @@ import click
 
 from onceward.app.backend import Backend, connect, load_catalog
 from onceward.cli.options import CONNECTION, Command, with_settings
-from onceward.cli.output import json_option, print_json, say
+from onceward.cli.output import print_json, say
 from onceward.core import jsonvalue
 from onceward.core.explanation import explain
 from onceward.core.identity import action_of, key_text
@@ -70,8 +70,7 @@ async def named_action(
         action = action.strip().lower()
         return await backend.engine.record(action_of(action) or action)
     if type and key and not action:
-        id = await backend.operations.id_by_name(type, as_name(key), as_name(scope))
-        return await backend.engine.record(id)
+        return await backend.operations.find(type, as_name(key), as_name(scope))
     raise click.UsageError("name the action by its id or external key, or by --type and --key")
 
 
@@ -80,21 +79,6 @@ def print_action(backend: Backend, record: Record, as_json: bool) -> None:
         print_json(view_of(record, backend.engine.policy))
     else:
         say(f"{record.id} is {record.state}. {explain(record, backend.engine.policy).summary}")
-
-
-def on_action(work: Callable[..., Awaitable[Record]]) -> Command:
-    """Make a command of `async (backend, record, ...)`, and print the record that it returns."""
-
-    @naming_an_action
-    @json_option
-    @on_backend
-    @functools.wraps(work)
-    async def run(backend: Backend, as_json: bool, **arguments: Any) -> None:
-        name = [arguments.pop(it) for it in ("action", "type", "key", "scope")]
-        record = await named_action(backend, *name)
-        print_action(backend, await work(backend, record, **arguments), as_json)
-
-    return run
 
 
 def _author(_context: click.Context, _option: click.Parameter, given: str | None) -> str:

@@ -13,6 +13,7 @@ State = Literal[
     "running",
     "reconciling",
     "unknown",
+    "stalled",
     "succeeded",
     "failed",
     "canceled",
@@ -51,11 +52,13 @@ class Action(Struct, frozen=True, kw_only=True):
     result: Any = None
     """The handler's result, once it has succeeded. A number that no float holds is a Decimal."""
     reason: str
-    partial: bool
-    """It did not succeed, although some effects were applied."""
+    partial: bool | None
+    """It did not succeed, although some effects were applied. None if that is not known."""
     attempts: int
     effects: list[Effect]
     explanation: Explanation
+    retired: bool = False
+    """Its retention has passed: its result, attempts and effects are not kept."""
     answer: Literal["accepted", "duplicate", "replaced", "stale"] | None = None
     """From `submit` only: what became of this delivery."""
 
@@ -66,7 +69,7 @@ class Action(Struct, frozen=True, kw_only=True):
     @property
     def blocked(self) -> bool:
         """It waits for a person."""
-        return self.state in ("unknown", "awaiting_approval")
+        return self.state in ("unknown", "stalled", "awaiting_approval")
 
 
 class ActionType(Struct, frozen=True, kw_only=True):

@@ -20,6 +20,8 @@ _ADVICE = {
 }
 _NOT_DONE = "It was not done, and that is final. Do not try again. Tell the user why."
 _PARTLY_DONE = f"It was stopped after a part of it was done. {_STOP} Tell the user so."
+_PERHAPS_PARTLY = f"It was stopped, perhaps after a part was done. {_STOP} Tell the user so."
+_ENDED = {False: _NOT_DONE, True: _PARTLY_DONE, None: _PERHAPS_PARTLY}
 _CORRECTABLE = ("invalid_payload", "missing_key", "not_cloudevent", "too_large", "too_deep")
 
 
@@ -37,13 +39,25 @@ class Outcome(Struct, frozen=True):
 
 
 def of_action(action: Action) -> Outcome:
-    ended = _PARTLY_DONE if action.partial else _NOT_DONE
-    message = _ADVICE.get(action.state, ended if action.ended else _UNDER_WAY)
+    message = _ADVICE.get(action.state, _ENDED[action.partial] if action.ended else _UNDER_WAY)
+    if action.state == "stalled":
+        message = _stalled(action)
     if action.answer in ("duplicate", "stale"):
         message = f"This action was asked for before, so no second one was made. {message}"
-    if action.state == "succeeded":
+    if action.state == "succeeded" and not action.retired:
         return Outcome(action.state, message, {"id": action.id, "result": action.result})
     return Outcome(action.state, message, {"id": action.id, "detail": action.explanation.summary})
+
+
+def _stalled(action: Action) -> str:
+    done = [it.step for it in action.effects if it.state in ("applied", "duplicate")]
+    unsure = [it.step for it in action.effects if it.state == "open"]
+    so_far = f"These steps were done: {', '.join(done)}. Nothing else" if done else "Nothing"
+    unless = f", unless {unsure[0]} was" if unsure else ""
+    return (
+        f"It was interrupted by a fault, and has not finished. {so_far} was done{unless}. An "
+        f"operator will finish or cancel it. {_STOP} Tell the user that it is delayed."
+    )
 
 
 def of_error(error: Exception) -> Outcome:

@@ -43,6 +43,7 @@ def build_console(backend: Backend) -> Starlette:
             route("GET", "/actions/{id}", pages.action),
             route("POST", "/actions/{id}/{verb}", decisions.decide),
             route("POST", "/recheck", decisions.recheck),
+            route("POST", "/retry", decisions.retry),
             route("GET", "/incidents", pages.incidents),
             route("GET", "/pauses", pages.pauses),
             route("POST", "/pause", decisions.pause),

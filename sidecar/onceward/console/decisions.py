@@ -1,13 +1,12 @@
 """The forms that change something. Each becomes a `Decision`, as on the command line."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import get_args
 
 from starlette.responses import Response
 
-from onceward.access import Permission
 from onceward.app.redrive import redrive as redrive_letter
 from onceward.console import pages
 from onceward.console.visit import Visit, whole_number
@@ -15,10 +14,22 @@ from onceward.core import jsonvalue
 from onceward.core.identity import is_action_id
 from onceward.core.policy import MAX_TEXT_CHARS
 from onceward.core.record import Record
-from onceward.core.rules.operator import Decision, Finding
+from onceward.core.rules.operator import (
+    COMMANDS,
+    Acknowledge,
+    Answer,
+    Cancel,
+    Command,
+    Decision,
+    Finding,
+    Override,
+    Resolve,
+    Retry,
+)
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
 from onceward.runtime import pauses
+from onceward.runtime.operations import resolution
 from onceward.runtime.paging import MAX_PAGE
 
 _FOLLOW_S = (0.05, 0.1, 0.15, 0.3, 0.4, 0.5, 0.5)
@@ -33,7 +44,7 @@ def _decision(visit: Visit, revision: int | None = None) -> Decision:
     return Decision(visit.caller.name, why, revision)
 
 
-async def _resolve(visit: Visit, record: Record, decision: Decision) -> Record:
+def _resolution(visit: Visit) -> Resolve:
     finding = next((it for it in get_args(Finding) if it == visit.typed("finding")), None)
     if finding is None:
         raise BadInput("invalid_payload", "choose what the provider shows")
@@ -44,50 +55,31 @@ async def _resolve(visit: Visit, record: Record, decision: Decision) -> Record:
         except BadInput as error:
             raise BadInput("invalid_payload", f"the result must be JSON: {error}") from None
     send = whole_number(visit.typed("send"), "the send") if visit.typed("send") else None
-    operations = visit.backend.operations
-    return await operations.resolve(record.id, decision, finding, result=result, send=send)
+    return resolution(finding, result, send, visit.form.get("step"))
 
 
-async def _answer(visit: Visit, record: Record, decision: Decision) -> Record:
-    approve = visit.request.path_params["verb"] == "approve"
-    return await visit.backend.operations.answer_approval(
-        record.id, decision, approve=approve, digest=visit.typed("digest")
-    )
-
-
-async def _cancel(visit: Visit, record: Record, decision: Decision) -> Record:
-    return await visit.backend.operations.cancel(record.id, decision)
-
-
-async def _override(visit: Visit, record: Record, decision: Decision) -> Record:
-    dependencies = tuple(visit.form.getlist("dependency"))
-    return await visit.backend.operations.override(record.id, decision, dependencies)
-
-
-async def _acknowledge(visit: Visit, record: Record, decision: Decision) -> Record:
-    return await visit.backend.operations.acknowledge(record.id, decision)
-
-
-_VERBS: dict[str, tuple[Permission, Callable[[Visit, Record, Decision], Awaitable[Record]]]] = {
-    "resolve": ("operate", _resolve),
-    "approve": ("approve", _answer),
-    "deny": ("approve", _answer),
-    "cancel": ("operate", _cancel),
-    "override": ("operate", _override),
-    "acknowledge": ("operate", _acknowledge),
+_FORMS: dict[str, tuple[type[Command], Callable[[Visit], Command]]] = {
+    "resolve": (Resolve, _resolution),
+    "retry": (Retry, lambda _: Retry()),
+    "approve": (Answer, lambda visit: Answer(True, visit.typed("digest"))),
+    "deny": (Answer, lambda visit: Answer(False, visit.typed("digest"))),
+    "cancel": (Cancel, lambda _: Cancel()),
+    "override": (Override, lambda visit: Override(tuple(visit.form.getlist("dependency")))),
+    "acknowledge": (Acknowledge, lambda _: Acknowledge()),
 }
 
 
 async def decide(visit: Visit) -> Response:
     verb = visit.request.path_params["verb"]
-    if verb not in _VERBS:
-        raise BadInput("not_found", f"the decisions are {', '.join(_VERBS)}")
-    permission, carry_out = _VERBS[verb]
-    visit.caller.require(permission)
+    if verb not in _FORMS:
+        raise BadInput("not_found", f"the decisions are {', '.join(_FORMS)}")
+    command, parse = _FORMS[verb]
+    visit.caller.require(COMMANDS[command].permission)
     record = await visit.record(visit.request.path_params["id"])
     try:
         revision = whole_number(visit.typed("revision"), "the revision")
-        record = await carry_out(visit, record, _decision(visit, revision))
+        decision = _decision(visit, revision)
+        record = await visit.backend.operations.decide(record.id, decision, parse(visit))
     except BadInput as refusal:
         return await pages.action(visit, refusal)
     await _follow(visit, record)
@@ -105,9 +97,16 @@ async def _follow(visit: Visit, record: Record) -> None:
 
 
 async def recheck(visit: Visit) -> Response:
-    """Each action is its own decision, so one that has changed does not stop the others."""
-    visit.caller.require("operate")
-    chosen = [it.partition(":") for it in dict.fromkeys(visit.form.getlist("action"))]
+    return await _decide_ticked(visit, "action", Resolve("recheck"), "rechecking")
+
+
+async def retry(visit: Visit) -> Response:
+    return await _decide_ticked(visit, "stalled", Retry(), "retrying")
+
+
+async def _decide_ticked(visit: Visit, field: str, command: Command, doing: str) -> Response:
+    visit.caller.require(COMMANDS[type(command)].permission)
+    chosen = [it.partition(":") for it in dict.fromkeys(visit.form.getlist(field))]
     if not 1 <= len(chosen) <= MAX_PAGE:
         raise BadInput("invalid_payload", f"go back and tick from 1 to {MAX_PAGE} actions")
     decisions = {id: _decision(visit, whole_number(it, "a revision")) for id, _, it in chosen}
@@ -115,15 +114,9 @@ async def recheck(visit: Visit) -> Response:
     records = [it for it in found if it and visit.search.sees(it)]
     if len(records) < len(decisions):
         raise BadInput("not_found", "some of these actions are not there; open the list again")
-
-    async def one(record: Record) -> tuple[Record, str]:
-        try:
-            operations = visit.backend.operations
-            return await operations.resolve(record.id, decisions[record.id], "recheck"), ""
-        except (BadInput, Unavailable) as error:
-            return record, str(error)
-
-    return visit.page("rechecked", outcomes=await asyncio.gather(*map(one, records)))
+    refused = await visit.backend.operations.decide_each(decisions, command)
+    outcomes = [(record, refused.get(record.id, "")) for record in records]
+    return visit.page("decided", outcomes=outcomes, doing=doing)
 
 
 async def pause(visit: Visit) -> Response:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
+from onceward.core.explanation import tombstone_summary
 from onceward.core.history import Entry
 from onceward.core.printable import printable
 from onceward.core.record import Record, SendStatus, Step
@@ -37,8 +38,8 @@ SENDS = {
 _TONES = {
     "good": ("succeeded", "applied", "approved", "released"),
     "bad": ("failed", "unverifiable", "alarm", "duplicate", "denied", "lease_lost"),
-    "warn": ("unknown", "open", "ambiguous"),
-    "ask": ("awaiting_approval", "approval", "resolved", "acknowledged"),
+    "warn": ("unknown", "stalled", "open", "ambiguous"),
+    "ask": ("awaiting_approval", "approval", "resolved", "retried", "acknowledged"),
     "held": ("quarantined", "held", "hold"),
     "busy": ("running", "reconciling", "intent"),
 }
@@ -154,7 +155,7 @@ def gist(record: Record) -> str:
     if record.alarms:
         return " ".join(ALARMS.get(alarm, alarm) for alarm in record.alarms)
     if record.tombstone:
-        return "Its retention has passed."
+        return tombstone_summary(record)
     if not record.terminal and (asked := [it for it in record.approvals if not it.by]):
         return asked[0].summary
     holds = record.quarantine.holds if record.quarantine else ()

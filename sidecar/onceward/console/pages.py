@@ -9,7 +9,7 @@ from onceward.console.formats import runs
 from onceward.console.visit import Visit, whole_number
 from onceward.core.explanation import explain
 from onceward.core.history import history_of
-from onceward.core.rules import approvals, reconciliation
+from onceward.core.rules import approvals, operator, reconciliation
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput, SetupError, Unavailable
 from onceward.runtime.paging import Page
@@ -93,6 +93,7 @@ async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
         news=history[seen:],
         timeline=runs(history, seen),
         step=step,
+        correctable=operator.correctable(record),
         quiet_ms=reconciliation.quiet_at(policy, step) if step else 0,
         approval=approvals.awaited(record) if record.state is State.AWAITING_APPROVAL else None,
         related=await visit.search.related(record),

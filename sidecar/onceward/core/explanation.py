@@ -58,8 +58,9 @@ def explain(record: Record, policy: Policy) -> Explanation:
         told.blockers = [_blocker(hold) for hold in record.quarantine.holds]
     if record.state is State.PENDING and record.stamp.waiting:
         told.next = (
-            "the end of every earlier ordered action of its scope; one that is unknown or awaits "
-            "an approval holds it until a person acts, and a list of the scope's actions shows it"
+            "the end of every earlier ordered action of its scope; one that is unknown, stalled or "
+            "awaits an approval holds it until a person acts, and a list of the scope's actions "
+            "shows it"
         )
     if record.state is State.QUARANTINED:
         told.next = "; ".join(f"{b.dependency}: {b.needs}" for b in told.blockers)
@@ -72,6 +73,8 @@ def explain(record: Record, policy: Policy) -> Explanation:
         told.next = f"whether {reference.provider} has the external key {reference.key}"
     elif record.state is State.STALLED:
         told.next = "fix the cause and retry it, which goes on from its stored steps, or cancel it"
+        if record.kind in _MEANWHILE:
+            told.next += f"; until it succeeds, {_MEANWHILE[record.kind]}"
     elif record.state is State.UNKNOWN:
         told.next = "deploy the handler that began it and recheck it, or cancel it"
         if record.applied:
@@ -81,7 +84,7 @@ def explain(record: Record, policy: Policy) -> Explanation:
 
 def _summary(record: Record) -> str:
     if record.tombstone:
-        return f"It ended as {record.state}. Its retention has passed, and only that is kept."
+        return tombstone_summary(record)
     if record.stop and record.unarrived:
         return (
             "No such action is known: it has not arrived, or it ended more than `retention` ago. "
@@ -102,6 +105,27 @@ def _summary(record: Record) -> str:
     return said + (tail if stopping else "")
 
 
+def tombstone_summary(record: Record) -> str:
+    return (
+        f"It ended as {record.state} on {since_of(record)}. {_KEPT_EFFECTS[record.had_effects]} "
+        "Its retention has passed, and no more is kept."
+    )
+
+
+def since_of(record: Record) -> str:
+    """A tombstone knows only the day."""
+    return iso(record.since_ms)[:10] if record.tombstone else iso(record.since_ms)
+
+
+_KEPT_EFFECTS = {
+    True: "At least one effect was applied.",
+    False: "No effect was applied.",
+    None: "Whether any effect was applied is not known.",
+}
+_MEANWHILE = {
+    "repair": "what waits for this repair stays held",
+    "compensation": "an applied effect is not undone",
+}
 _OPENINGS = {
     State.PENDING: "It waits for a worker",
     State.AWAITING_APPROVAL: "It waits for an approval",
@@ -136,7 +160,8 @@ def needs_a_person(record: Record) -> bool:
 
 
 def is_partial(record: Record) -> bool:
-    return record.terminal and record.state is not State.SUCCEEDED and bool(record.applied)
+    applied = bool(record.applied or record.had_effects)
+    return record.terminal and record.state is not State.SUCCEEDED and applied
 
 
 def _blocker(hold: Hold) -> Blocker:

@@ -133,6 +133,7 @@ _SENTENCES: dict[str, Callable[[Detail, str], str]] = {
     ),
     "callback": _callback,
     "resolved": _resolved,
+    "retried": lambda it, who: f"{who} retried it: {it['why']}",
     "stop": lambda it, who: f"Nothing more is sent; by {who} it is to be {it['asked']}",
     "stop_ignored": lambda it, who: f"{who} asked for it to be {it['asked']}, too late",
     "recovered": lambda it, _: f"Restored from the journal, in epoch {it['epoch']}",

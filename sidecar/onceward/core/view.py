@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from onceward.core.explanation import Explanation, explain, is_partial
+from onceward.core.explanation import Explanation, explain, is_partial, since_of
 from onceward.core.identity import Kind, external_key
 from onceward.core.policy import Policy
 from onceward.core.record import EffectState, Record
@@ -45,7 +45,8 @@ class ActionView(Struct, kw_only=True, omit_defaults=True):
     result: Raw = Raw()
     """Present once the action has succeeded."""
     reason: str
-    partial: bool
+    partial: bool | None
+    """It did not succeed, although effects were applied. Null if a tombstone does not know."""
     attempts: int
     effects: list[EffectView]
     explanation: Explanation
@@ -53,9 +54,13 @@ class ActionView(Struct, kw_only=True, omit_defaults=True):
     alarms: list[str]
     belief: str
     """What a caller said had happened. It is a claim, and settles nothing."""
-    created_at: str
+    created_at: str | None
+    """Null for a tombstone."""
     since: str
+    """For a tombstone, only the day."""
     revision: int
+    retired: bool = False
+    """Only a tombstone is left. It keeps no name, kind, result, attempts, effects or history."""
 
 
 def name_of(record: Record) -> ActionName:
@@ -98,9 +103,13 @@ def view_of(record: Record, policy: Policy) -> ActionView:
         alarms=list(record.alarms),
         belief=record.belief,
         created_at=iso(record.created_ms),
-        since=iso(record.since_ms),
+        since=since_of(record),
         revision=record.entries,
     )
-    if record.state is State.SUCCEEDED and not record.tombstone:
+    if record.tombstone:
+        view.retired, view.created_at = True, None
+        if record.had_effects is None and record.state is not State.SUCCEEDED:
+            view.partial = None
+    elif record.state is State.SUCCEEDED:
         view.result = Raw(record.result)
     return view

@@ -26,7 +26,7 @@ except ImportError:
     raise missing_extra("otel", "otlp_endpoint") from None
 
 _CLIENT_CALLS = ("send", "lookup")
-_BAD_ENDINGS = (State.FAILED, State.UNKNOWN, State.UNVERIFIABLE)
+_BAD_ENDINGS = (State.FAILED, State.UNKNOWN, State.STALLED, State.UNVERIFIABLE)
 _EVENT_DETAILS = ("step", "send", "outcome", "matches", "attempt", "code")
 _NAMES = {"key": "onceward.external_key"}
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from onceward.core.control import CONTROL_EVENTS, Approve, CallbackData, Cancel, IncidentData
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import Answer, Decision
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.engine import Engine
@@ -54,13 +54,11 @@ class Controller:
         signature = signer.nonce, via
         match _data(event):
             case Approve() as it:
-                await operations.answer_approval(
+                await operations.decide(
                     await operations.id_by_name(it.type, it.key, it.scope),
                     Decision(signer.name, it.reason or "no reason was given"),
-                    approve=it.decision == "approve",
-                    digest=it.digest,
-                    version=it.version,
-                    signature=signature,
+                    Answer(it.decision == "approve", it.digest, it.version),
+                    signature,
                 )
             case CallbackData() as it:
                 await operations.report(callback_of(it), signer.name, signature=signature)

@@ -1,7 +1,7 @@
 """What agents, operators and providers can do to an action. Every way in calls these."""
 
-from collections.abc import Sequence
-from functools import partial
+import asyncio
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,8 +12,8 @@ from onceward.core.control import CallbackData, IncidentData
 from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
 from onceward.core.record import Record, RepairRequest, Step, Stop, Wait
-from onceward.core.rules import approvals, endings, evidence, operator, waits
-from onceward.core.rules.operator import Decision, Finding
+from onceward.core.rules import endings, evidence, operator, waits
+from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.signatures import take_once
 from onceward.core.states import State
 from onceward.errors import BadInput
@@ -42,12 +42,16 @@ class Operations:
         naming = await self._engine.key_rules.get(type)
         return await self._engine.locate(naming.of_key(self._engine.policy.namespace, key, scope))
 
+    async def find(self, type: str, key: Any, scope: Any = None) -> Record:
+        record = await self._engine.record(await self.id_by_name(type, key, scope))
+        return as_named(record, type)
+
     async def cancel_by_name(
         self, type: str, key: Any, scope: Any, by: str, why: str, sent_ms: int | None = None
     ) -> Record:
         """An agent's cancel. It is remembered if the action has not arrived."""
         stop = Stop(State.CANCELED, why or f"canceled by {by}")
-        return await stop_by_name(self._engine, type, key, scope, stop, by, sent_ms)
+        return as_named(await stop_by_name(self._engine, type, key, scope, stop, by, sent_ms), type)
 
     async def cancel_by_id(self, id: str, by: str, why: str) -> Record:
         """An agent's cancel. It cannot stop a repair or a compensation."""
@@ -61,63 +65,39 @@ class Operations:
 
         return await self._apply(id, rule)
 
+    async def decide(
+        self, id: str, decision: Decision, command: Command, signature: Signature | None = None
+    ) -> Record:
+        if isinstance(command, Resolve) and command.finding == "applied":
+            record = await self._engine.record(id)
+            if step := operator.step_meant(record, command.step):
+                self._require_fit(record, step, command.result)
+        rule = operator.COMMANDS[type(command)].rule
+        return await self._apply(id, lambda change: rule(change, decision, command), signature)
+
+    async def decide_each(
+        self, decisions: Mapping[str, Decision], command: Command
+    ) -> dict[str, str]:
+        """Each action is its own decision. Returns, by id, why one was not made."""
+        refused = {}
+
+        async def one(id: str) -> None:
+            try:
+                await self.decide(id, decisions[id], command)
+            except BadInput as error:
+                refused[id] = str(error)
+
+        await asyncio.gather(*map(one, decisions))
+        return refused
+
     async def cancel(self, id: str, decision: Decision) -> Record:
-        return await self._apply(id, partial(operator.cancel, decision=decision))
+        return await self.decide(id, decision, operator.Cancel())
 
     async def retry(self, id: str, decision: Decision) -> Record:
-        return await self._apply(id, partial(operator.retry, decision=decision))
+        return await self.decide(id, decision, operator.Retry())
 
-    async def resolve(
-        self,
-        id: str,
-        decision: Decision,
-        finding: Finding,
-        *,
-        result: Any = None,
-        send: int | None = None,
-        step: str | None = None,
-    ) -> Record:
-        raw = stored_json(result, "the result")
-        if finding == "applied":
-            record = await self._engine.record(id)
-            last = record.open_step or (record.applied[-1] if record.applied else None)
-            if meant := record.step(step) if step else last:
-                self._require_fit(record, meant, raw)
-        return await self._apply(
-            id,
-            lambda it: operator.resolve(
-                it, decision, finding, result=raw, send=send, step_name=step
-            ),
-        )
-
-    async def override(self, id: str, decision: Decision, dependencies: tuple[str, ...]) -> Record:
-        return await self._apply(id, lambda it: operator.override(it, decision, dependencies))
-
-    async def acknowledge(self, id: str, decision: Decision) -> Record:
-        return await self._apply(id, partial(operator.acknowledge, decision=decision))
-
-    async def answer_approval(
-        self,
-        id: str,
-        decision: Decision,
-        *,
-        approve: bool,
-        digest: str,
-        version: int | None = None,
-        signature: Signature | None = None,
-    ) -> Record:
-        def rule(change: Change) -> None:
-            operator.decide(change, decision)
-            approvals.answer(
-                change,
-                approve=approve,
-                version=version,
-                digest=digest,
-                by=decision.by,
-                why=decision.why,
-            )
-
-        return await self._apply(id, rule, signature)
+    async def resolve(self, id: str, decision: Decision, finding: Finding, **more: Any) -> Record:
+        return await self.decide(id, decision, resolution(finding, **more))
 
     async def report(
         self,
@@ -257,9 +237,20 @@ def _may_be_refuted(step: Step) -> bool:
     return step.terms.lookup and step.terms.proves_absence
 
 
+def as_named(record: Record, type: str) -> Record:
+    """A tombstone keeps no type, but the name that found it tells."""
+    return replace(record, type=type) if record.tombstone else record
+
+
 def as_name(fields: Sequence[str]) -> Sequence[str] | None:
     """A key or scope from a flag or parameter that is given once a field, or once as stored."""
     return fields if len(fields) > 1 else fields[0] if fields else None
+
+
+def resolution(
+    finding: Finding, result: Any = None, send: int | None = None, step: str | None = None
+) -> Resolve:
+    return Resolve(finding, stored_json(result, "the result"), send, step)
 
 
 def callback_of(data: CallbackData) -> evidence.Callback:

@@ -21,7 +21,7 @@ from onceward.errors import BadInput
 from onceward.runtime.engine import Engine
 from onceward.runtime.paging import MAX_PAGE, Page, Source, load, walk
 
-Need = Literal["unknown", "approval", "alarm", "hold"]
+Need = Literal["unknown", "stalled", "approval", "alarm", "hold"]
 NEEDS: tuple[Need, ...] = get_args(Need)
 
 _MIXED: dict[Need, str] = {"alarm": indexes.ALARMS, "hold": indexes.OWNED}
@@ -244,6 +244,7 @@ class Search:
 def _need_indexes(types: Sequence[str]) -> dict[Need, list[str]]:
     return {
         "unknown": [indexes.by_state(State.UNKNOWN, type) for type in types],
+        "stalled": [indexes.by_state(State.STALLED, type) for type in types],
         "approval": [indexes.by_state(State.AWAITING_APPROVAL, type) for type in types],
         **{need: [index] for need, index in _MIXED.items()},
     }

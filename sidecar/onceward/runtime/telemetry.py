@@ -39,7 +39,7 @@ class Logs(Observer):
         for record, alarm in change.announced:
             if alarm:
                 log.error("alarm", code=alarm, **_about(record))
-            elif record.state in (State.UNKNOWN, State.FAILED):
+            elif record.state in (State.UNKNOWN, State.STALLED, State.FAILED):
                 log.warning(record.state, reason=record.reason, **_about(record))
             elif record.state is State.PENDING and record.failures:
                 log.warning("will try again", reason=record.reason, **_about(record))

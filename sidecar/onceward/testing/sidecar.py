@@ -9,7 +9,7 @@ from onceward.core import jsonvalue
 from onceward.core.control import IncidentData, RepairData
 from onceward.core.rules import approvals
 from onceward.core.rules.evidence import Callback
-from onceward.core.rules.operator import Decision, Finding
+from onceward.core.rules.operator import Answer, Decision, Finding
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog, Declared
 from onceward.plugins.configured import Configuration
@@ -98,7 +98,8 @@ class Sidecar:
     async def run(self, action: Action | str) -> Action:
         """Go on until the action has ended or waits for someone, skipping the time between.
 
-        It waits when it is `unknown`, `awaiting_approval` or `quarantined`, or for a callback.
+        It waits when it is `unknown`, `stalled`, `awaiting_approval` or `quarantined`, or for a
+        callback.
         """
         await self._host.run(_id(action))
         return await self.get(action)
@@ -122,16 +123,17 @@ class Sidecar:
     async def _answer(self, action: Action | str, by: str, approve: bool) -> Action:
         node = self._host.node
         asked = approvals.awaited(await node.engine.record(_id(action)))
-        await node.operations.answer_approval(
-            _id(action),
-            Decision(by, _DECISION.why),
-            approve=approve,
-            digest=asked.digest if asked else "",
-        )
+        answer = Answer(approve, asked.digest if asked else "")
+        await node.operations.decide(_id(action), Decision(by, _DECISION.why), answer)
         return await self.run(action)
 
     async def cancel(self, action: Action | str) -> Action:
         await self._host.node.operations.cancel(_id(action), _DECISION)
+        return await self.run(action)
+
+    async def retry(self, action: Action | str) -> Action:
+        """Have a `stalled` action go on from its stored steps."""
+        await self._host.node.operations.retry(_id(action), _DECISION)
         return await self.run(action)
 
     async def resolve(self, action: Action | str, finding: Finding, result: Any = None) -> Action:

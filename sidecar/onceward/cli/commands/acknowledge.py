@@ -1,15 +1,13 @@
 import click
 
-from onceward.app.backend import Backend
-from onceward.cli.actions import on_action, revision_option, with_decision
-from onceward.core.record import Record
-from onceward.core.rules.operator import Decision
+from onceward.cli.actions import revision_option
+from onceward.cli.decisions import deciding
+from onceward.core.rules.operator import Acknowledge
 
 
 @click.command("acknowledge")
 @revision_option
-@with_decision
-@on_action
-async def command(backend: Backend, record: Record, decision: Decision) -> Record:
+@deciding
+def command() -> Acknowledge:
     """Record that an action's alarms have been dealt with."""
-    return await backend.operations.acknowledge(record.id, decision)
+    return Acknowledge()

@@ -6,9 +6,8 @@ from onceward.app import status
 from onceward.app.backend import Backend
 from onceward.cli.actions import key_option, on_backend, scope_option, stored_text
 from onceward.cli.output import json_option, print_json, print_table, say
-from onceward.core.explanation import explain
+from onceward.core.explanation import explain, since_of
 from onceward.core.states import State
-from onceward.core.times import iso
 from onceward.core.view import view_of
 from onceward.runtime.paging import MAX_PAGE, Page
 from onceward.runtime.search import Query, Search
@@ -22,7 +21,11 @@ from onceward.runtime.search import Query, Search
 @click.option("--state", type=click.Choice([it.value for it in State]))
 @click.option("--dependency", "held_on", default="", help="Only actions that are held on it.")
 @click.option("--oldest-first", is_flag=True)
-@click.option("--needs-person", is_flag=True, help="Unknowns, approvals, alarms and owned holds.")
+@click.option(
+    "--needs-person",
+    is_flag=True,
+    help="Only what waits for a person, oldest first.",
+)
 @click.option("--counts", is_flag=True, help="How many there are of each type and state.")
 @click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 for all.")
 @click.option("--cursor", default="", help="Go on where the same search stopped.")
@@ -70,10 +73,9 @@ async def command(
             if as_json:
                 print_json(view_of(it, policy))
             else:
-                since = "" if it.tombstone else iso(it.since_ms)
                 why = f"Alarm: {', '.join(it.alarms)}." if it.alarms else ""
                 why = why or explain(it, policy).summary
-                rows.append((it.id, it.state, since, it.type, it.scope, it.key, why))
+                rows.append((it.id, it.state, since_of(it), it.type, it.scope, it.key, why))
         if not cursor:
             break
     if rows:

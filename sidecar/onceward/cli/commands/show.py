@@ -45,7 +45,7 @@ async def command(backend: Backend, as_json: bool, **name: Any) -> None:
 def _facts(view: ActionView, record: Record) -> list[tuple[str, str]]:
     told, step = view.explanation, record.open_step
     facts = [
-        ("Action", f"{view.id} (revision {view.revision})"),
+        ("Action", view.id if view.retired else f"{view.id} (revision {view.revision})"),
         ("Type", view.type),
         ("Key", view.key),
         ("Scope", view.scope),

@@ -1,6 +1,11 @@
-"""What an operator may decide (R5, R14). Every decision records who and why."""
+"""What a person may decide about an action (R5, R14, R19). Every decision records who and why.
 
-from typing import Literal
+`COMMANDS` is the one table of them. Kafka, HTTP, the console and the command line only parse a
+command and its `Decision`, and hand both to `Operations.decide`.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,7 +13,7 @@ from msgspec.structs import replace
 from onceward.core.change import Change, clip
 from onceward.core.history import history_of
 from onceward.core.record import Record, SendStatus, Step
-from onceward.core.rules import endings, evidence, gate, reconciliation
+from onceward.core.rules import approvals, endings, evidence, gate, reconciliation
 from onceward.core.states import State
 from onceward.core.times import iso
 from onceward.errors import BadInput
@@ -21,6 +26,43 @@ class Decision(Struct, frozen=True):
     why: str
     revision: int | None = None
     """The length of the history that was shown. If it has grown, the decision is refused."""
+
+
+class Command(Struct, frozen=True):
+    pass
+
+
+class Resolve(Command, frozen=True):
+    finding: Finding
+    result: bytes = b"null"
+    send: int | None = None
+    """The last one that the operator knows of."""
+    step: str | None = None
+    """The one that they looked up."""
+
+
+class Answer(Command, frozen=True):
+    approve: bool
+    digest: str
+    version: int | None = None
+
+
+class Override(Command, frozen=True):
+    """Release one held send of this version without verification of the dependencies named."""
+
+    dependencies: tuple[str, ...]
+
+
+class Retry(Command, frozen=True):
+    """Go on from the stored steps. An action that is already going on is left as it is."""
+
+
+class Cancel(Command, frozen=True):
+    pass
+
+
+class Acknowledge(Command, frozen=True):
+    pass
 
 
 def require_author(decision: Decision) -> None:
@@ -38,35 +80,30 @@ def decide(change: Change, decision: Decision) -> Record:
     return record
 
 
-def resolve(
-    change: Change,
-    decision: Decision,
-    finding: Finding,
-    *,
-    result: bytes = b"null",
-    send: int | None = None,
-    step_name: str | None = None,
-) -> None:
-    """`step_name` is what the operator looked up, and `send` the last that they know of."""
-    record = decide(change, decision)
-    if record.state is State.STALLED and finding == "applied" and not record.open_step:
-        _correct(change, decision, step_name, result)
-        return
-    allowed = record.state is State.UNKNOWN or (
-        record.state is State.RECONCILING and finding != "unverifiable"
-    )
-    if not allowed:
-        raise BadInput("refused", f"the action is {record.state}, so there is nothing to resolve")
+def _resolve(change: Change, decision: Decision, it: Resolve) -> None:
+    record, finding = decide(change, decision), it.finding
     step = record.open_step
-    corrects = step is None and finding == "applied" and record.diverged and bool(record.applied)
-    if corrects:  # A result that the handler cannot read.
-        step = next((it for it in record.applied if it.name == step_name), record.applied[-1])
+    corrects = step is None and finding == "applied"
+    if record.state is State.STALLED:
+        if not (corrects and step_meant(record, it.step)):
+            raise BadInput(
+                "refused",
+                "the action is stalled, and only a result that an operator gave can be corrected; "
+                "retry it, or cancel it",
+            )
+        record.failures = 0
+    elif record.state is not State.UNKNOWN and (
+        record.state is not State.RECONCILING or finding == "unverifiable"
+    ):
+        raise BadInput("refused", f"the action is {record.state}, so there is nothing to resolve")
+    if corrects:
+        step = step_meant(record, it.step)
     if step is None and finding in ("applied", "not_applied"):
         raise BadInput("refused", "no effect is open; recheck the action, or cancel it")
     if step and finding in ("applied", "not_applied"):
-        _check_step(record, decision, step, step_name)
+        _check_step(record, decision, step, it.step)
     if step and finding == "not_applied":
-        _check_negative(change, step, send)
+        _check_negative(change, step, it.send)
 
     detail: dict[str, object] = {"step": step.name} if step else {}
     if corrects:
@@ -76,7 +113,7 @@ def resolve(
         endings.end(change, State.UNVERIFIABLE, decision.why, decision.by)
         return
     if step and finding == "applied":
-        evidence.apply(change, replace(step, result=result), result)
+        evidence.apply(change, replace(step, result=it.result), it.result)
     elif step and finding == "not_applied":
         evidence.refute(change, step, [s for s in step.sends if s.open], SendStatus.ABSENT)
     elif step:
@@ -84,30 +121,26 @@ def resolve(
     reconciliation.go_on(change, f"{decision.by}: {finding.replace('_', ' ')}", decision.by)
 
 
-def _correct(change: Change, decision: Decision, step_name: str | None, result: bytes) -> None:
-    """Replace a result that an operator gave, and that may be what the handler fails on."""
-    record = change.record
-    given = [
-        entry.detail["step"]
+def correctable(record: Record) -> list[Step]:
+    """The applied steps whose result may be what stops the handler, and may be replaced."""
+    if record.open_step or record.state is not State.STALLED:
+        return record.applied if record.diverged and not record.open_step else []
+    given = {
+        entry.detail.get("step")
         for entry in history_of(record)
         if entry.what == "resolved" and entry.detail["finding"] == "applied"
-    ]
-    name = step_name or (given[-1] if given else "")
-    step = record.step(name)
-    if step is None or name not in given:
-        raise BadInput(
-            "refused",
-            "the action is stalled, and only a result that an operator gave can be corrected; "
-            "retry it, or cancel it",
-        )
-    why = clip(decision.why)
-    change.note("resolved", decision.by, finding="applied", why=why, step=name, corrects=True)
-    change.put(replace(step, result=result))
-    _try_again(change, decision.by)
+    }
+    return [step for step in record.applied if step.name in given]
 
 
-def retry(change: Change, decision: Decision) -> None:
-    """Go on from the stored steps. An action that is already going on is left as it is."""
+def step_meant(record: Record, name: str | None) -> Step | None:
+    """The step whose result the finding `applied` would set."""
+    steps = correctable(record)
+    last = record.open_step or (steps[-1] if steps else None)
+    return next((step for step in steps if step.name == name), last)
+
+
+def _retry(change: Change, decision: Decision, _: Retry) -> None:
     record = change.record
     if record.state in (State.PENDING, State.RUNNING):
         require_author(decision)
@@ -115,12 +148,16 @@ def retry(change: Change, decision: Decision) -> None:
     if decide(change, decision).state is not State.STALLED:
         raise BadInput("refused", f"the action is {record.state}; only a stalled one is retried")
     change.note("retried", decision.by, why=clip(decision.why))
-    _try_again(change, decision.by)
+    record.failures = 0
+    reconciliation.go_on(change, f"{decision.by} retried it", decision.by)
 
 
-def _try_again(change: Change, by: str) -> None:
-    change.record.failures = 0
-    reconciliation.go_on(change, f"{by} retried it", by)
+def _answer(change: Change, decision: Decision, it: Answer) -> None:
+    decide(change, decision)
+    by, why = decision.by, decision.why
+    approvals.answer(
+        change, approve=it.approve, version=it.version, digest=it.digest, by=by, why=why
+    )
 
 
 def _check_step(record: Record, decision: Decision, step: Step, named: str | None) -> None:
@@ -143,27 +180,41 @@ def _check_negative(change: Change, step: Step, send: int | None) -> None:
         )
 
 
-def cancel(change: Change, decision: Decision) -> None:
+def _cancel(change: Change, decision: Decision, _: Cancel) -> None:
     record = decide(change, decision)
     if record.terminal:
         raise BadInput("refused", f"the action has already ended as {record.state}")
     endings.stop(change, State.CANCELED, decision.why, decision.by)
 
 
-def override(change: Change, decision: Decision, dependencies: tuple[str, ...]) -> None:
-    """Release one held send of this version without verification of the dependencies named."""
+def _override(change: Change, decision: Decision, it: Override) -> None:
     record = decide(change, decision)
     if record.state is not State.QUARANTINED or record.quarantine is None:
         raise BadInput("refused", f"the action is {record.state}, so there is no hold to override")
     held = sorted({hold.dependency for hold in record.quarantine.holds})
-    if sorted(set(dependencies)) != held:
+    if sorted(set(it.dependencies)) != held:
         raise BadInput("refused", f"name exactly the dependencies that hold it: {', '.join(held)}")
     gate.override(change, decision.by, tuple(held), clip(decision.why))
 
 
-def acknowledge(change: Change, decision: Decision) -> None:
+def _acknowledge(change: Change, decision: Decision, _: Acknowledge) -> None:
     record = decide(change, decision)
     if not record.alarms:
         raise BadInput("refused", "the action has no alarm")
     change.note("acknowledged", decision.by, alarms=list(record.alarms), why=clip(decision.why))
     record.alarms = ()
+
+
+class Row(NamedTuple):
+    permission: Literal["operate", "approve"]
+    rule: Callable[[Change, Decision, Any], None]
+
+
+COMMANDS: dict[type[Command], Row] = {
+    Resolve: Row("operate", _resolve),
+    Retry: Row("operate", _retry),
+    Cancel: Row("operate", _cancel),
+    Override: Row("operate", _override),
+    Acknowledge: Row("operate", _acknowledge),
+    Answer: Row("approve", _answer),
+}

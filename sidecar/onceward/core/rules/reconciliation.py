@@ -148,7 +148,7 @@ def go_on(change: Change, reason: str, who: str = "") -> None:
     record = change.record
     record.diverged = False
     endings.route(change, reason, who=who)
-    if not record.terminal:
+    if not (record.terminal or record.state is State.STALLED):  # Those announce themselves.
         change.announce()
 
 
