@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onceward import Context, Incoming, Report, handler, receiver, resource
-from tests.support.shop import Order, charge
+from onceward import Context, Incoming, Report, effect, handler, receiver, resource
+from tests.support.shop import Order, charge, shop
 
 SIGNING_SECRET = b"what the provider signs with"
 
@@ -49,6 +49,29 @@ async def concealed(ctx: Context, order: Order) -> dict:
 @handler("shop.refund", key="order")
 async def refund(ctx: Context, order: Order) -> dict:
     return {"refund": 1}
+
+
+_MET: set[str] = set()
+
+
+@handler("desk.buggy", key="order")
+async def buggy(ctx: Context, order: Order) -> dict:
+    """It fails once, after its charge."""
+    result = await ctx.perform(charge, order)
+    if order.order not in _MET:
+        _MET.add(order.order)
+        raise KeyError("total")
+    return result
+
+
+@effect(timeout=3, settle=0, provider="writeonly")
+async def transfer(key: str, order: Order) -> dict:
+    return await shop().charge("writeonly", key, order)
+
+
+@handler("desk.reads", key="order")
+async def reads(ctx: Context, order: Order) -> int:
+    return (await ctx.perform(transfer, order))["id"]
 
 
 @handler("desk.echo")

@@ -148,6 +148,22 @@ async def test_with_no_sidecar_running_an_unpublished_receipt_is_cleared_too(off
     assert office.outbox.stat().st_mode & 0o777 == 0o600
 
 
+async def test_an_export_leaves_out_the_receipt_of_an_erased_tombstone(office):
+    async with office.open():
+        gone, kept = await office.run("pay", "a", customer="dora"), await office.run("pay", "b")
+        await published_receipts(office)
+    copy = office.outbox.read_bytes()
+    await erase(office)
+    async with office.open(retention=1), asyncio.timeout(60):
+        while not all(
+            it.tombstone for it in await office.sidecar.engine.records([gone.id, kept.id])
+        ):
+            await asyncio.sleep(0.05)
+    office.outbox.write_bytes(copy)  # As on Kafka, where an erasure does not reach.
+    lines = await asyncio.to_thread(office.export)
+    assert [it["subject"] for it in lines if "specversion" in it] == [kept.id]
+
+
 async def test_receipts_are_cleared_that_conceal_their_scope_or_outlived_their_action(office):
     async with office.open(retention=1):
         old = await office.run("pay", "priv-old", customer="dora")

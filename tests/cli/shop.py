@@ -28,7 +28,10 @@ async def charge(key: str, order: Order) -> dict:
 async def charge_order(ctx: Context, order: Order) -> dict:
     if order.fate == "large":
         await ctx.approval(f"Charge {order.order}", expires=3600)
-    return await ctx.perform(charge, order)
+    result = await ctx.perform(charge, order)
+    if order.fate == "buggy" and not os.environ.get("SHOP_MENDED"):
+        raise KeyError("total")
+    return result
 
 
 class Line(BaseModel):
@@ -50,3 +53,8 @@ async def charge_twice(ctx: Context, order: Order) -> list[dict]:
 @handler("shop.in_turn", key="order", ordered=True)
 async def charge_in_turn(ctx: Context, order: Order) -> dict:
     return await ctx.perform(charge, order)
+
+
+@handler("shop.receipt", key="order")
+async def charge_and_read(ctx: Context, order: Order) -> str:
+    return (await ctx.perform(charge, order))["charge"]

@@ -19,6 +19,7 @@ SETTINGS = {
     "handlers": ["tests.console.handlers"],
     "credentials": {name: {**it, "token": TOKENS[name]} for name, it in ROLES.items()},
     "reconcile_budget": 0.5,
+    "max_attempts": 2,
 }
 
 

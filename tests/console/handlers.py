@@ -61,3 +61,9 @@ async def follow_up(ctx: Context, order: Order) -> dict:
 @handler("crm.resync", key="job")
 async def resync(ctx: Context, job: Job) -> dict:
     raise Rejected("the CRM refused the import")
+
+
+@handler("shop.payout.note", key="order", scope="customer")
+async def note_payout(ctx: Context, order: Order) -> str:
+    """The bank's own answer has no `note`."""
+    return (await ctx.perform(transfer, order))["note"]

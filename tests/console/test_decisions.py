@@ -236,3 +236,34 @@ def test_a_dead_letter_is_shown_and_redriven_once_its_handler_is_deployed(desk, 
     late.kill()
     page.goto(f"{desk.url}/dead")
     expect(page.get_by_role("row", name="shop.late")).to_have_count(0)
+
+
+def test_stalled_actions_are_retried_in_bulk_and_singly(desk, visit):
+    scope = new_key()
+    ids = [desk.propose("shop.payout.note", customer=scope) for _ in range(2)]
+    actions = [desk.until(id, "stalled") for id in ids]
+    page = visit("on-call", "/?need=stalled")
+    expect(page.get_by_role("row", name=actions[0]["key"])).to_contain_text("KeyError")
+    page.get_by_role("link", name="Tick every stalled").click()
+    page.get_by_label("Why retry").fill("deployed")
+    page.get_by_role("button", name="Retry ticked").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Retrying 2 of 2")
+
+    shows_state(desk, page, ids[0], "stalled")
+    expect(page.locator("#correct")).to_have_count(0)
+    submit(page, "retry", "Retry", "deployed again")
+    whys = [("on-call", "deployed"), ("on-call", "deployed again")]
+    assert decided(desk, ids[0], "retried") == whys
+    assert [desk.provider.applied()[it["key"]] for it in actions] == [1, 1]
+
+
+def test_a_wrong_result_is_corrected_while_the_action_is_stalled(desk, visit):
+    action = desk.unknown("shop.payout.note")
+    desk.command("resolve", action["id"], "--applied", "--result", "{}", "--why", "seen")
+    page = visit("on-call")
+    shows_state(desk, page, action["id"], "stalled")
+    page.get_by_text("Correct a result").click()
+    page.get_by_label("Result JSON").fill('{"note": "paid"}')
+    submit(page, "correct", "Correct and retry", "read it again")
+    assert desk.until(action["id"], "succeeded")["result"] == "paid"
+    assert desk.provider.applied()[action["key"]] == 1

@@ -94,3 +94,34 @@ async def test_an_action_whose_sends_never_arrive_stalls_with_their_cause(stage)
     assert await stage.outcome() == ("stalled", [])
     assert "the provider does not have it, after step0: " in stage.record.reason
     assert stage.record.reason.endswith("the connection was reset")
+
+
+@schedule(pods=2)
+async def test_two_retries_at_once_send_once(stage):
+    stage.line_up(Fate(), *[Fate("not_applied")] * stage.policy.max_attempts)
+    await stage.submit("blind", "blind")
+    assert await stage.outcome() == ("stalled", ["a/0"])
+    await asyncio.gather(stage.retry(), stage.retry())
+    assert await stage.outcome() == ("succeeded", ["a/0", "a/1"])
+
+
+@schedule
+async def test_a_retry_after_the_expiry_time_sends_nothing_though_no_worker_saw_it_pass(stage):
+    stage.line_up(*[Fate("not_applied")] * stage.policy.max_attempts)
+    await stage.submit("blind", attributes={"expirytime": stage.now_ms() + 2000})
+    await stage.until("stalled")
+    stage.pods[0].crash()
+    await asyncio.sleep(3)
+    await stage.retry()
+    await stage.start()
+    assert await stage.outcome() == ("expired", [])
+
+
+@schedule(type="ordered")
+async def test_a_stalled_action_keeps_its_turn(stage):
+    stage.line_up(*[Fate("not_applied")] * stage.policy.max_attempts)
+    await stage.submit("blind")
+    await stage.submit("blind", key="b")
+    assert await stage.outcome() == ("stalled", [])
+    await stage.retry()
+    assert await stage.outcome() == ("succeeded", ["a/0", "b/0"])

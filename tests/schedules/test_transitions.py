@@ -30,8 +30,8 @@ def stops_from(*sources):
     return makes(*(f"{source} -> {ending}" for source in sources for ending in STOPS))
 
 
-async def submit_and_stop(stage, ending, state, kind="lookup", attributes=(), **job):
-    expiry = {"expirytime": stage.now_ms() + 300} if ending == "expired" else {}
+async def submit_and_stop(stage, ending, state, kind="lookup", attributes=(), within_ms=300, **job):
+    expiry = {"expirytime": stage.now_ms() + within_ms} if ending == "expired" else {}
     await stage.submit(kind, attributes=expiry | dict(attributes), **job)
     await stage.until(state)
     if ending == "canceled":
@@ -134,19 +134,47 @@ async def be_held_until_the_key_window_has_passed(stage, _):
     await stage.submit("keyed")
 
 
-@makes("reconciling -> failed")
-async def find_nothing_after_the_last_attempt(stage, _):
+@makes("reconciling -> stalled", "reconciling -> failed")
+async def find_nothing_after_the_last_attempt(stage, ending):
+    stage.type = "low" if ending == "failed" else stage.type
     stage.line_up(*[DROPPED] * stage.policy.max_attempts)
     await stage.submit("lookup")
 
 
-@makes("unknown -> pending", "unknown -> failed")
-async def let_an_operator_find_nothing_every_time(stage, _):
+@makes("unknown -> pending", "unknown -> stalled", "unknown -> failed")
+async def let_an_operator_find_nothing_every_time(stage, ending):
+    stage.type = "low" if ending == "failed" else stage.type
     stage.line_up(*[DROPPED] * stage.policy.max_attempts)
     await stage.submit("blind")
     for send in range(1, stage.policy.max_attempts + 1):
         await asyncio.sleep(1)
         await stage.resolve("not_applied", send=send)
+
+
+@makes("running -> stalled", "stalled -> pending")
+async def stall_and_be_retried(stage, _):
+    stage.line_up(*[Fate("not_applied")] * stage.policy.max_attempts)
+    await stage.submit("lookup")
+    await stage.until("stalled")
+    await stage.retry()
+
+
+@stops_from("stalled")
+async def stall_and_stop(stage, ending):
+    stage.line_up(*[Fate("not_applied")] * stage.policy.max_attempts)
+    await submit_and_stop(stage, ending, "stalled", within_ms=2000)
+
+
+@makes("stalled -> reconciling")
+async def hear_late_that_a_thread_ran_past_its_deadline(stage, _):
+    last = stage.policy.max_attempts
+    stage.line_up(*[Fate("not_applied")] * (last - 1), Fate("dropped", reply="error", reply_s=5))
+    await stage.submit("thread")
+    await stage.until(*["intent"] * last)
+    await asyncio.sleep(0.05)
+    stage.pods[0].pause(6)
+    await stage.start()
+    await stage.until("stalled", "reconciling")
 
 
 @makes("reconciling -> unknown", "unknown -> reconciling", "unknown -> unverifiable")
