@@ -85,6 +85,24 @@ def test_a_relative_folder_is_used_only_where_the_named_files_lead(
         require_usual_place(*given)
 
 
+@pytest.mark.parametrize("module", ["desk", "office.desk:charge"])
+def test_a_module_that_is_not_installed_leads_to_its_folder_as_a_file_does(
+    project, monkeypatch, module
+):
+    (project / "office").mkdir()
+    for name in ("desk.py", "office/__init__.py", "office/desk.py"):
+        (project / name).write_text("raise SystemExit('it is found without being run')")
+    monkeypatch.syspath_prepend(project)
+    settings = load_settings({"embedded": True, "handlers": module}, {})
+    monkeypatch.chdir(project)
+    require_usual_place(settings)
+    use(project / ".onceward")
+    monkeypatch.chdir(project.with_name("apart"))
+    with pytest.raises(SetupError, match="there is a store"):
+        require_usual_place(settings)
+    require_usual_place(load_settings({"embedded": True, "handlers": "pytest"}, {}))
+
+
 def test_a_command_that_names_no_file_heeds_a_store_above_it_unless_that_is_anybodys(
     project, monkeypatch
 ):

@@ -7,6 +7,7 @@ command that names no file has only its working directory to go by.
 """
 
 import stat
+from importlib.machinery import PathFinder
 from itertools import takewhile
 from pathlib import Path
 
@@ -57,11 +58,25 @@ def require_usual_place(settings: Settings, events: Path | None = None) -> None:
 
 def _named_files(settings: Settings, events: Path | None) -> list[Path]:
     modules = [name.partition(":")[0] for name in settings.handlers]
-    named = [settings.config, *[Path(it) for it in modules if it.endswith(".py")], events]
+    named = [settings.config, *map(_file_of, modules), events]
     paths = [it.expanduser() for it in named if it and it != Path("-")]
     # /dev/stdin and /dev/fd/N stand for a stream, wherever that comes from.
     files = [it for it in paths if it.is_file() and not it.is_relative_to("/dev")]
     return [it.parent.resolve() / it.name for it in files]
+
+
+def _file_of(module: str) -> Path | None:
+    """An installed package says nothing about where its user works, and neither does ours."""
+    if module.endswith(".py"):
+        return Path(module)
+    package = module.partition(".")[0]
+    spec = None if package == "onceward" else PathFinder.find_spec(package)
+    if not (spec and spec.origin):
+        return None
+    path = Path(spec.origin)
+    if {"site-packages", "dist-packages"} & {*path.parts}:
+        return None
+    return path
 
 
 def _way_up(start: Path) -> list[Path]:
