@@ -5,7 +5,9 @@ the model accepts, and refuses what the model's declared types refuse. Only a va
 handler's own can refuse more.
 """
 
+import math
 from collections.abc import Iterator
+from enum import Enum
 from typing import Annotated, Any
 
 from pydantic import GetPydanticSchema
@@ -23,6 +25,12 @@ _ANY: Outline = {"type": "any"}
 _SCALARS = {"str", "bool", "none", *spelling.TYPES}
 _NOT_RULES = {"ref", "title", "cls_name", "model_name", "dataclass_name"}
 _RECORDS = ("model-fields", "typed-dict", "dataclass-args")
+_ADDRESS_VALIDATORS = {
+    "EmailStr._validate": "email",
+    "IPvAnyAddress._validate": "ip",
+    "ip_v6_address_validator": "ip",
+}
+"""Pydantic reads these types with functions, which are known only by their names."""
 
 
 def outline_of(schema: Any) -> Outline:
@@ -36,18 +44,25 @@ def shape_of(outline: Outline) -> Shape[Any]:
 
 def form_of(outline: Outline, key: str) -> spelling.Form:
     """How a top-level field is read. Empty if it is read exactly as it was written."""
-    kinds = set()
+    kinds = []
     for record in _alternatives(outline):
         fields = record.get("fields", {})
         nodes = [it["schema"] for name, it in fields.items() if json_key(name, it) == key]
         for node in _alternatives(nodes[0] if nodes else _ANY):
             options = [it for it in spelling.TEXT_OPTIONS if node.get(it)]
-            kinds.add(" ".join([node["type"], *options]))
+            kinds.append(" ".join([node.get("metadata", node)["type"], *options]))
+    if "str" in kinds:
+        return _beside_text(kinds)
     texts = sorted(kind for kind in kinds if kind.startswith("str "))
-    form = (*texts, *[kind for kind in spelling.TYPES if kind in kinds])
-    if not form or "str" in kinds:  # Beside other types, a plain `str` gets every string.
-        return ()
-    return form if kinds <= {*form, "none"} else (*form, "any")
+    form = (*texts, *[kind for kind in (*spelling.TYPES, *spelling.ADDRESSES) if kind in kinds])
+    return form if not form or {*kinds} <= {*form, "none"} else (*form, "any")
+
+
+def _beside_text(kinds: list[str]) -> spelling.Form:
+    """A plain `str` loses a string only to a UUID, or to an earlier type that JSON writes so."""
+    earlier = {*kinds[: kinds.index("str")]} - {"int", "float"} | {*kinds} & {"uuid"}
+    form = [f"{kind} strict" for kind in spelling.TYPES if kind in earlier]
+    return (*form, "any") if form else ()
 
 
 def _alternatives(node: Outline) -> Iterator[Outline]:
@@ -73,6 +88,8 @@ class _Outliner:
         if kind in _SCALARS:
             inherited = spelling.TEXT_OPTIONS if kind == "str" else ()
             return {it: True for it in inherited if config.get(f"str_{it}")} | _rules(node)
+        if address := _address(node):
+            return _ANY | {"metadata": {"type": address}}
         if kind in _RECORDS:
             return self._record(node, config)
         if kind == "definition-ref":
@@ -132,10 +149,17 @@ class _Outliner:
         return rules | {it: self.of(node[it], config) for it in parts}
 
 
+def _address(node: Any) -> str | None:
+    if node["type"] == "url":
+        return "url"
+    function = node.get("lax_schema", node).get("function", {}).get("function")
+    return _ADDRESS_VALIDATORS.get(getattr(function, "__qualname__", ""))
+
+
 def _choice(node: Any) -> Outline | None:
     if node["type"] == "literal":
         values = node["expected"]
-    elif node["type"] == "enum" and not node.get("missing"):
+    elif node["type"] == "enum" and not _reads_more(node["cls"]):
         if node.get("sub_type") in ("int", "float"):  # These read "1" too.
             return {"type": node["sub_type"]}
         values = [member.value for member in node["members"]]
@@ -145,10 +169,16 @@ def _choice(node: Any) -> Outline | None:
     return {"type": "literal", "expected": list(values)} if plain else None
 
 
+def _reads_more(enum: Any) -> bool:
+    """Whether it has a `_missing_` of its own, which can take values that no member has."""
+    return next(it for it in enum.__mro__ if "_missing_" in vars(it)) is not Enum
+
+
 def _rules(node: Any) -> Outline:
     """The options and constraints that JSON can hold."""
     return {
         name: value
         for name, value in node.items()
-        if name not in _NOT_RULES and type(value) in (str, int, bool, float)
+        if name not in _NOT_RULES
+        and (type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)))
     }

@@ -3,10 +3,12 @@
 import dataclasses
 import enum
 import json
+import math
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, Literal, NotRequired
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,6 +34,18 @@ from onceward.shapes import Shape
 
 class Colour(enum.Enum):
     RED = "red"
+
+
+class Shade(enum.Enum):
+    OTHER = "other"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.OTHER
+
+
+class Unbounded(BaseModel):
+    a: Annotated[float, Field(gt=0, le=math.inf)]
 
 
 class Line(TypedDict):
@@ -96,6 +110,7 @@ EXACT = [
     Day,
     Closed,
     Strict,
+    Unbounded,
     Annotated[Cat | Dog, Field(discriminator="a")],
     RootModel[list[int]],
 ]
@@ -107,7 +122,7 @@ PAYLOADS = st.fixed_dictionaries({"a": SCALARS}, optional={"b": VALUES, "c": SCA
 
 def shapes(model):
     own = Shape(model)
-    return own, shape_of(json.loads(json.dumps(outline_of(own.core_schema))))
+    return own, shape_of(json.loads(msgspec.json.encode(outline_of(own.core_schema))))
 
 
 def accepts(shape, payload):
@@ -119,7 +134,7 @@ def accepts(shape, payload):
 
 
 @pytest.mark.parametrize(
-    ("own", "outlined"), [shapes(it) for it in [*EXACT, Tree, Lenient, Renaming, dict]]
+    ("own", "outlined"), [shapes(it) for it in [*EXACT, Tree, Lenient, Renaming, Shade, dict]]
 )
 @given(payload=PAYLOADS)
 def test_it_accepts_what_the_model_accepts(own, outlined, payload):

@@ -2,11 +2,20 @@
 
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from ipaddress import IPv6Address
 from typing import Annotated, Any
 from uuid import UUID
 
 import pytest
-from pydantic import BeforeValidator, ConfigDict, StringConstraints, create_model
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    EmailStr,
+    HttpUrl,
+    IPvAnyAddress,
+    StringConstraints,
+    create_model,
+)
 
 from onceward import handler
 from onceward.audit.erasing import erase_scope
@@ -24,6 +33,14 @@ Email = Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True)]
 SAME = [
     (UUID, UUIDS),
     (UUID | None, UUIDS),
+    (UUID | str, UUIDS),
+    (str | UUID, UUIDS),
+    (Decimal | str, ["10.5", "10.50", 10.5]),
+    (datetime | str, ["2030-01-31T09:30:00Z", "2030-01-31T10:30:00+01:00"]),
+    (date | datetime, ["2030-01-31T00:00:00Z", "2030-01-31T01:00:00+01:00"]),
+    (HttpUrl, ["https://example.com/", "HTTPS://Example.com:443"]),
+    (IPv6Address, ["2001:db8::1", "2001:0DB8:0:0:0:0:0:1"]),
+    (IPvAnyAddress, ["2001:db8::1", "2001:0DB8:0:0:0:0:0:1"]),
     (Annotated[UUID, BeforeValidator(str)], UUIDS),
     (int, ["7", 7, 7.0, "07", "+7", " 7 ", "7.0"]),
     (int, ["1000", "1_000", 1e3]),
@@ -47,7 +64,11 @@ SAME = [
 DIFFERENT = [
     (str, [ID, ID.upper(), "7", "07", " 7"]),
     (Any, [ID, ID.upper()]),
-    (UUID | str, [ID, ID.upper()]),
+    (UUID | str, [ID, "order-a", "order-A"]),
+    (str | Decimal, ["10.5", "10.50"]),
+    (date | str, ["2030-01-31", "2030-01-31T00:00:00"]),
+    (date | datetime, ["2030-01-31T00:00:00Z", "2030-01-31T00:00:00+01:00"]),
+    (HttpUrl, ["https://example.com/a", "https://example.com/A"]),
     (int | str, ["7", "07"]),
     (datetime, ["2030-01-31T09:30:00Z", "2030-01-31T09:30:00", "2030-01-31T09:30:00+01:00"]),
     (Decimal, ["0.1", "0.10000000000000000001"]),
@@ -63,6 +84,13 @@ def keyed_by(bank, kind, config=None, **options):
         await ctx.perform(charge, ctx.key)
 
     return handler("t", key="k", **options)(run)
+
+
+def test_an_email_address_has_case_only_before_its_domain(bank, monkeypatch):
+    # Declaring the type needs an optional package, and naming an action does not.
+    monkeypatch.setattr("pydantic.networks.import_email_validator", lambda: None)
+    rule = keyed_by(bank, EmailStr)._rule
+    assert rule.normalize({"k": " Ana@Example.COM"}) == {"k": "Ana@example.com"}
 
 
 @pytest.mark.parametrize(("kind", "spellings"), SAME)

@@ -4,17 +4,21 @@ from collections.abc import Callable
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import lru_cache
+from ipaddress import ip_address
 from typing import Any
 
-from pydantic_core import SchemaValidator, to_jsonable_python
+from pydantic_core import SchemaValidator, to_json, to_jsonable_python
 
 Form = tuple[str, ...]
 """The types that a field is read as, in the order in which they are tried.
 
-Each is one of `TYPES`, or `str` followed by some of `TEXT_OPTIONS`. `any` takes a value as it is.
+Each is one of `TYPES` or `ADDRESSES`, or `str` followed by some of `TEXT_OPTIONS`. `any` takes a
+value as it is. A type followed by `strict` reads only the strings that pydantic's strict mode does.
 """
 
-TYPES = ("int", "uuid", "decimal", "float", "date", "datetime", "time", "timedelta")
+TYPES = ("int", "uuid", "decimal", "float", "datetime", "date", "time", "timedelta")
+"""`datetime` comes before `date`, which would take midnight in any zone for the same day."""
+ADDRESSES = ("ip", "url", "email")
 TEXT_OPTIONS = ("strip_whitespace", "to_lower", "to_upper")
 
 _ANY_DAY = date(2000, 1, 2)
@@ -36,6 +40,7 @@ def normal(form: Form, value: Any) -> Any:
 
 def usual_spellings(form: Form, value: Any) -> list[Any]:
     """The ways in which common libraries write a value that is in its normal spelling."""
+    form = tuple([kind.removesuffix(" strict") for kind in form])
     if "uuid" in form and isinstance(value, str):
         plain = [value, value.replace("-", ""), f"{{{value}}}"]
         return [*plain, *[it.upper() for it in plain], f"urn:uuid:{value}"]
@@ -54,8 +59,19 @@ def usual_spellings(form: Form, value: Any) -> list[Any]:
 @lru_cache
 def _reader(kind: str) -> Callable[[Any], Any]:
     type, *options = kind.split()
+    if type in ("ip", "email"):
+        return ip_address if type == "ip" else _email
     schema: Any = {"type": type, "allow_inf_nan": False} | dict.fromkeys(options, True)
-    return SchemaValidator(schema).validate_python
+    validator = SchemaValidator(schema)
+    if "strict" in options:
+        return lambda value: validator.validate_json(to_json(value))
+    return validator.validate_python
+
+
+def _email(value: Any) -> str:
+    """The domain has no case. The part before it may have."""
+    mailbox, domain = str(value).strip().rsplit("@", 1)
+    return f"{mailbox}@{domain.lower()}"
 
 
 def _spell(value: Any) -> Any:
