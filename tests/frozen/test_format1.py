@@ -35,7 +35,7 @@ async def finish_the_work(kind, folder, *servers):
 
     async with running(settings.model_copy(update={"roles": ("consumer",)}), shop) as sidecar:
         records = {key: await until(sidecar, key, state) for key, state in STATES.items()}
-    assert {record.state for record in records.values()} == set(State)
+    assert {record.state for record in records.values()} == set(State) - {State.STALLED}
     assert (records["retired"].tombstone, records["behind"].stamp.waiting) == (True, True)
     assert json.loads(records["succeeded"].result) == {"charged": "succeeded"}
     assert json.loads(records["pending"].payload)["cents"] == 2**70
@@ -89,9 +89,9 @@ async def test_on_servers(kind, tmp_path, kafka, own_redis):
 async def test_a_journal_of_a_newer_format_is_refused(tmp_path, kafka, own_redis):
     settings = stored.settings_of("journal", tmp_path, kafka, own_redis.url)
     saved = fixture("journal")["store"]
-    marker = json.loads(stored.base64.b64decode(saved[Part.MARKERS.name][0])) | {"format": 2}
+    marker = json.loads(stored.base64.b64decode(saved[Part.MARKERS.name][0])) | {"format": 3}
     saved[Part.MARKERS.name] = [stored.base64.b64encode(json.dumps(marker).encode())]
     await stored.restore("journal", settings, saved)
-    with pytest.raises(SetupError, match="has format 2, and this Onceward reads format 1"):
+    with pytest.raises(SetupError, match="has format 3, and this Onceward reads format 2"):
         async with running(settings, Shop()):
             pass

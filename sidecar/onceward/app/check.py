@@ -8,8 +8,9 @@ from typing import cast
 
 from onceward.app.backend import load_catalog, require_kafka
 from onceward.app.folder import STORE_FILE, require_usual_place, was_used
+from onceward.app.folderstore import FolderStore
 from onceward.app.sidecar import check_handlers, topics_in_use
-from onceward.app.stores import make_redis, make_store
+from onceward.app.stores import make_redis
 from onceward.errors import OncewardError, SetupError, StoreLost
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import keyrules
@@ -21,9 +22,12 @@ from onceward.store.protocol import Fact, Reading, Store
 from onceward.store.redis.link import is_open_to_all
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.redis.safety import AFTER_A_LOSS
+from onceward.store.shared import FORMAT
 from onceward.transport.kafka.check import WILL_BE_CREATED, Finding, check_kafka
 from onceward.transport.kafka.journal import KafkaLog
 from onceward.transport.signing import Keyring, SigningKey
+
+_TO_MIGRATE = f"has format 1, and will be migrated to format {FORMAT} by the first new sidecar"
 
 
 class Checker:
@@ -84,10 +88,10 @@ class Checker:
         if not was_used(path.parent):
             self._ok("store", f"{path} will be created")
             return
-        store = make_store(self._settings)
+        store = FolderStore(path.parent, self._settings.namespace, oldest_format=1)
         try:
             await store.open()
-            self._ok("store", str(path))
+            self._ok("store", f"{path} {_TO_MIGRATE}" if await store.is_old() else str(path))
             await self._check_key_rules(store)
         finally:
             await store.close()
@@ -150,7 +154,7 @@ class Checker:
             raise switch_error("journal")
         elif loss := loss_of(markers if settings.durability == "fsync" else Markers([], 0), found):
             raise StoreLost(f"It lost acknowledged writes: {loss}. {AFTER_A_LOSS}")
-        self._ok("store", detail)
+        self._ok("store", _TO_MIGRATE if found.format < FORMAT else detail)
 
     async def _check_key_rules(self, store: Store) -> None:
         if self._catalog is None:

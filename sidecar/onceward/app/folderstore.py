@@ -5,6 +5,7 @@ sent, and the outbox's cursor says how far it had come. A store that is missing,
 is behind that cursor has forgotten sends, and stays closed until a person accepts the loss.
 """
 
+import asyncio
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,8 @@ from onceward.errors import BadInput, SetupError, StoreLost
 from onceward.runtime.keyrules import described_types
 from onceward.runtime.telemetry import log
 from onceward.store.records import Unreadable, unpack
-from onceward.store.sqlite import SqliteStore
+from onceward.store.shared import FORMAT
+from onceward.store.sqlite import SqliteStore, schema
 from onceward.transport.linefile import LineFile, with_lock
 from onceward.transport.outboxfile import FilePublisher, published_in
 
@@ -37,8 +39,9 @@ class _Identity(msgspec.Struct):
 
 
 class FolderStore(SqliteStore):
-    def __init__(self, folder: Path, namespace: str) -> None:
+    def __init__(self, folder: Path, namespace: str, oldest_format: int = FORMAT) -> None:
         super().__init__(folder / STORE_FILE)
+        self.oldest_format = oldest_format
         self._folder = folder.absolute()
         self._namespace = namespace
         self._outbox = FilePublisher(folder / OUTBOX_FILE)
@@ -55,6 +58,13 @@ class FolderStore(SqliteStore):
             )
         await self._namespaces()
 
+    async def is_old(self) -> bool:
+        with self._transaction() as db:
+            return schema.format_of(db) < FORMAT
+
+    async def migrate(self) -> None:
+        await asyncio.to_thread(schema.migrate, self._folder / STORE_FILE)
+
     async def adopt(self, by: str) -> None:
         """Tie the folder to this open store and namespace. A sidecar does so before it sends."""
         await self.set_fact(_NAMESPACES, 0, msgspec.json.encode(await self._namespaces()))
@@ -63,6 +73,7 @@ class FolderStore(SqliteStore):
 
     async def accept_loss(self, by: str) -> str:
         """Go on with whatever is left, and return what the loss was."""
+        self.oldest_format = 1  # Only a sidecar migrates, and none does so with a lost store.
         loss = await self._open_unless_lost() if was_used(self._folder) else ""
         if not loss:
             raise BadInput("refused", "no loss of this store is known, so there is none to accept")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from onceward.app import migration
 from onceward.app.backend import Backend, require_kafka
 from onceward.app.folder import OUTBOX_FILE
 from onceward.app.stores import make_publisher, open_to_serve
@@ -86,14 +87,18 @@ class Sidecar:
     async def _reach_servers(self) -> None:
         settings, engine, loop = self.settings, self.engine, asyncio.get_running_loop()
         give_up_at = loop.time() + (settings.start_timeout or float("inf"))
+        rules = [handler._rule for handler in self.node.catalog.handlers.values()]
         while True:
             try:
                 if not settings.embedded:
                     from onceward.transport.kafka import ensure_topics
 
                     await ensure_topics(settings, topics_in_use(settings))
-                await open_to_serve(settings, engine.store, engine.policy, engine.observer.alarm)
+                await open_to_serve(
+                    settings, engine.store, engine.policy, engine.observer.alarm, rules
+                )
                 await self.backend.notary.open(engine, sidecar=True)
+                await migration.finish(engine)
                 return
             except Unavailable as error:
                 if isinstance(error, StoreLost) or loop.time() >= give_up_at:

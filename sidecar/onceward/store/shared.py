@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from onceward.core.stamp import Stamp
+from onceward.errors import SetupError
 from onceward.store.protocol import TOMBSTONE_BYTES, Retire, Write
 
 FORMAT = 2
@@ -14,6 +15,14 @@ PERMIT_HINT_MS = 50
 """The longest wait suggested under a concurrency limit: a permit may come back at any moment."""
 MAX_UNREAD_NAMES = 10_000
 """A listener that is further behind is told to look at everything instead."""
+
+
+def not_migrated(what: str) -> SetupError:
+    return SetupError(
+        f"{what} has format 1, from an earlier Onceward. Start a sidecar of this one "
+        f"(`onceward run`), which migrates it to format {FORMAT}, and try again. Until then, use "
+        "the commands of the earlier one."
+    )
 
 
 def check_retirement(write: Write) -> None:

@@ -7,12 +7,13 @@ import structlog
 
 from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.checkpoint import checkpoint_if_due
-from onceward.store.journal.markers import NEW, read_markers, require_own_store
+from onceward.store.journal.markers import NEW, OLD, read_markers, require_own_store
 from onceward.store.journal.pace import Pace
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties, recover
 from onceward.store.journal.writer import Writer
 from onceward.store.protocol import Store
+from onceward.store.shared import FORMAT, not_migrated
 
 _LEASE_MS = 4000
 _RETRY_S = 0.2
@@ -101,6 +102,8 @@ class Keeper:
         problem = await self._adopt(ours=False)
         if not problem:
             return
+        if duties is None and problem == OLD:
+            raise not_migrated("The journal")
         if duties is None:
             raise StoreLost(f"The store is closed ({problem}). A running sidecar recovers it.")
         if wait_s := self._pace.wait_s(asyncio.get_running_loop().time()):
@@ -132,6 +135,8 @@ class Keeper:
         require_own_store(markers, found)
         if not markers.epoch:
             return NEW
+        if markers.format < FORMAT:
+            return OLD
         if found.problem or found.epoch != markers.epoch:
             self._pace.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"

@@ -11,6 +11,8 @@ from onceward.store.shared import FORMAT
 
 NEW = "it is new"
 """The `why` of a namespace's first marker."""
+OLD = "it has format 1"
+"""The `why` of the marker that migrates a namespace."""
 
 _NEW_NAMESPACE = (
     "A namespace keeps its durability, since a switch would leave earlier actions unprotected. "
@@ -26,6 +28,11 @@ class Markers(Struct, frozen=True):
     def durability(self) -> str:
         """The first marker settles it, also between sidecars that start together."""
         return self.all[0].durability if self.all else ""
+
+    @property
+    def format(self) -> int:
+        """A sidecar refuses a namespace with any marker of a newer format than its own."""
+        return max([marker.format for marker in self.all], default=FORMAT)
 
     @property
     def identity(self) -> str:
@@ -62,7 +69,7 @@ def _decode(value: bytes) -> Marker:
             "The journal's topic holds records that are not Onceward's. Set topic_journal to a "
             "topic of its own."
         ) from None
-    if marker.format != FORMAT:
+    if marker.format > FORMAT:
         raise SetupError(
             f"The journal has format {marker.format}, and this Onceward reads format {FORMAT}. "
             "Run the version of Onceward that wrote it, or a later one."

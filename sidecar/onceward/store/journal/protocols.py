@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from onceward.core.stamp import Stamp
 from onceward.store.protocol import Fact, OutboxEvent, Store, Write
+from onceward.store.shared import FORMAT
 
 
 class Part(IntEnum):
@@ -52,6 +53,8 @@ class Condition(Struct, frozen=True, kw_only=True):
     """It has a fact, as any store does that a worker ever ran on."""
     recovery: str = ""
     """The progress of a recovery whose lease is live."""
+    format: int = FORMAT
+    """The lowest of its shards."""
 
 
 class Restored(Struct, frozen=True, gc=False):

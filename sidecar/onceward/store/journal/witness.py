@@ -6,10 +6,18 @@ from msgspec.structs import replace
 
 from onceward.errors import BadInput, StoreLost
 from onceward.store.journal.frames import Marker
-from onceward.store.journal.markers import NEW, Markers, append_marker, read_markers, switch_error
+from onceward.store.journal.markers import (
+    NEW,
+    OLD,
+    Markers,
+    append_marker,
+    read_markers,
+    switch_error,
+)
 from onceward.store.journal.protocols import Condition, Log
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.redis.safety import AFTER_A_LOSS
+from onceward.store.shared import FORMAT
 
 
 def loss_of(markers: Markers, store: Condition) -> str:
@@ -18,6 +26,8 @@ def loss_of(markers: Markers, store: Condition) -> str:
         raise switch_error("journal")
     if markers.all and store.identity != markers.identity:
         return "it was replaced by another" if store.identity else "it is empty"
+    if markers.all and store.format < markers.format:  # A store is migrated before its marker.
+        return "it went back to before its migration"
     return store.problem if store.identity else ""
 
 
@@ -25,16 +35,16 @@ async def open_witnessed(store: RestorableRedis, log: Log, by: str) -> None:
     # The markers first: a store exists before the marker that names it.
     markers = await read_markers(log)
     if markers.all:
-        _refuse_loss(markers, await store.inspect())
+        refuse_loss(markers, await store.inspect())
     await store.open()
     found = await store.inspect()
-    if not markers.all:
-        await append_marker(log, _marker(store, found.identity, by, NEW))
+    if not markers.all or markers.format < FORMAT:
+        await append_marker(log, _marker(store, found.identity, by, OLD if markers.all else NEW))
         markers = await read_markers(log)
-    _refuse_loss(markers, found)
+    refuse_loss(markers, found)
 
 
-def _refuse_loss(markers: Markers, store: Condition) -> None:
+def refuse_loss(markers: Markers, store: Condition) -> None:
     if loss := loss_of(markers, store):
         raise StoreLost(
             f"Redis does not hold the store that this namespace ran on: {loss}. If --redis is "
@@ -49,8 +59,12 @@ async def accept_loss(store: RestorableRedis, log: Log, by: str) -> str:
     if not loss:
         raise BadInput("refused", "no loss of this store is known, so there is none to accept")
     identity = secrets.token_hex(8)
-    await store.accept_loss(identity)
-    await append_marker(log, replace(_marker(store, identity, by, loss), accepts_loss=True))
+    format = markers.format if markers.all else found.format  # Only a sidecar migrates.
+    if found.format < format:
+        await store.migrate()
+    await store.accept_loss(identity, format)
+    marker = replace(_marker(store, identity, by, loss), accepts_loss=True, format=format)
+    await append_marker(log, marker)
     return loss
 
 

@@ -1,4 +1,4 @@
-"""The Redis store, with what is done to it while it is closed: looking, recovering, reopening."""
+"""The Redis store, with what is done to it while it is closed: inspection, recovery, migration."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,14 @@ from onceward.store.protocol import Fact, OutboxEvent, shard_of
 from onceward.store.redis.records import join_ids, pack_restored
 from onceward.store.redis.shard import TAGS, Script, Shard
 from onceward.store.redis.store import RedisStore, together
+from onceward.store.shared import FORMAT
 
 _INSPECT = Script("permissions", "inspect", checked=False)
 _PEEK_FACTS = Script("read_facts", checked=False)
 _LEAD_RECOVERY = Script("lead_recovery", checked=False)
 _CLEAR = Script("steps", "clear", checked=False)
 _RESTORE = Script("steps", "records", "due", "restore", checked=False)
+_MIGRATE = Script("migrate", durable=True, checked=False)
 _ACCEPT_LOSS = Script("accept_loss", durable=True, checked=False)
 
 
@@ -51,6 +53,7 @@ class RestorableRedis(RedisStore):
             problem=problem,
             used=any(it[4] for it in found),
             recovery=head[5].decode(),
+            format=min(it[6] for it in found),
         )
 
     async def _inspect(self, shard: Shard) -> list[Any]:
@@ -65,10 +68,10 @@ class RestorableRedis(RedisStore):
         pairs = zip(names, facts, strict=True)
         return {name.decode(): Fact(int.from_bytes(it[:8]), it[8:]) for name, it in pairs}
 
-    def adopt(self, identity: str, epoch: int) -> None:
+    def adopt(self, identity: str, epoch: int, oldest_format: int = FORMAT) -> None:
         self._shards = [self._shard(number) for number in range(self.shards)]
         for shard in self._shards:
-            shard.identity, shard.epoch = identity, epoch
+            shard.identity, shard.epoch, shard.oldest_format = identity, epoch, oldest_format
         for subscription in self._subscriptions.values():
             subscription.start()
 
@@ -136,7 +139,12 @@ class RestorableRedis(RedisStore):
         self.reading = shard.reading
         return result
 
-    async def accept_loss(self, identity: str) -> None:
+    async def migrate(self) -> None:
+        """After `inspect`, and without a journal. Shard 0, which a command opens first, is last."""
+        for number in reversed(range(self.shards)):
+            await self._shard(number).run(_MIGRATE, {})
+
+    async def accept_loss(self, identity: str, format: int) -> None:
         """After `inspect`, and without a journal: open every shard with what is left in it."""
-        args = {"identity": identity, "shards": self.shards}
+        args = {"identity": identity, "shards": self.shards, "format": format}
         await together(self._shard(n).run(_ACCEPT_LOSS, args) for n in range(self.shards))

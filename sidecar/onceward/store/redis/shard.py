@@ -22,7 +22,7 @@ from onceward.store.protocol import Reading
 from onceward.store.redis.link import Command, Link
 from onceward.store.redis.safety import AFTER_A_LOSS, SLOW_FSYNC
 from onceward.store.redis.servers import Servers
-from onceward.store.shared import FORMAT
+from onceward.store.shared import FORMAT, not_migrated
 
 TAGS = (
     "u0", "qp", "dj", "wz", "d2", "pv", "uh", "iy", "ly", "h9", "uv", "q6", "9s", "qn", "dt", "ha",
@@ -72,6 +72,7 @@ class Shard:
         self.identity: str | None = None
         """Which store this is. None until it is open."""
         self.epoch = 0
+        self.oldest_format = FORMAT
         self.reading = Reading(0, 0.0, 0.0)
         self._servers = servers
         self._keys = (2, self.prefix, f"{self.prefix}:meta")
@@ -142,6 +143,7 @@ class Shard:
     ) -> dict[str, Any]:
         return {
             "format": FORMAT,
+            "oldest_format": self.oldest_format,
             "checked": script.checked,
             "journal": self._servers.durability == "journal",
             "identity": self.identity if script.checked else None,
@@ -219,7 +221,9 @@ class Shard:
                 )
             case b"journaled":
                 raise SetupError(f"{where} is kept with a journal. Pass --durability journal.")
-            case b"format":
+            case b"older":
+                raise not_migrated(where)
+            case b"newer":
                 raise SetupError(
                     f"{where} has format {result}, and this Onceward reads format {FORMAT}. "
                     "Upgrade Onceward."

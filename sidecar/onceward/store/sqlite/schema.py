@@ -7,11 +7,13 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-from onceward.errors import SetupError
-from onceward.store.shared import FORMAT
+from onceward.errors import SetupError, Unavailable
+from onceward.store.shared import FORMAT, not_migrated
 
 APPLICATION_ID = int.from_bytes(b"Once")
 LOCK_WAIT_S = 5.0
+_MIGRATION_WAIT_S = 600
+"""Another sidecar may be migrating a large store."""
 
 _FORMAT_1 = (
     "CREATE TABLE meta (identity TEXT, last_turn INT, deleted_version INT)",
@@ -41,6 +43,11 @@ _FORMAT_2 = (
     "DELETE FROM entries WHERE name = 'braked'",
 )
 """A new store is made as one of format 1 is migrated, so the two cannot differ."""
+_AS_FORMAT_2 = (
+    "CREATE TEMP VIEW actions AS SELECT *, '' AS line FROM records",
+    "CREATE TEMP TABLE parts (id TEXT, name TEXT, value BLOB)",
+)
+"""With these, one connection can read the records of format 1, and the file stays as it is."""
 
 
 def open_memory(identity: str) -> sqlite3.Connection:
@@ -58,14 +65,14 @@ def _empty_store() -> bytes:
         return db.serialize()
 
 
-def open_file(path: Path) -> sqlite3.Connection:
+def open_file(path: Path, oldest_format: int = FORMAT) -> sqlite3.Connection:
     db = None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             path.touch(mode=0o600)  # Payloads are private, and SQLite's side files copy the mode.
         db = sqlite3.connect(path, isolation_level=None, timeout=LOCK_WAIT_S)
-        _prepare(db, path)
+        _prepare(db, path, oldest_format)
     except (OSError, sqlite3.Error, SetupError) as error:
         if db is not None:
             db.close()
@@ -80,22 +87,49 @@ def open_file(path: Path) -> sqlite3.Connection:
     return db
 
 
-def _prepare(db: sqlite3.Connection, path: Path) -> None:
+def format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(path: Path) -> None:
+    """One transaction, which takes as long as reading every record once."""
+    try:
+        with closing(sqlite3.connect(path, isolation_level=None, timeout=_MIGRATION_WAIT_S)) as db:
+            _sync_fully(db)
+            db.execute("BEGIN IMMEDIATE")
+            if format_of(db) == 1:
+                for statement in _FORMAT_2:
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {FORMAT}")
+            db.execute("COMMIT")
+    except sqlite3.Error as error:
+        raise Unavailable(
+            f"Cannot migrate the store {path}, which is unchanged: {error}. "
+            "Check its disk, and that no other program keeps it locked."
+        ) from None
+
+
+def _sync_fully(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA synchronous = FULL")
     db.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
-    db.execute("BEGIN IMMEDIATE")
+
+
+def _prepare(db: sqlite3.Connection, path: Path, oldest_format: int) -> None:
+    _sync_fully(db)
+    db.execute("BEGIN" if format_of(db) else "BEGIN IMMEDIATE")
     (application,) = db.execute("PRAGMA application_id").fetchone()
-    (found,) = db.execute("PRAGMA user_version").fetchone()
+    found = format_of(db)
     if not application and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
         _create(db, secrets.token_hex(8))
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {FORMAT}")
     elif application != APPLICATION_ID:
         raise _foreign(path)
+    elif found < oldest_format:
+        raise not_migrated(f"The store {path}")
     elif found == 1:
-        for statement in _FORMAT_2:
+        for statement in _AS_FORMAT_2:
             db.execute(statement)
-        db.execute(f"PRAGMA user_version = {FORMAT}")
     elif found != FORMAT:
         raise SetupError(
             f"The store {path} has format {found}, and this Onceward reads format {FORMAT}. "

@@ -32,7 +32,7 @@ from onceward.store.protocol import (
     Stored,
     Write,
 )
-from onceward.store.shared import Mailbox
+from onceward.store.shared import FORMAT, Mailbox
 from onceward.store.sqlite import due, permits, schema
 from onceward.store.sqlite.commit import Commit, read_row
 
@@ -49,6 +49,8 @@ class SqliteStore:
         self.shards = 1
         self.reading = Reading(0, 0.0, 0.0)
         self.identity = ""
+        self.oldest_format = FORMAT
+        """Lower it before `open` to read a file that has yet to be migrated."""
         self._path = path and path.absolute()
         self._wall = wall
         self._db: sqlite3.Connection | None = None
@@ -59,8 +61,10 @@ class SqliteStore:
 
     async def open(self) -> None:
         if self._db is None:
-            path = self._path
-            self._db = schema.open_file(path) if path else schema.open_memory(repr(self._wall()))
+            if path := self._path:
+                self._db = schema.open_file(path, self.oldest_format)
+            else:
+                self._db = schema.open_memory(repr(self._wall()))
             self._file_id = _file_id(path)
         with self._transaction() as db:
             (self.identity,) = db.execute("SELECT identity FROM meta").fetchone()

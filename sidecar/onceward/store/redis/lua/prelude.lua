@@ -13,7 +13,8 @@
 --   'recovered'   the shard has a newer epoch than the caller knows
 --   'journaled'   the store is kept with a journal, and the caller has none
 --   'foreign'     the meta is not Onceward's
---   'format'      the meta has another format, which is the result
+--   'newer'       the meta has a newer format, which is the result
+--   'older'       the shard has yet to be migrated
 --   'superseded'  the caller gave this call up and has made a later one
 --
 -- An error undoes nothing, so every script checks first and writes last.
@@ -66,11 +67,14 @@ local meta
 if found[1] then
   local readable
   readable, meta = pcall(cmsgpack.unpack, found[1])
-  if not readable or type(meta) ~= 'table' or not meta.format then return refuse('foreign') end
-  if meta.format ~= caller.format then return refuse('format', meta.format) end
+  if not readable or type(meta) ~= 'table' or type(meta.format) ~= 'number' then
+    return refuse('foreign')
+  end
+  if meta.format > caller.format then return refuse('newer', meta.format) end
   if caller.checked then
     if (meta.epoch or 0) > 0 and not caller.journal then return refuse('journaled') end
     if meta.closed then return refuse('lost', meta.closed) end
+    if meta.format < caller.oldest_format and not caller.identity then return refuse('older') end
   end
 end
 
@@ -105,7 +109,8 @@ if caller.identity then -- Only `open` and the unchecked scripts come without on
   if caller.seen_server ~= meta.server then
     reached = tonumber(redis.call('HGET', prefix .. ':servers', caller.seen_server)) or 0
   end
-  if meta.epoch < caller.epoch or reached < caller.seen_counter then
+  if meta.epoch < caller.epoch or reached < caller.seen_counter
+    or meta.format < caller.oldest_format then
     return close('it went back to an earlier state')
   end
 end
