@@ -144,7 +144,7 @@ class RestorableRedis(RedisStore):
         for number in reversed(range(self.shards)):
             await self._shard(number).run(_MIGRATE, {})
 
-    async def accept_loss(self, identity: str, format: int) -> None:
+    async def accept_loss(self, identity: str, format: int = FORMAT) -> None:
         """After `inspect`, and without a journal: open every shard with what is left in it."""
         args = {"identity": identity, "shards": self.shards, "format": format}
         await together(self._shard(n).run(_ACCEPT_LOSS, args) for n in range(self.shards))
