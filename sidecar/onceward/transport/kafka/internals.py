@@ -1,46 +1,62 @@
-"""Every use of aiokafka's private parts, with records.py. Review both on an upgrade."""
+"""Every use of aiokafka's private parts, with records.py. Review both on an upgrade.
+
+Each workaround applies to our own clients alone, since the process may have others.
+"""
 
 import asyncio
 import random
-from contextvars import ContextVar
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
-from aiokafka import client as client_module
+from aiokafka.client import AIOKafkaClient
 from aiokafka.consumer import fetcher
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.producer import sender
+from aiokafka.producer.sender import AddPartitionsToTxnHandler, Sender
 from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from onceward.transport.kafka.records import Batches
 
-# A transaction that closely follows another is told to wait until the first one's markers are
-# written. That takes a millisecond or two; aiokafka would sleep for twenty.
-sender.BACKOFF_OVERRIDE = 0.002
 
-fetcher.MemoryRecords = Batches
-
-# aiokafka has no option for this. A context variable leaves a plugin's own clients as they are.
-_may_create = ContextVar("may_create", default=True)
-client_module.MetadataRequest = lambda topics: MetadataRequest(topics, _may_create.get())
-
-_ask_coordinator = GroupCoordinator._send_req
+def _using(function: Any, **names: Any) -> Any:
+    """A copy of one of aiokafka's functions, in which these global names mean something else."""
+    assert names.keys() <= set(function.__code__.co_names), "aiokafka has changed"
+    scope = function.__globals__ | names
+    return FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
 
 
-async def _ask_and_heed(coordinator: GroupCoordinator, request: Any) -> Any:
-    """aiokafka takes a refusal to tell a group's offsets for a group that has none.
-
-    A coordinator that has just moved refuses so, and the whole topic would be read again.
-    """
-    response = await _ask_coordinator(coordinator, request)
-    if isinstance(request, OffsetFetchRequest) and (code := getattr(response, "error_code", 0)):
-        coordinator.coordinator_dead()
-        raise errors.for_code(code)(coordinator.group_id)
-    return response
+class _Fetcher(fetcher.Fetcher):  # type: ignore[misc]
+    _proc_fetch_request = _using(fetcher.Fetcher._proc_fetch_request, MemoryRecords=Batches)
 
 
-GroupCoordinator._send_req = _ask_and_heed
+class _Coordinator(GroupCoordinator):  # type: ignore[misc]
+    async def _send_req(self, request: Any) -> Any:
+        """aiokafka takes a refusal to tell a group's offsets for a group that has none.
+
+        A coordinator that has just moved refuses so, and the whole topic would be read again.
+        """
+        response = await super()._send_req(request)
+        if isinstance(request, OffsetFetchRequest) and (code := getattr(response, "error_code", 0)):
+            self.coordinator_dead()
+            raise errors.for_code(code)(self.group_id)
+        return response
+
+
+class _AddPartitions(AddPartitionsToTxnHandler):  # type: ignore[misc]
+    """A transaction that closely follows another is told to wait until the first one's markers are
+    written. That takes a millisecond or two; aiokafka would sleep for twenty."""
+
+    handle_response = _using(AddPartitionsToTxnHandler.handle_response, BACKOFF_OVERRIDE=0.002)
+
+
+_start_consumer = _using(AIOKafkaConsumer.start, Fetcher=_Fetcher, GroupCoordinator=_Coordinator)
+_add_partitions = _using(Sender._do_add_partitions_to_txn, AddPartitionsToTxnHandler=_AddPartitions)
+_update_metadata = _using(
+    AIOKafkaClient._metadata_update,
+    MetadataRequest=partial(MetadataRequest, allow_auto_topic_creation=False),
+)
 
 
 class _Pending(set[Any]):
@@ -56,13 +72,14 @@ async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> 
     Such a topic has the broker's defaults: it would discard dead letters or the journal, or take
     in a mistyped namespace's events for nobody.
     """
+    client = client_of(owner)
+    client._metadata_update = MethodType(_update_metadata, client)
     if isinstance(owner, AIOKafkaProducer):
         owner._message_accumulator._pending_batches = _Pending()
-    token = _may_create.set(False)  # The task that keeps the metadata fresh inherits it.
-    try:
+        owner._sender._do_add_partitions_to_txn = MethodType(_add_partitions, owner._sender)
         await owner.start()
-    finally:
-        _may_create.reset(token)
+    else:
+        await _start_consumer(owner)
 
 
 def client_of(owner: Any) -> Any:
@@ -181,3 +198,10 @@ def start_from_earliest(consumer: AIOKafkaConsumer, partition: TopicPartition) -
     consumer._subscription._assigned_state(partition).await_reset(
         fetcher.OffsetResetStrategy.EARLIEST
     )
+
+
+async def commits(
+    consumer: AIOKafkaConsumer, partitions: list[TopicPartition]
+) -> dict[TopicPartition, tuple[int, str | None]]:
+    """The group's offsets with their metadata, which the public method leaves out."""
+    return dict(await consumer._coordinator.fetch_committed_offsets(partitions))
