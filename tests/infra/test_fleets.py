@@ -9,6 +9,7 @@ import urllib.request
 import pytest
 
 from tests.support.provider import Act, Hold
+from tests.support.sidecars_topics import order
 
 
 def test_sidecars_join_and_leave(deploy, redis_url):
@@ -93,8 +94,10 @@ def test_each_role_does_only_its_part(deploy, redis_url, provider):
 def test_overload_pauses_partitions_and_refuses_http(deploy, redis_url, limit, roles, other):
     fleet, load = deploy(redis_url, **{limit: 20})
     topics, consumer = fleet.topics, fleet.start(roles=roles)
-    again = load.events[load.send("lookup", 30)[0]]
-    fleet.until(lambda: not topics.lag() and post(consumer, again) in (429, 503), "the overload")
+    load.send("lookup", 30)
+    fleet.until(lambda: "\nonceward_intake_paused 1" in consumer.get("/metrics")[1], "the overload")
+    assert post(consumer, order("lookup", "refused")) == 429
+    fleet.until(lambda: not topics.lag(), "the offsets")
     load.send("lookup", 30)
     time.sleep(1)  # There is no event for "nothing was taken".
     assert topics.lag() == 30

@@ -100,13 +100,29 @@ class Intake:
     def __init__(self, settings, before, accepting, **options):
         self.batches, self.alarms = [], []
         self.before, self.accepting = before, accepting
+        self.actions = settings.topics.actions
         self.consumer = Consumer(settings, on_alarm=lambda *a: self.alarms.append(a), **options)
-        self.task = asyncio.create_task(self.consumer.run(self._handle, lambda: self.accepting))
+        self.task = asyncio.create_task(self.consumer.run(self))
 
-    async def _handle(self, batch):
+    def has_room(self, type):
+        return self.accepting
+
+    def line_of(self, type):
+        return type
+
+    async def take(self, batch, reading):
         if self.before:
             await self.before(batch)
-        self.batches.append(batch)
+        taken, room = [], self.accepting
+        for it in batch:
+            if reading.skips(it, "action"):
+                continue
+            if it.topic == self.actions and (not room or reading.before.get(it.partition)):
+                reading.leave(it, "action")
+            else:
+                taken.append(it)
+        if taken:
+            self.batches.append(taken)
 
     @property
     def values(self):

@@ -1,18 +1,18 @@
 import asyncio
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import RecordsToDelete
-from aiokafka.consumer import fetcher
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.record.memory_records import MemoryRecords
 from structlog.testing import capture_logs
 
 from onceward.errors import Unavailable
-from onceward.transport.kafka import Consumer, Producer, internals, read_partition
+from onceward.transport.kafka import Consumer, Producer, internals, read_partition, records
 from onceward.transport.kafka.connection import administer
-from onceward.transport.kafka.records import Batches
 from tests.support.kafka_clients import (
     aiokafka_tasks,
     committed,
@@ -114,12 +114,12 @@ async def test_a_store_outage_longer_than_the_session_retries_one_batch_in_the_g
 
 
 async def test_any_other_error_from_handle_ends_the_run_with_nothing_committed(settings):
-    async def broken(batch):
+    async def broken(batch, reading):
         raise OSError("a bug that looks like a network fault")
 
     await write(settings, settings.topics.actions, [b"x"])
     with pytest.raises(OSError, match="a bug"):
-        await Consumer(settings, on_alarm=print).run(broken, lambda: True)
+        await Consumer(settings, on_alarm=print).run(SimpleNamespace(take=broken))
     assert await committed(settings, settings.topics.actions) is None
     assert not aiokafka_tasks()
 
@@ -142,11 +142,38 @@ async def test_a_pause_holds_actions_through_a_rebalance_while_control_flows(set
         await until(lambda: intake.consumer.lag == 0)
 
 
+async def test_the_next_owner_reads_again_only_what_was_left(settings):
+    topics, left = settings.topics, numbered(2500, b"a")
+    await write(settings, topics.actions, left)
+    async with consuming(settings, accepting=False):
+        await until(lambda: is_noted(settings))
+    offered = []
+
+    async def count(batch):
+        offered.extend(batch)
+
+    async with consuming(settings, count, accepting=False) as intake:
+        await write(settings, topics.actions, [b"new"])
+        await until(lambda: offered)
+        assert [it.value for it in offered] == [b"new"]
+        assert await committed(settings, topics.actions) == 0
+        intake.accepting = True
+        await intake.gets(b"new")
+    assert intake.values == [*left, b"new"] and len(offered) == 2502
+    assert await committed(settings, topics.actions) == 2501
+
+
+async def is_noted(settings):
+    async with administer(settings) as admin:
+        offsets = await admin.list_consumer_group_offsets(settings.group)
+    return any('"read":2500' in (it.metadata or "") for it in offsets.values())
+
+
 async def test_control_passes_a_batch_that_a_full_store_refuses(settings):
     topics = settings.topics
 
     async def full(batch):
-        if batch[-1].topic == topics.actions:
+        if intake.accepting:
             intake.accepting = False
             raise Unavailable("The store is full.")
 
@@ -287,7 +314,9 @@ async def test_a_group_that_another_program_uses_is_named(settings):
 
 async def test_an_unreadable_partition_is_isolated_and_costs_no_other_record(settings, monkeypatch):
     # As if the broker's disk had flipped a bit, which the checksum then shows.
-    monkeypatch.setattr(fetcher, "MemoryRecords", lambda it: Batches(it.replace(b"rots", b"rotS")))
+    monkeypatch.setattr(
+        records, "MemoryRecords", lambda it: MemoryRecords(it.replace(b"rots", b"rotS"))
+    )
     actions = settings.topics.actions
     await write(settings, actions, numbered(700, b"before"))
     await write(settings, actions, [b"rots"])

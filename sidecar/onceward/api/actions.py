@@ -43,8 +43,9 @@ async def propose_action(call: Call, query: Waiting) -> Response:
     call.caller.require_type(event.type)
     if sidecar.draining:
         raise Unavailable("the sidecar is draining")
-    if sidecar.node.backlog.overload:
-        raise Overloaded(sidecar.node.backlog.overload)
+    refusal = sidecar.node.backlog.refusal(event.type)
+    if refusal and not await sidecar.node.admitter.knows(event):
+        raise Overloaded(refusal)
 
     # The seat comes first, so that a 429 always means that nothing was admitted.
     with call.api.watch.seat() if query.wait else nullcontext() as follower:

@@ -79,7 +79,7 @@ class Sidecar:
             from onceward.transport.kafka import Consumer
 
             self.consumer = Consumer(settings, on_alarm=self.engine.observer.alarm)
-            work = self.consumer.run(self.node.intake.take, lambda: not self.node.backlog.overload)
+            work = self.consumer.run(self.node.intake)
             self._consuming = asyncio.create_task(work, name="consumer")
         self.started = True
         log.info("started", namespace=settings.namespace, types=list(self.node.catalog.handlers))

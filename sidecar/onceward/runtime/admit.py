@@ -1,7 +1,14 @@
-"""Turning an event into an action, whichever way it came."""
+"""Turning an event into an action, whichever way it came.
 
+Stops go first. Before any action of a batch can run, the batch's cancels are durable, and so is the
+stop of each action that one of it supersedes. An action that a later event of its batch stops is
+admitted in the same commit as that stop, so no worker can claim it in between.
+"""
+
+import asyncio
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -16,11 +23,11 @@ from onceward.core.rules import admission
 from onceward.core.rules.admission import Answer, Delivery, Proposal
 from onceward.core.states import State
 from onceward.core.times import unless_unset
-from onceward.errors import BadInput
+from onceward.errors import BadInput, OncewardError
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Committed
 from onceward.runtime.engine import Engine
-from onceward.runtime.stops import stop_by_name
+from onceward.runtime.stops import Stopping, name_stop
 from onceward.runtime.worker import Worker
 from onceward.secrets import describe
 from onceward.transport.cloudevents import parse_time
@@ -53,75 +60,161 @@ class Admitted(Struct, frozen=True, gc=False):
     record: Record
 
 
+class Arrival(Struct, gc=False):
+    """An event that is checked and named."""
+
+    event: Event
+    delivery: Delivery
+    received_ms: int | None
+    naming: Naming
+    names: Names
+    proposal: Proposal
+    supersedes: Stopping | None = None
+    has_stopped: bool = False
+    """The stop of the action that it supersedes was submitted."""
+    left: bool = False
+    """It is admitted some other time."""
+
+
 class Admitter:
     def __init__(self, engine: Engine, catalog: Catalog, worker: Worker | None = None) -> None:
         self._engine = engine
         self._catalog = catalog
         self._worker = worker
-        self.lanes: set[str] = set()
-        """Those that were admitted to since this was last cleared."""
+        self.lanes: dict[str, str] = {}
+        """The type of each lane that was admitted to since this was last cleared."""
 
     async def admit(self, event: Event, via: str, *, proposer: str = "") -> Admitted:
         """Return once the action is durable. Raises `BadInput`, or its subclass `Conflict`."""
         return await (await self.begin(event, via, proposer=proposer))
 
-    async def begin(
-        self,
-        event: Event,
-        via: str,
-        *,
-        proposer: str = "",
-        received_ms: int | None = None,
-        wait_until: float = 0,
-    ) -> Awaitable[Admitted]:
-        """Put an event in line for the next commit, so that many keep their order and share it.
+    async def knows(self, event: Event) -> bool:
+        """Whether the event's action is stored, so that to admit it adds nothing to the backlog."""
+        id = await self._engine.locate((await self.prepare(event, "")).names)
+        return (await self._engine.store.load([id]))[0] is not None
 
-        Until the loop time `wait_until`, it may wait for a slot of this sidecar's worker.
-        """
+    async def begin(
+        self, event: Event, via: str, *, proposer: str = "", received_ms: int | None = None
+    ) -> Awaitable[Admitted]:
+        """Put one event in line for the next commit."""
+        arrival = await self.prepare(event, via, proposer, received_ms)
+        stopped = await self.stop_first([arrival])
+        return stopped[0] if stopped else await self.submit(arrival)
+
+    async def prepare(
+        self, event: Event, via: str, proposer: str = "", received_ms: int | None = None
+    ) -> Arrival:
         engine, proposer = self._engine, (proposer or event.source)[:200]
         naming, names, proposal = await engine.key_rules.under_current(
             event.type,
             bool(event.attributes.get("actionscope")),
-            lambda naming: self._prepare(naming, event, proposer, received_ms),
+            lambda naming: self._propose(naming, event, proposer, received_ms),
         )
-        old = self._superseded(naming, names, event)
-        links = (("supersedes", await engine.locate(old)),) if old else ()
         delivery = Delivery(via, event.source[:200], event.id[:200])
-        self.lanes.add(proposal.lane)
+        arrival = Arrival(event, delivery, received_ms, naming, names, proposal)
+        if (key := event.attributes.get("supersedes")) is not None:
+            scope = names.current.scope
+            old = naming.of_key(engine.policy.namespace, key, scope, "supersedes, as a key")
+            if old.current == names.current:
+                raise BadInput("conflict", "an action cannot supersede itself; use actionversion")
+            stop = Stop(State.SUPERSEDED, f"the action {await engine.locate(names)} supersedes it")
+            arrival.supersedes = await name_stop(engine, event.type, key, scope, stop, proposer)
+            arrival.proposal = replace(proposal, links=(("supersedes", await engine.locate(old)),))
+        return arrival
 
-        worker, lane = None if naming.rule.ordered else self._worker, proposal.lane
+    async def stop_first(self, batch: Sequence[object]) -> dict[int, asyncio.Future[Any]]:
+        """Commit the stops of a batch's `Arrival`s and `Stopping`s, with the actions before them.
+
+        Returns the outcomes of the items that this has settled, by their place in the batch.
+        """
+        if all(isinstance(it, Arrival) and not it.supersedes for it in batch):
+            return {}
+        stops = await self._stops_of(batch)
+        last_stop = {it.names.current.id: n for n, it in stops.items()}
+        settled: dict[int, asyncio.Future[Any]] = {}
+        stopping: dict[int, asyncio.Future[Any]] = {}
+        for n, it in enumerate(batch):  # It never waits, so one action's rules share a commit.
+            if n in stops:
+                stopping[n] = asyncio.ensure_future(stops[n].submit())
+            if isinstance(it, Arrival):
+                it.has_stopped = n in stops
+                if not it.left and n < last_stop.get(it.names.current.id, 0):
+                    settled[n] = asyncio.ensure_future(self._submit(it, take=False))
+        await asyncio.gather(*stopping.values(), *settled.values(), return_exceptions=True)
+        # A successor fails with its stop, since it must not run beside what it supersedes.
+        return settled | {
+            n: it for n, it in stopping.items() if it.exception() or batch[n] is stops[n]
+        }
+
+    async def _stops_of(self, batch: Sequence[object]) -> dict[int, Stopping]:
+        """A successor that would be refused stops nothing, so each is first tried on a copy."""
+        engine, stops = self._engine, {}
+        copies: dict[str, Change] = {}
+        if successors := [it.names for it in batch if isinstance(it, Arrival) and it.supersedes]:
+            ids = [await engine.locate(it) for it in successors]
+            for names, id, record in zip(successors, ids, await engine.records(ids), strict=True):
+                copies[names.current.id] = Change(id, record, engine.clock.now_ms(), engine.policy)
+        for n, it in enumerate(batch):
+            with suppress(OncewardError, RulesChanged):  # The commit finds the same.
+                if isinstance(it, Stopping):
+                    stops[n] = it
+                elif isinstance(it, Arrival) and (copy := copies.get(it.names.current.id)):
+                    answer = self._apply(it, copy, take=False)
+                    if it.supersedes and answer not in admission.REFUSALS:
+                        stops[n] = it.supersedes
+                if n in stops and (copy := copies.get(stops[n].names.current.id)):
+                    stops[n].rule(copy)
+        return stops
+
+    async def submit(self, arrival: Arrival, wait_until: float = 0) -> Awaitable[Admitted]:
+        """Put an event in line for the next commit, so that many keep their order and share it.
+
+        Until the loop time `wait_until`, it may wait for a slot of this sidecar's worker.
+        """
+        proposal, lane = arrival.proposal, arrival.proposal.lane
+        worker = None if proposal.rule.ordered or proposal.links else self._worker
         take = worker is not None and (
             worker.scheduler.reserve(lane) or await worker.scheduler.reserve_by(lane, wait_until)
         )
+        return self._submit(arrival, take)
+
+    def _submit(self, arrival: Arrival, take: bool) -> Awaitable[Admitted]:
+        event, names, lane = arrival.event, arrival.names, arrival.proposal.lane
+        self.lanes[lane] = event.type
 
         def admit(change: Change) -> Answer:
-            current, latest = engine.key_rules.cached(event.type), proposal
-            if current and current is not naming:
-                _, renamed, latest = self._prepare(current, event, proposer, received_ms)
-                if renamed != names:
-                    raise RulesChanged
-            if links or change.id != names.current.id:
-                name = names.stored_at(change)
-                latest = replace(latest, key=name.key, scope=name.scope, links=links)
-            return admission.admit(change, latest, delivery, take)
+            answer = self._apply(arrival, change, take)
+            if arrival.supersedes and not (arrival.has_stopped or answer in admission.REFUSALS):
+                raise RulesChanged  # Its copy was refused, so it has yet to stop its predecessor.
+            return answer
 
         async def finish() -> Admitted:
             try:
                 answer, record = await committed
             except RulesChanged:
-                return await (
-                    await self.begin(event, via, proposer=proposer, received_ms=received_ms)
-                )
+                via, by = arrival.delivery.via, arrival.proposal.proposer
+                again = await self.begin(event, via, proposer=by, received_ms=arrival.received_ms)
+                return await again
             if answer is Answer.CONFLICT:
                 raise Conflict(record, _differing_fields(record, names))
-            if old and answer is not Answer.STALE:
-                await self._supersede(event, names.current.scope, record.id, proposer)
             return Admitted(answer, record)
 
-        committed = engine.submit(names.current.id, admit, names.ids)
+        committed = self._engine.submit(names.current.id, admit, names.ids)
         if take:
             committed.add_done_callback(lambda done: self._hand_over(lane, done))
         return finish()
+
+    def _apply(self, arrival: Arrival, change: Change, take: bool) -> Answer:
+        event, names, latest = arrival.event, arrival.names, arrival.proposal
+        current, links = self._engine.key_rules.cached(event.type), latest.links
+        if current and current is not arrival.naming:
+            _, renamed, latest = self._propose(current, event, latest.proposer, arrival.received_ms)
+            if renamed != names:
+                raise RulesChanged
+        if links or change.id != names.current.id:
+            name = names.stored_at(change)
+            latest = replace(latest, key=name.key, scope=name.scope, links=links)
+        return admission.admit(change, latest, arrival.delivery, take)
 
     def _hand_over(self, lane: str, committed: Committed[Answer]) -> None:
         assert self._worker
@@ -132,21 +225,7 @@ class Admitter:
                 return
         self._worker.scheduler.release(lane)
 
-    async def _supersede(self, event: Event, scope: str, new_id: str, proposer: str) -> None:
-        stop = Stop(State.SUPERSEDED, f"the action {new_id} supersedes it")
-        key = event.attributes["supersedes"]
-        await stop_by_name(self._engine, event.type, key, scope, stop, proposer)
-
-    def _superseded(self, naming: Naming, names: Names, event: Event) -> Names | None:
-        if (key := event.attributes.get("supersedes")) is None:
-            return None
-        namespace, scope = self._engine.policy.namespace, names.current.scope
-        old = naming.of_key(namespace, key, scope, "supersedes, as a key")
-        if old.current == names.current:
-            raise BadInput("conflict", "an action cannot supersede itself; use actionversion")
-        return old
-
-    def _prepare(
+    def _propose(
         self, naming: Naming, event: Event, proposer: str, received_ms: int | None
     ) -> tuple[Naming, Names, Proposal]:
         data, attributes, rule = event.data, event.attributes, naming.rule

@@ -8,6 +8,7 @@ from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.engine import Engine
 from onceward.runtime.operations import Operations, callback_of
+from onceward.runtime.stops import Stopping, name_cancel
 from onceward.transport.message import Event
 from onceward.transport.signing import Keyring, Role
 
@@ -26,22 +27,18 @@ class Controller:
         self._keyring = keyring
         self._operations = Operations(engine, catalog)
 
+    async def name_cancel(self, event: Event, received_ms: int | None) -> Stopping:
+        it, by, sent_ms = _data(event), event.source[:200], event.time_ms or received_ms
+        assert isinstance(it, Cancel)
+        return await name_cancel(self._engine, it.type, it.key, it.scope, by, it.reason, sent_ms)
+
     async def take(self, event: Event, via: str, received_ms: int | None = None) -> None:
         if event.type not in CONTROL_EVENTS:
             known = ", ".join(CONTROL_EVENTS)
             raise BadInput("unknown_type", f"{event.type[:200]!r} is no control event: use {known}")
         operations = self._operations
         if event.type == "onceward.cancel":
-            it = _data(event)
-            assert isinstance(it, Cancel)
-            await operations.cancel_by_name(
-                it.type,
-                it.key,
-                it.scope,
-                event.source[:200],
-                it.reason,
-                event.time_ms or received_ms,
-            )
+            await (await self.name_cancel(event, received_ms)).submit()
             return
 
         signer = self._keyring.verify(

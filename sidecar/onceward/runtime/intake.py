@@ -1,26 +1,59 @@
-"""Batches of messages: each ends up durable in the store or as a dead letter (R11)."""
+"""Batches of messages: each ends up durable in the store or as a dead letter (R11).
+
+On Kafka, an action for which there is no room is left on its partition instead.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
 
-from onceward.errors import BadInput, OncewardError, Unavailable
-from onceward.runtime.admit import Admitted, Admitter
+from onceward.errors import BadInput, OncewardError, StoreFull, Unavailable
+from onceward.runtime.admit import Admitted, Admitter, Arrival
+from onceward.runtime.backlog import Backlog
 from onceward.runtime.control import Controller
 from onceward.runtime.engine import Engine
+from onceward.runtime.stops import Stopping
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe
 from onceward.transport.cloudevents import decode
-from onceward.transport.message import DeadLetter, DeadLetters, Message
+from onceward.transport.message import DeadLetter, DeadLetters, Event, Message
+from onceward.transport.stretches import Reading, Stretches
 
 Taken = Admitted | DeadLetter | None
-"""What became of a message. None is a control event that was carried out."""
+"""What became of a message. None is a control event that was carried out, or an action left."""
 
 _PATIENCE_S = 0.25
 """How long a batch may wait for busy workers in all, before the rest is left to be claimed."""
+_FULL_FOR_S = 2
+"""How long no action is offered to a store that was full."""
+
+_Item = Arrival | Stopping | Event | Exception | None
+"""An action, a cancel, another control event, a refusal, or nothing to do."""
 
 
 def via_of(message: Message) -> str:
     return f"{message.topic}/{message.partition}/{message.offset}"
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+class _Seen:
+    """A set of action ids in 2 MiB. It may also seem to hold an id that was never added."""
+
+    def __init__(self) -> None:
+        self._bits = bytearray()
+        self.clear = self._bits.clear
+
+    def add(self, id: str) -> None:
+        if not self._bits:
+            self._bits += bytes(1 << 21)
+        byte, bit = divmod(int(id[-6:], 16), 8)
+        self._bits[byte] |= 1 << bit
+
+    def __contains__(self, id: str) -> bool:
+        byte, bit = divmod(int(id[-6:], 16), 8)
+        return bool(self._bits and self._bits[byte] >> bit & 1)
 
 
 class Intake:
@@ -31,6 +64,7 @@ class Intake:
         controller: Controller,
         dead: DeadLetters,
         *,
+        backlog: Backlog | None = None,
         actions_topic: str | None = None,
         control_topic: str | None = None,
     ) -> None:
@@ -41,33 +75,71 @@ class Intake:
         self._dead = dead
         self._actions_topic = actions_topic
         self._control_topic = control_topic
+        self._backlog = backlog
+        self._full_until = 0.0
+        self._left = _Seen()
 
-    async def take(self, messages: Sequence[Message]) -> list[Taken]:
-        """After `Unavailable`, give the same batch again."""
-        begun: list[Awaitable[Admitted | None] | Exception] = []
-        wait_until = asyncio.get_running_loop().time() + _PATIENCE_S
-        for message in messages:
-            try:
-                begun.append(await self._begin(message, wait_until))
-            except Exception as error:
-                begun.append(error)
-                if isinstance(error, Unavailable):
-                    break
+    def has_room(self, type: str) -> bool:
+        refused = self._backlog and self._backlog.refusal(type)
+        return not refused and not (self._full_until and _now() < self._full_until)
+
+    def line_of(self, type: str) -> str:
+        """The ordered actions of every type share their scope's order."""
+        naming = self._engine.key_rules.cached(type)
+        return "" if naming and naming.rule.ordered else type
+
+    async def take(
+        self, messages: Sequence[Message], reading: Reading | None = None
+    ) -> list[Taken]:
+        """After `Unavailable`, give the same batch again. Without a `reading`, nothing is left."""
+        items, types, left = await self._sort(messages, reading)
+        settled = await self._admitter.stop_first(items)
+        for outcome in settled.values():
+            if isinstance(error := outcome.exception(), Unavailable):
+                if isinstance(error, StoreFull):
+                    self._full_until = _now() + _FULL_FOR_S
+                raise error
+
+        begun: list[Awaitable[object] | None] = []
+        wait_until = _now() + _PATIENCE_S
+        for n, it in enumerate(items):
+            if n in left or n in settled:
+                begun.append(None if n in left else settled[n])
+            elif isinstance(it, Arrival):
+                begun.append(await self._admitter.submit(it, wait_until))
+            else:
+                begun.append(
+                    await self._control(it, messages[n]) if isinstance(it, Event) else None
+                )
 
         taken: list[Taken] = []
-        outage = None
-        for message, work in zip(messages, begun, strict=False):
+        outage, behind = None, set()
+        for n, (message, it, work) in enumerate(zip(messages, items, begun, strict=True)):
+            result: object = it if isinstance(it, Exception) else None
             try:
-                if isinstance(work, Exception):
-                    raise work
-                taken.append(await work)
-            except Unavailable as error:
-                outage = error
+                result = await work if work else result
             except Exception as error:
-                taken.append(self._letter(message, error))
+                result = error
+            if reading and n in types:
+                if isinstance(result, StoreFull):
+                    self._full_until = _now() + _FULL_FOR_S
+                    behind.add((message.partition, types[n]))
+                if n in left or (behind and (message.partition, types[n]) in behind):
+                    reading.leave(message, types[n])
+                    left.add(n)
+                    result = None
+            if isinstance(result, Unavailable):
+                outage = result
+            elif isinstance(result, Exception):
+                taken.append(self._letter(message, result))
+            else:
+                taken.append(result if isinstance(result, Admitted) else None)
         if outage:
             raise outage
         await self.bury([it for it in taken if isinstance(it, DeadLetter)])
+        for n in left:
+            if isinstance(it := items[n], Arrival):
+                self._left.add(it.names.current.id)
         return taken
 
     async def bury(self, letters: Sequence[DeadLetter]) -> None:
@@ -76,19 +148,64 @@ class Intake:
         for letter in letters:
             self._engine.observer.dead_letter(letter.code, letter.reason, via_of(letter.message))
 
-    async def _begin(self, message: Message, wait_until: float) -> Awaitable[Admitted | None]:
-        event, via = decode(message), via_of(message)
-        if not event.type.startswith("onceward.") and message.topic != self._control_topic:
-            return await self._admitter.begin(
-                event, via, received_ms=message.timestamp_ms, wait_until=wait_until
-            )
-        if message.topic == self._actions_topic and event.type != "onceward.cancel":
+    async def _sort(
+        self, messages: Sequence[Message], reading: Reading | None
+    ) -> tuple[list[_Item], dict[int, str], set[int]]:
+        """What each message is, the types of the actions by place, and the places of those left."""
+        items: list[_Item] = []
+        types: dict[int, str] = {}
+        left: set[int] = set()
+        before, going_back = (reading.before, reading.again is not None) if reading else ({}, False)
+        behind = {(partition, self.line_of(it)) for partition in before for it in before[partition]}
+        if reading and not (behind or going_back):
+            self._left.clear()
+        for n, message in enumerate(messages):
+            item: _Item = None
+            try:
+                event = decode(message)
+                if reading and reading.skips(message, event.type):
+                    pass
+                elif event.type.startswith("onceward.") or message.topic == self._control_topic:
+                    item = await self._check_control(event, message)
+                else:
+                    types[n] = event.type
+                    via, at_ms = via_of(message), message.timestamp_ms
+                    item = await self._admitter.prepare(event, via, received_ms=at_ms)
+            except Unavailable:
+                raise
+            except Exception as error:
+                item = error if n in types or not going_back else None
+            if reading and n in types and (behind or not self.has_room(types[n])):
+                line = message.partition, self.line_of(types[n])
+                known = going_back or self._engine.key_rules.cached(types[n])
+                if line in behind or (known and not self.has_room(types[n])):
+                    behind.add(line)
+                    left.add(n)
+                    if isinstance(item, Arrival):
+                        item.left = True
+                        if going_back or self._may_repeat(item, before.get(message.partition, {})):
+                            item.supersedes = None
+            items.append(item)
+        return items, types, left
+
+    def _may_repeat(self, arrival: Arrival, before: Stretches) -> bool:
+        """An event that was left before it could make it a conflict, which must stop nothing."""
+        stretch = before.get(arrival.event.type)
+        return bool(stretch and stretch.inherited) or arrival.names.current.id in self._left
+
+    async def _check_control(self, event: Event, message: Message) -> Stopping | Event:
+        if event.type == "onceward.cancel":
+            return await self._controller.name_cancel(event, message.timestamp_ms)
+        if message.topic == self._actions_topic:
             raise BadInput(
                 "unauthorized",
                 f"of the control events, the actions topic takes only onceward.cancel; "
                 f"send {event.type[:200]} to {self._control_topic}",
             )
-        work = asyncio.create_task(self._controller.take(event, via, message.timestamp_ms))
+        return event
+
+    async def _control(self, event: Event, message: Message) -> Awaitable[None]:
+        work = asyncio.create_task(self._controller.take(event, via_of(message)))
         # If the batch is given up meanwhile it comes again, and nobody asks how this went.
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
         if event.type == "onceward.incident":

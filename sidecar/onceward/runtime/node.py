@@ -113,15 +113,16 @@ class Node:
             self._supervise("renew", worker.renew)
 
         self.admitter = Admitter(engine, self.catalog, self.worker)
+        self.backlog = Backlog(engine, self.admitter, options.max_backlog, options.max_outbox)
         self.intake = Intake(
             engine,
             self.admitter,
             self.controller,
             self.dead,
+            backlog=self.backlog,
             actions_topic=options.actions_topic,
             control_topic=options.control_topic,
         )
-        self.backlog = Backlog(engine, self.admitter, options.max_backlog, options.max_outbox)
         self._supervise("backlog", self.backlog.watch)
 
         if options.relay:

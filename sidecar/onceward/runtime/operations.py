@@ -11,7 +11,7 @@ from onceward.core.change import Change
 from onceward.core.control import CallbackData, IncidentData
 from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
-from onceward.core.record import Record, RepairRequest, Step, Stop, Wait
+from onceward.core.record import Record, RepairRequest, Step, Wait
 from onceward.core.rules import endings, evidence, operator, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.signatures import take_once
@@ -22,7 +22,7 @@ from onceward.runtime import pauses, targets
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
-from onceward.runtime.stops import stop_by_name
+from onceward.runtime.stops import name_cancel
 from onceward.runtime.waker import wake_all
 
 Signature = tuple[str, str]
@@ -50,8 +50,7 @@ class Operations:
         self, type: str, key: Any, scope: Any, by: str, why: str, sent_ms: int | None = None
     ) -> Record:
         """An agent's cancel. It is remembered if the action has not arrived."""
-        stop = Stop(State.CANCELED, why or f"canceled by {by}")
-        return as_named(await stop_by_name(self._engine, type, key, scope, stop, by, sent_ms), type)
+        return await (await name_cancel(self._engine, type, key, scope, by, why, sent_ms)).submit()
 
     async def cancel_by_id(self, id: str, by: str, why: str) -> Record:
         """An agent's cancel. It cannot stop a repair or a compensation."""

@@ -1,14 +1,38 @@
 """Stopping an action by its name, whether or not it has arrived (R9)."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec import Struct
+
 from onceward.core.change import Change, RulesChanged
+from onceward.core.naming import Names
 from onceward.core.record import Record, Stop
 from onceward.core.rules import admission
+from onceward.core.states import State
+from onceward.runtime.committer import Committed, Rule
 from onceward.runtime.engine import Engine
 
 
-async def stop_by_name(
+class Stopping(Struct, frozen=True):
+    """A stop whose action is named, so that it can be submitted without a wait."""
+
+    engine: Engine
+    names: Names
+    rule: Rule[None]
+    again: Callable[[], Awaitable[Record]]
+
+    def submit(self) -> Awaitable[Record]:
+        return self._finish(self.engine.submit(self.names.current.id, self.rule, self.names.ids))
+
+    async def _finish(self, committed: Committed[None]) -> Record:
+        try:
+            return (await committed)[1]
+        except RulesChanged:
+            return await self.again()
+
+
+async def name_stop(
     engine: Engine,
     type: str,
     key: Any,
@@ -16,7 +40,7 @@ async def stop_by_name(
     stop: Stop,
     who: str,
     sent_ms: int | None = None,
-) -> Record:
+) -> Stopping:
     key_rules, namespace = engine.key_rules, engine.policy.namespace
     naming, names = await key_rules.under_current(
         type, scope not in (None, ""), lambda it: (it, it.of_key(namespace, key, scope))
@@ -34,7 +58,14 @@ async def stop_by_name(
             change, current.rule, name.scope, name.key, stop.state, stop.reason, who
         )
 
-    try:
-        return (await engine.submit(names.current.id, rule, names.ids))[1]
-    except RulesChanged:
-        return await stop_by_name(engine, type, key, scope, stop, who, sent_ms)
+    async def again() -> Record:
+        return await (await name_stop(engine, type, key, scope, stop, who, sent_ms)).submit()
+
+    return Stopping(engine, names, rule, again)
+
+
+async def name_cancel(
+    engine: Engine, type: str, key: Any, scope: Any, by: str, why: str, sent_ms: int | None
+) -> Stopping:
+    stop = Stop(State.CANCELED, why or f"canceled by {by}")
+    return await name_stop(engine, type, key, scope, stop, by, sent_ms)

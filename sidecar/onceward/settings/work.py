@@ -115,7 +115,7 @@ class WorkSettings(BaseModel):
         default={}, description="Limits by provider. '*' serves every provider that has none."
     )
     max_backlog: int = Field(
-        default=100_000, ge=1, description="Due actions at which intake pauses."
+        default=100_000, ge=1, description="Due actions at which a type's intake pauses."
     )
     max_outbox: int = Field(
         default=100_000, ge=1, description="Unpublished events at which intake pauses."

@@ -27,6 +27,9 @@ class Answer(StrEnum):
     CONFLICT = "conflict"
 
 
+REFUSALS = (Answer.STALE, Answer.CONFLICT)
+
+
 class Delivery(Struct, frozen=True, gc=False):
     via: str
     """`topic/partition/offset`, `file:line` or `http`."""
@@ -90,6 +93,9 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
         change.note_repeat("delivered", delivery.source, answer=answer.value, **where)
     if answer is not Answer.CONFLICT:
         _believe(change, proposal)
+    if answer not in REFUSALS and not change.record.tombstone:
+        for relation, id in proposal.links:
+            change.link(relation, id)
     if change.record.unarrived:
         endings.route(change)
     return answer

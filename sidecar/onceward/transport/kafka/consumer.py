@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 
 import structlog
 from aiokafka import TopicPartition
@@ -19,19 +21,32 @@ from onceward.transport.kafka.connection import (
     explain,
 )
 from onceward.transport.kafka.member import Member
+from onceward.transport.kafka.reader import read_partition
 from onceward.transport.message import Message
+from onceward.transport.stretches import Reading, Stretches, Taker
 
 log = structlog.get_logger()
-
-Handle = Callable[[list[Message]], Awaitable[object]]
 
 LEAVE_S = 2
 MEASURE_GAP_S = 2
 ALARM_GAP_S = 300
+TURN_S = 1
+"""How long reading ahead and going back each go on while the other has work."""
 
 
 class _HandleFailed(Exception):
-    """Carries `handle`'s own error, as its cause, past the code that retries Kafka's."""
+    """Carries the taker's own error, as its cause, past the code that retries Kafka's."""
+
+
+def _lines_with_room(stretches: Stretches, taker: Taker) -> list[Stretches]:
+    lines: dict[str, Stretches] = {}
+    for type, stretch in stretches.items():
+        lines.setdefault(taker.line_of(type), {})[type] = stretch
+    return [it for it in lines.values() if all(map(taker.has_room, it))]
+
+
+def _first(stretches: Stretches) -> int:
+    return min([it.first for it in stretches.values()])
 
 
 class Consumer:
@@ -57,6 +72,7 @@ class Consumer:
         self._held_up_at = 0.0
         self._answering = True
         self._leaving = False
+        self._turns = 0
         self._alarmed_at: dict[tuple[str, str], float] = {}
         self.lag = 0
         """Offsets not yet handled on this member's partitions, as of a few seconds ago."""
@@ -68,19 +84,17 @@ class Consumer:
 
     @property
     def stalled(self) -> bool:
-        """One call of `handle` has hung for `stall_s`. An outage, which no restart cures, is not
+        """One batch has hung for `stall_s`. An outage, which no restart cures, is not
         a stall, and a wedged Kafka client is replaced from within."""
         since = self._handling_since
         return since is not None and time.monotonic() - since > self._stall_s
 
-    async def run(self, handle: Handle, accepting: Callable[[], bool]) -> None:
-        """Pass batches to `handle`, one at a time, until `stop`.
+    async def run(self, taker: Taker) -> None:
+        """Pass batches to the taker, one at a time, until `stop`.
 
-        `handle` returns once the whole batch is durable. After `Unavailable` it gets the batch
-        again; any other exception ends the run. While `accepting()` is false it gets only
-        control events.
+        Any exception of its but `Unavailable` ends the run.
         """
-        self._task = task = asyncio.create_task(self._keep_joining(handle, accepting))
+        self._task = task = asyncio.create_task(self._keep_joining(taker))
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
@@ -102,12 +116,12 @@ class Consumer:
                 task.cancel()
         await asyncio.wait([task], timeout=timeout_s + LEAVE_S + 1)
 
-    async def _keep_joining(self, handle: Handle, accepting: Callable[[], bool]) -> None:
+    async def _keep_joining(self, taker: Taker) -> None:
         failures = 0
         while not self._stopping.is_set():
             began = time.monotonic()
             try:
-                await self._be_member(handle, accepting)
+                await self._be_member(taker)
             except (OncewardError, *FAILURES) as error:
                 reason = explain(error)
                 if isinstance(error, (SetupError, *DENIED, *GROUP_REFUSALS)):
@@ -116,24 +130,29 @@ class Consumer:
                 failures = failures + 1 if time.monotonic() - began < 30 else 1
                 await self._back_off(failures + 3)
 
-    async def _be_member(self, handle: Handle, accepting: Callable[[], bool]) -> None:
+    async def _be_member(self, taker: Taker) -> None:
         member = Member(self._settings, self._alarm)
         helpers: list[asyncio.Task[None]] = []
         try:
             await member.join()
             self._member, self._answering = member, True
             helpers += map(asyncio.create_task, (member.keep_committing(), self._watch(member)))
+            went_back_at = time.monotonic()
             while not self._stopping.is_set():
                 for helper in helpers:
                     if helper.done():
                         helper.result()
-                open_ = accepting()
-                if batch := await member.take(open_):
-                    await self._deliver(member, batch, handle, accepting)
-                    await asyncio.sleep(0)  # Heartbeats share the loop, and `handle` may not yield.
+                if batch := await member.take():
+                    await self._deliver(member, batch, taker)
+                    await asyncio.sleep(0)  # Heartbeats share the loop, and a taker may not yield.
+                    if time.monotonic() - went_back_at < TURN_S:
+                        continue
                 else:
-                    member.finish()
-                    await member.wait(1 if open_ else 0.1)
+                    member.finish({})
+                went_back = await self._go_back(member, taker)
+                went_back_at = time.monotonic()
+                if not (batch or went_back):
+                    await member.wait(0.1 if any(member.left.values()) else 1)
         finally:
             self._member, self.lag, self._leaving = None, 0, True
             for helper in helpers:
@@ -142,31 +161,76 @@ class Consumer:
             await member.leave(LEAVE_S)
             self._leaving = False
 
-    async def _deliver(
-        self, member: Member, batch: list[Message], handle: Handle, accepting: Callable[[], bool]
-    ) -> None:
-        failures = 0
-        while True:
-            self._handling_since = time.monotonic()
-            try:
-                await handle(batch)
-            except Unavailable as error:
-                log.warning("events not admitted; will try again", reason=str(error))
-            except Exception as error:
-                raise _HandleFailed from error
-            else:
-                member.finish()
-                return
-            finally:
-                self._handling_since = None
-            self._held_up_at = time.monotonic()
-            failures += 1
+    async def _deliver(self, member: Member, batch: list[Message], taker: Taker) -> None:
+        for failures in itertools.count(1):
+            if await self._hand(taker, batch, reading := Reading(member.left)):
+                return member.finish(reading.left)
             await self._back_off(failures)
-            # Control events come first in a batch, and must not wait behind refused actions.
-            paused = not accepting() and batch[-1].topic == self._settings.topics.actions
-            if paused or self._stopping.is_set() or not member.holds_batch:
-                member.rewind()
-                return
+            if self._stopping.is_set() or not member.holds_batch:
+                return member.rewind()
+
+    async def _hand(self, taker: Taker, batch: list[Message], reading: Reading) -> bool:
+        self._handling_since = time.monotonic()
+        try:
+            await taker.take(batch, reading)
+        except Unavailable as error:
+            log.warning("events not admitted; will try again", reason=str(error))
+            self._held_up_at = time.monotonic()
+            return False
+        except Exception as error:
+            raise _HandleFailed from error
+        finally:
+            self._handling_since = None
+        return True
+
+    async def _go_back(self, member: Member, taker: Taker) -> bool:
+        """Read, for one turn, a stretch whose type has room. False if that brought nothing."""
+        lines = [
+            (number, line)
+            for number, stretches in member.left.items()
+            for line in _lines_with_room(stretches, taker)
+        ]
+        if not lines or self._stopping.is_set():
+            return False
+        self._turns += 1
+        number, line = lines[self._turns % len(lines)]
+        topic, left = self._settings.topics.actions, member.left[number]
+        partition = TopicPartition(topic, number)
+        start, end = _first(line), max([it.end for it in line.values()])
+        # Other types come along where they can, so that one pass serves them all.
+        others = [it for it in _lines_with_room(left, taker) if _first(it) >= start]
+        wanted = {type: stretch for it in others for type, stretch in it.items()}
+
+        def advance(offset: int, refused: Stretches) -> bool:
+            if member.left.get(number) is not left:
+                return False  # A rebalance has taken the partition.
+            for type, stretch in list(wanted.items()):
+                stretch.first = (
+                    refused[type].first if type in refused else max(stretch.first, offset)
+                )
+                if stretch.first >= stretch.end:
+                    del left[type], wanted[type]
+            member.checkpoint(partition)
+            return not (refused or self._stopping.is_set())
+
+        lost, until = partial(member.report_lost, partition, start), time.monotonic() + TURN_S
+        batches = read_partition(
+            self._settings, topic, number, start, end, timeout_s=REQUEST_TIMEOUT_S, on_lost=lost
+        )
+        try:
+            async with contextlib.aclosing(batches):
+                async for batch in batches:
+                    if not await self._hand(taker, batch, reading := Reading({}, wanted)):
+                        await self._back_off(6)
+                        return False
+                    goes_on = advance(batch[-1].offset + 1, reading.left.get(number, {}))
+                    if not goes_on or time.monotonic() > until:
+                        return True
+        except Unavailable as error:
+            log.warning("events that were left are not read; will try again", reason=str(error))
+            return False
+        advance(end, {})
+        return True
 
     async def _watch(self, member: Member) -> None:
         """Keep `lag` and `ready` true, and raise if the client needs replacing."""

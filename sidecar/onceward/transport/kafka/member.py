@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable
 
+import msgspec
 import structlog
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 
@@ -13,6 +14,7 @@ from onceward.transport.kafka import connection, internals
 from onceward.transport.kafka.reader import to_messages
 from onceward.transport.kafka.security import connection_options
 from onceward.transport.message import Message
+from onceward.transport.stretches import Stretches
 
 log = structlog.get_logger()
 
@@ -22,6 +24,15 @@ FETCH_BYTES = 2 << 20
 COMMIT_GAP_S = 0.2
 COMMIT_TIMEOUT_S = 3
 ISOLATION_S = 10
+MAX_NOTE_BYTES = 4096
+"""Of the metadata beside a committed offset. It is the broker's default limit."""
+
+
+class _Note(msgspec.Struct):
+    """Committed beside an offset that stays behind, so that the next owner need not start there."""
+
+    read: int
+    left: Stretches
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -55,7 +66,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._taken: dict[TopicPartition, tuple[int, int]] = {}
         self._between_batches = asyncio.Event()
         self._between_batches.set()
-        self._uncommitted: dict[TopicPartition, int] = {}
+        self.left: dict[int, Stretches] = {}
+        """By partition of the actions topic."""
+        self._read: dict[TopicPartition, int] = {}
+        self._uncommitted: dict[TopicPartition, tuple[int, str]] = {}
         self._commit_wanted = asyncio.Event()
         self._committing = asyncio.Lock()
         self._suspect: set[TopicPartition] = set()
@@ -87,20 +101,40 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         await self.commit(COMMIT_TIMEOUT_S)
         self._taken.clear()
         self._uncommitted.clear()
+        self._read.clear()
+        self.left = {}
 
-    def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
-        self.assigned = frozenset(assigned)
+    async def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
+        assigned = frozenset(assigned)
+        # Without a note, reading starts at the committed offset, which only brings duplicates.
+        with contextlib.suppress(*connection.FAILURES):
+            async with asyncio.timeout(COMMIT_TIMEOUT_S):
+                actions = [it for it in assigned if it.topic == self._topics.actions]
+                for partition, found in (await internals.commits(self._consumer, actions)).items():
+                    self._inherit(partition, *found)
+        self.assigned = assigned
         self._paused.clear()  # aiokafka has just forgotten every pause.
         self._isolated_until.clear()
         log.info("partitions assigned", partitions=sorted(f"{t}/{p}" for t, p in self.assigned))
         self.wake()
 
-    async def take(self, accepting: bool) -> list[Message]:
+    def _inherit(self, partition: TopicPartition, offset: int, metadata: str | None) -> None:
+        try:
+            note = msgspec.json.decode(metadata or "", type=_Note)
+        except msgspec.DecodeError:
+            return
+        if offset == min([it.first for it in note.left.values()], default=None):
+            for stretch in note.left.values():
+                stretch.inherited = True
+            self._consumer.seek(partition, note.read)
+            self._read[partition], self.left[partition.partition] = note.read, note.left
+
+    async def take(self) -> list[Message]:
         """What has been fetched already, control events first. It never waits."""
         internals.raise_background_error(self._consumer)
         if self.assigned is None:
             return []
-        self._set_pauses(self.assigned, accepting)
+        self._set_pauses()
         batch: list[Message] = []
         waiting = internals.fetched(self._consumer)
         for partition in sorted(waiting, key=lambda p: p.topic != self._topics.control):
@@ -114,13 +148,30 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         """False once a rebalance has taken the batch away."""
         return bool(self._taken)
 
-    def finish(self) -> None:
-        """The batch is durable, so its offsets may be committed."""
+    def finish(self, left: dict[int, Stretches]) -> None:
+        """The batch is durable but for what is `left`, so its other offsets may be committed."""
         for partition, (_, end) in self._taken.items():
-            self._uncommitted[partition] = end
-            self._commit_wanted.set()
+            self._read[partition] = end
+            if partition.topic == self._topics.actions and partition.partition in left:
+                stretches = self.left.setdefault(partition.partition, {})
+                for type, stretch in left[partition.partition].items():
+                    stretches.setdefault(type, stretch).end = stretch.end
+            self.checkpoint(partition)
         self._taken.clear()
         self._between_batches.set()
+
+    def checkpoint(self, partition: TopicPartition) -> None:
+        """Have the first offset that is not durable committed."""
+        read, note = self._read[partition], b""
+        if left := self._left_on(partition):
+            note = msgspec.json.encode(_Note(read, left))
+        first = min([it.first for it in left.values()], default=read)
+        self._uncommitted[partition] = first, note.decode() if len(note) <= MAX_NOTE_BYTES else ""
+        self._commit_wanted.set()
+
+    def _left_on(self, partition: TopicPartition) -> Stretches:
+        is_actions = partition.topic == self._topics.actions
+        return self.left.get(partition.partition, {}) if is_actions else {}
 
     def rewind(self) -> None:
         """Put the batch back, to be fetched again."""
@@ -177,17 +228,25 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         for partition in ends.keys() & (self.assigned or ()):
             taken = self._taken.get(partition)
             position = taken[0] if taken else internals.position(self._consumer, partition)
+            if left := self._left_on(partition):
+                lag += self._read[partition] - min([it.first for it in left.values()])
             if (position or 0) < ends[partition]:
                 lag += 0 if position is None else ends[partition] - position
                 if partition not in self._paused:
                     behind[partition] = position
         return lag, behind
 
-    def _set_pauses(self, assigned: frozenset[TopicPartition], accepting: bool) -> None:
+    def report_lost(self, partition: TopicPartition, offset: int | None) -> None:
+        self._alarm(
+            "offsets_lost",
+            f"Offset {offset} of {partition.topic}/{partition.partition} is no longer in Kafka, so "
+            "events may have been deleted unread. Reading goes on from the earliest that is left. "
+            "Have producers send the missing ones again, and check the topic's retention.",
+        )
+
+    def _set_pauses(self) -> None:
         now = time.monotonic()
         paused = {partition for partition, end in self._isolated_until.items() if end > now}
-        if not accepting:
-            paused.update(p for p in assigned if p.topic == self._topics.actions)
         if paused != self._paused:
             self._consumer.pause(*paused - self._paused)
             self._consumer.resume(*self._paused - paused)
@@ -211,12 +270,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             internals.start_from_earliest(consumer, partition)
         except errors.OffsetOutOfRangeError:
             internals.start_from_earliest(consumer, partition)
-            self._alarm(
-                "offsets_lost",
-                f"Offset {start} of {where} is no longer in Kafka, so events may have been "
-                "deleted unread. Reading goes on from the earliest that is left. Have producers "
-                "send the missing ones again, and check the topic's retention.",
-            )
+            self._left_on(partition).clear()  # It lay before that offset.
+            self.report_lost(partition, start)
         except Exception as error:  # Codecs and the record parser raise all sorts.
             if isinstance(error, errors.RecordTooLargeError):
                 start = safe = error.args[2]  # aiokafka has already stepped over the record.

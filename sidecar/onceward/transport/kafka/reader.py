@@ -1,7 +1,7 @@
 """Reads a stretch of one partition, outside any group."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
 
@@ -29,12 +29,14 @@ async def read_partition(
     end: int | None = None,
     *,
     timeout_s: float = 45,
+    on_lost: Callable[[], None] | None = None,
 ) -> AsyncGenerator[list[Message], None]:
     """Yield the committed records that are left from `start` up to, but without, `end`.
 
     `end` defaults to the first offset that is unwritten or in an open transaction now. A later
     one is waited for. Raises `Unavailable` after `timeout_s` without progress, and `SetupError`
-    if the partition is missing or denied. To leave early, use `contextlib.aclosing`.
+    if the partition is missing or denied. To leave early, use `contextlib.aclosing`. `on_lost` is
+    called if Kafka has deleted `start`.
     """
     place = TopicPartition(topic, partition)
     consumer = AIOKafkaConsumer(
@@ -57,6 +59,8 @@ async def read_partition(
                 )
             await client_of(consumer).add_topic(topic)
             position = max(start, (await consumer.beginning_offsets([place]))[place])
+            if on_lost and position > start:
+                on_lost()
             if end is None:
                 end = (await consumer.end_offsets([place]))[place]
             consumer.assign([place])
