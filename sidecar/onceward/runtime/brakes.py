@@ -111,6 +111,9 @@ class Brakes:
         permit = Permit(provider, self._engine.clock.monotonic())
         if provider not in self.halts.breakers and not self._limits:
             return permit
+        expires_ms = record.release.expires_ms if record.release else 0
+        if record.quarantine and expires_ms <= self._engine.clock.now_ms():
+            return permit  # The gate will hold it again, and its next release needs the room.
         permit.holder = f"{record.id}/{record.stamp.epoch}/{record.stamp.version}"
         try:
             brake = await self._acquire(permit, record, effect._terms.timeout_ms)
