@@ -13,6 +13,8 @@ _WAYS_OUT_S = (0, 0, 0, 0, 0.001, 0.004)
 class Script:
     """Nothing goes wrong but what a test lines up."""
 
+    on = False
+
     def __init__(self):
         self.fates = deque()
         self.lookups = deque()
@@ -22,7 +24,7 @@ class Script:
         self._traps = []
 
     def at(self, moment, act):
-        """Call `act(pod)` at the next `send` or `lookup`, or history entry of this name."""
+        """Call `act(pod)` at the next `send`, `lookup`, `woken`, `part` or such history entry."""
         self._traps.append((moment, act))
 
     def moment(self, pod, moment):
@@ -43,6 +45,8 @@ class Script:
 
     def lookup(self, kind):
         return self.lookups.popleft() if self.lookups else (0.005, "finds")
+
+    poll = lookup
 
     def thinking(self):
         return self.thinks_s
@@ -95,7 +99,7 @@ class Chaos:
         if (journal := self._world.journal) and journal.losses < _MAX_LOSSES:
             self._shake(journal, pod, moment)
         random, lease_s = self._random, self._world.policy.lease_ms / 1000
-        if self._hits("crash"):
+        if self._hits("crash") or (moment == "woken" and random.random() < 0.1):
             blow = pod.crash
         elif self._hits("freeze"):
             blow = lambda: pod.pause(self._up_to(2.5 * lease_s))  # noqa: E731
@@ -109,10 +113,14 @@ class Chaos:
 
     def _shake(self, journal, pod, moment):
         roll = self._random.random()
-        if roll < 0.1 and not journal.server.problem:
+        if moment == "part":  # Another pod builds on the part, and then the journal must have it.
+            if roll < 0.7:
+                self._world.later(0, pod.crash)
+                self._world.later(self._random.choice((0, 1.6, 1.6, 2.5)), journal.lose)
+        elif roll < 0.1 and not journal.server.problem:
             self._world.later(0, journal.replicate)
         elif roll > (0.5 if moment in ("succeeded", "failed") else 0.92):
-            self._world.later(self._up_to(0.01), journal.lose)
+            self._world.later(self._random.choice((0, self._up_to(0.01))), journal.lose)
             if self._random.random() < 0.5:  # With it goes a commit that is not journaled yet.
                 self._world.later(0, pod.crash)
             if roll > 0.98:  # Again, while it is recovered.
@@ -156,6 +164,8 @@ class Chaos:
             reply = reply if lost else "accepted"
             count = random.choice((0, 1, 1, 2)) if self.on else 1
             callbacks_s = tuple(self._up_to(random.choice((0.1, 2))) for _ in range(count))
+        if kind.polled and not lost:
+            reply = "accepted"
         lands_s = self._up_to(room_s) if slow else 0.005
         if reply == "answer":
             lands_s = min(lands_s, reply_s)
@@ -166,7 +176,13 @@ class Chaos:
         delay_s = self._up_to(0.8) if self._hits("slow_provider") else 0.005
         if not kind.proves_absence and self._random.random() < 0.5:
             return delay_s, "misses"
-        return delay_s, "fails" if self._hits("bad_lookup") else "finds"
+        return delay_s, self._random.choice(("fails", "odd")) if self._hits(
+            "bad_lookup"
+        ) else "finds"
+
+    def poll(self, kind):
+        """A provider can be slower to say what it did than to do it."""
+        return (0.005, "undecided") if self._hits("slow_provider") else self.lookup(kind)
 
     def thinking(self):
         if self._hits("slow_handler"):

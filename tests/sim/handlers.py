@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import cache
+from uuid import UUID
 
 from pydantic import BaseModel
 
@@ -28,6 +29,27 @@ class Job(BaseModel):
     approval: bool = False
     fallback: str = ""
     """`rejected` or `anything`: the failures on which it tries another way to the same end."""
+    note: str = ""
+    """It goes into each request, so a long one makes the record large."""
+    bug: int | None = None
+    """After this many steps the handler raises, until the world is mended."""
+    declines: bool = False
+    """After its steps, the handler itself rejects the action."""
+
+
+class TypedJob(Job):
+    key: UUID
+
+
+def spellings_of(label):
+    """The key `a`, `b`, `c` or `d` as a UUID, with its normal spelling first."""
+    normal = str(UUID(label * 32))
+    return normal, normal.upper(), label * 32, label.upper() * 32
+
+
+def label_of(key):
+    key = str(key)
+    return key[0].lower() if len(set(key.lower()) - {"-"}) == 1 and len(key) >= 32 else key
 
 
 class _Blocking:
@@ -70,6 +92,9 @@ def _declare(name, kind, checked):
     async def find(key, order):
         return await _world().provider.look_up(kind, key)
 
+    async def ask(key, reference):
+        return await _world().provider.poll(key, reference)
+
     async def undo(key, order, result):
         reversal = {"purpose": f"undo of line {result['line']}", "undoes": result["line"]}
         return await _world().provider.send(KINDS["lookup"], key, reversal)
@@ -87,6 +112,8 @@ def _declare(name, kind, checked):
     )(send_blocking if kind.threaded else send)
     if kind.lookup:
         declared.lookup(proves_absence=kind.proves_absence)(find)
+    if kind.polled:
+        declared.poll(ask)
     if checked:
         declared.check(_check)
     declared.undo(undo).lookup(find_undo)
@@ -120,11 +147,14 @@ async def _work(ctx, job: Job):
     pod, results = PROCESS.get(), []
     draft = await ctx.remember("draft", pod.world.random.random) if job.remember else 0
     if job.approval or pod.release == "cautious":
-        await ctx.approval(f"do {job.key}", expires=APPROVAL_S)
+        await ctx.approval(f"do {label_of(job.key)}", expires=APPROVAL_S)
     for number, name in enumerate(job.steps):
         await _think()
         pod.world.faults.in_handler(pod)
-        order = {"purpose": f"{job.key}/{number}", "version": job.version, "variant": job.variant}
+        _hit_bug(job, number)
+        purpose = f"{label_of(job.key)}/{number}"
+        order = {"purpose": purpose, "version": job.version, "variant": job.variant}
+        order["note"] = job.note and purpose + job.note
         order["draft"] = "changed" if pod.release == "changed" else draft
         step = f"renamed{number}" if pod.release == "renamed" else f"step{number}"
         try:
@@ -132,7 +162,20 @@ async def _work(ctx, job: Job):
         except {"": (), "rejected": Rejected, "anything": BaseException}[job.fallback]:
             results.append(await ctx.perform(EFFECTS["lookup"], order, step=f"{step}b"))
     await _think()
+    _hit_bug(job, len(job.steps))
+    if job.declines:
+        pod.world.provider.rejected.add(ctx.action_id)
+        raise Rejected("the handler declines")
     return results
+
+
+async def _work_typed(ctx, job: TypedJob):
+    return await _work(ctx, job)
+
+
+def _hit_bug(job, done):
+    if job.bug == done and not _world().mended:
+        raise Injected("a bad deploy")
 
 
 async def _repair(ctx, data):
@@ -151,10 +194,14 @@ async def _verify(subject):
 _HANDLERS = {
     "plain": handler("plain", key="key")(_work),
     "ordered": handler("ordered", key="key", scope="scope", ordered=True)(_work),
+    "scoped": handler("scoped", key="key", scope="scope")(_work),
+    "untyped": handler("rollout", key="key")(_work),
+    "typed": handler("rollout", key="key")(_work_typed),
     "gated": handler("gated", key="key", depends_on=["crm"], policy="p1")(_work),
     "low": handler("low", key="key", consequence="low")(_work),
     "repair": handler("repair")(_repair),
 }
+"""`untyped` and `typed` are the old and the new release of one type."""
 
 
 @cache

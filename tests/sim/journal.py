@@ -35,6 +35,9 @@ class Journal:
     def published(self, events):
         self.log.parts[Part.FRAMES].append(published_mark(events))
 
+    def names(self, part):
+        return any(part.encode() in frame for frame in self.log.parts[Part.FRAMES])
+
     def replicate(self):
         """The next loss goes back to this moment, and not to nothing."""
         self._replica = self.server.snapshot()
@@ -91,7 +94,10 @@ class _LogLink(Link):
         return await self._call("end", part)
 
     async def drop_frames_before(self, offset):
-        self._world.reach("checkpoint")
+        world = self._world
+        world.reach("checkpoint")
+        if any(record.parts for record in world.watch.records.values()):
+            world.reach("a checkpoint copied a split record")
         await self._call("drop_frames_before", offset)
 
     def read(self, part, end):

@@ -31,6 +31,14 @@ intake = _in("runtime/intake.py")
 relay = _in("runtime/relay.py")
 sending = _in("runtime/sending.py")
 steps = _in("runtime/steps.py")
+attempts = _in("core/rules/attempts.py")
+waits = _in("core/rules/waits.py")
+indexes = _in("core/indexes.py")
+naming = _in("core/naming.py")
+committer = _in("runtime/committer.py")
+reconciler = _in("runtime/reconciler.py")
+waker = _in("runtime/waker.py")
+fold = _in("store/journal/fold.py")
 journal = _in("store/journal/store.py")
 
 MUTATIONS = [
@@ -135,9 +143,9 @@ MUTATIONS = [
     endings(
         "R9",
         "a cancel does not wait for an open effect",
-        "    if record.diverged and not record.open_step:\n",
+        "    if cannot_replay and not record.open_step:\n",
         "    record.steps = tuple(step for step in record.steps if not step.open)\n"
-        "    if record.diverged or not record.applied:\n",
+        "    if cannot_replay or not record.applied:\n",
     ),
     endings("R9", "an intent commits after a stop", "if record.stop is None:", "if True:"),
     endings("R9", "a partial ending undoes nothing", "if step.terms.undo:", "if False:"),
@@ -173,7 +181,7 @@ MUTATIONS = [
         "            if batch.events:\n"
         "                await store.advance_outbox(shard, batch.cursor)\n",
     ),
-    gate("R12", "a failed verification releases", " and r.verification.passed]", "]"),
+    gate("R12", "a failed verification releases", " and self.verification.passed", ""),
     gate("R12", "a release does not expire", "        and now_ms < active.expires_ms\n", ""),
     change("R12", "an intent is not guarded by the generation", "self.facts = facts", "pass"),
     approvals(
@@ -186,8 +194,8 @@ MUTATIONS = [
     journal(
         "R13",
         "an intent is not journaled",
-        "else:\n                    entries.append(record_entry(",
-        "elif not write.not_after_ms:\n                    entries.append(record_entry(",
+        "else:\n                    entries.append(_written(",
+        "elif not write.not_after_ms:\n                    entries.append(_written(",
     ),
     journal(
         "R13",
@@ -196,7 +204,19 @@ MUTATIONS = [
         "if False",
     ),
     journal(
-        "R13", "an ending is journaled without its compensation", "if _related(entry):", "if False:"
+        "R13", "an ending is journaled without its compensation", "if write.related:", "if False:"
+    ),
+    journal(
+        "R13",
+        "a head is journaled without a part that a dead writer stored",
+        " and writer.has_version(write.id, write.expect.version)",
+        "",
+    ),
+    fold(
+        "R13",
+        "a checkpoint leaves the parts behind",
+        "self._part(id, name) for",
+        'b"" for',
     ),
     control(
         "R14",
@@ -219,4 +239,46 @@ MUTATIONS = [
         "    until_ms = sent_ms + ",
         "    until_ms = 2 * sent_ms + ",
     ),
+    naming("R16", "former names are not checked", "if len(found) > 1", "if False"),
+    committer("R16", "a write is not guarded by the key rule", "+= pending.pinned", "+= ()"),
+    reconciler(
+        "R17",
+        "a lookup that returns no list counts as no match",
+        "    if not isinstance(matches, list",
+        "    matches = matches or []\n    if not isinstance(matches, list",
+    ),
+    reconciler("R17", "a poll counts for another request", " and report.key == key", ""),
+    endings("R19", "our own failure ends an action", "if not record.high_consequence:", "if True:"),
+    endings(
+        "R19",
+        "an action stalls with its effect open",
+        "    if record.open_step:\n        change.park(",
+        "    if record.open_step and not out_of_attempts(change):\n        change.park(",
+    ),
+    endings("R19", "a release outlives a stall", 'void_release(change, "the action stalled")', ""),
+    reconciliation("R19", "a stall is announced twice", " or record.state is State.STALLED", ""),
+    operator(
+        "R19",
+        "a second retry starts the action again",
+        "        require_author(decision)\n        return\n",
+        '        change.note("retried")\n        return _try_again(change, decision.by)\n',
+    ),
+    waits(
+        "R20",
+        "a waiting action polls",
+        "(state, due_ms, reason)",
+        "(state, change.now_ms + 400, reason)",
+    ),
+    waker("R20", "wait lists are never swept", "if waiting and", "if False and"),
+    waker(
+        "R20", "an action that parks does not look at its list", "self.look_at(record.wait)", "pass"
+    ),
+    attempts("R20", "a successor does not wait", "elif predecessor and", "elif False and"),
+    gate(
+        "R20",
+        "a released action queues again",
+        "attempts.start(change)\n        return True",
+        "change.park(State.PENDING, change.now_ms)\n        return False",
+    ),
+    indexes("R20", "scopes do not take turns", "record.scope and not record.ordered", "False"),
 ]

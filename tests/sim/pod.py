@@ -21,7 +21,7 @@ class Pod(Process):
     """Something happened to it that can cost it a lease."""
     ahead_s = most_ahead_s = 0.0
 
-    def __init__(self, world, name, release="", *, serves=True, **options):
+    def __init__(self, world, name, release="", *, serves=True, catalog=None, **options):
         super().__init__(world.loop, name)
         self.world = world
         self.release = release
@@ -39,7 +39,7 @@ class Pod(Process):
         if serves:
             self.node = Node(
                 engine,
-                world.catalog,
+                catalog or world.catalog,
                 Options(instance=name, actions_topic="actions", control_topic="control", **options),
                 DeadLetterLink(world, self),
                 lambda shard: PublisherLink(world, self),

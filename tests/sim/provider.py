@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from onceward import Accepted, NotApplied, Rejected, current_send
+from onceward import Accepted, NotApplied, Rejected, Report, current_send
 from tests.sim.links import settle
 from tests.sim.loop import PROCESS
 
@@ -22,6 +22,7 @@ class Kind:
     lookup: bool = False
     keyed: bool = False
     calls_back: bool = False
+    polled: bool = False
     threaded: bool = False
     proves_absence: bool = True
 
@@ -34,6 +35,8 @@ KINDS = {
     "weak_lookup": Kind(lookup=True, proves_absence=False),
     "callback": Kind(calls_back=True),
     "callback_lookup": Kind(lookup=True, calls_back=True),
+    "polled": Kind(polled=True),
+    "polled_lookup": Kind(lookup=True, polled=True),
     "thread": Kind(lookup=True, threaded=True),
     "thread_keyed": Kind(keyed=True, threaded=True),
 }
@@ -75,6 +78,10 @@ class Provider:
         self.sends = []
         """The external key of each send that was started."""
         self.failed_lookups = set()
+        self.rejected = set()
+        """The ids of the actions that it or their handler has rejected."""
+        self._accepted = []
+        """A request's place here is its reference."""
 
     def send(self, kind, key, order):
         """Start a request, and return the future of its reply."""
@@ -83,6 +90,8 @@ class Provider:
         fate = world.faults.fate(kind, min(max(left_s, 0), TIMEOUT_S))
         request, reply = _Request(kind, key, order, fate), world.loop.create_future()
         self.sends.append(key)
+        if fate.outcome == "rejected":
+            self.rejected.add(key[8:])
         world.say(pod.name, f"sends {order['purpose']} as {key[:8]} #{request.number}:", fate)
         world.watch.sending(key, request.number)
         world.later(fate.lands_s, self._land, request)
@@ -136,7 +145,9 @@ class Provider:
     def _reply(self, request, reply):
         fate = request.fate
         if fate.reply == "accepted":
-            settle(reply, None, Accepted())
+            reference = str(len(self._accepted)) if request.kind.polled else ""
+            self._accepted.append(request)
+            settle(reply, None, Accepted(reference=reference))
         elif fate.reply == "error" or fate.outcome == "dropped":
             settle(reply, None, Injected("the connection was reset"))
         elif fate.outcome == "applied":
@@ -152,13 +163,27 @@ class Provider:
     def look_up(self, kind, key):
         """The provider is read at once, and the answer may be long on its way."""
         world = self._world
-        reply, (delay_s, how) = world.loop.create_future(), world.faults.lookup(kind)
+        delay_s, how = world.faults.lookup(kind)
         found = [] if how == "misses" else self.shows(key)
         if not found and any(it["key"] == key for it in self.ledger):
             world.reach("a lookup missed what was applied")
-        if how == "fails":
+        return self._answer(key, None if how == "odd" else found, delay_s, how)
+
+    def poll(self, key, reference):
+        request = self._accepted[int(reference)]
+        delay_s, how = self._world.faults.poll(request.kind)
+        report = None
+        if how == "odd":
+            report = Report("0" * 32, "not_applied")  # It is about another request.
+        elif request.landed and how != "undecided":
+            report = Report(key, request.fate.outcome, result=request.result)
+        return self._answer(key, report, delay_s, how)
+
+    def _answer(self, key, answer, delay_s, how):
+        world, reply = self._world, self._world.loop.create_future()
+        if how in ("fails", "odd", "undecided"):
             self.failed_lookups.add(key)
         error = Injected("the lookup failed") if how == "fails" else None
-        world.later(delay_s, settle, reply, found, error)
+        world.later(delay_s, settle, reply, answer, error)
         world.faults.moment(PROCESS.get(), "lookup")
         return reply

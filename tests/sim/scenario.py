@@ -5,22 +5,25 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from onceward.core.rules.operator import Decision
+from onceward.core.rules.operator import Decision, Override
 from onceward.errors import BadInput, Unavailable
 from onceward.runtime.brakes import ProviderLimits
+from onceward.runtime.clock import wait_for
+from onceward.runtime.operations import Operations
 from onceward.transport.cloudevents import parse_time
 from tests.sim.faults import Chaos
-from tests.sim.handlers import catalog_of
+from tests.sim.handlers import APPROVAL_S, catalog_of, label_of, spellings_of
 from tests.sim.journal import Journal
 from tests.sim.provider import KINDS
-from tests.sim.world import PATIENCE_S, World
+from tests.sim.waiting import stand_still
+from tests.sim.world import PATIENCE_S, SCOPED, World
 
 FEATURES = {
     "duplicates": 0.5,
     "conflicts": 0.15,
     "versions": 0.25,
     "cancels": 0.25,
-    "supersedes": 0.1,
+    "supersedes": 0.12,
     "times": 0.2,
     "approvals": 0.2,
     "checks": 0.2,
@@ -32,12 +35,24 @@ FEATURES = {
     "retention": 0.08,
     "forgeries": 0.1,
     "store_loss": 0.08,
+    "stalls": 0.15,
+    "large": 0.08,
+    "rollouts": 0.1,
+    "long_waits": 0.1,
 }
 """Each with the share of the seeds that have it."""
 _CROWDED = 0.25
 
 _OPERATOR = Decision("operator", "looked at the provider")
 _MAX_DECISIONS = 12
+_LIMITS = (
+    ProviderLimits(concurrency=1, breaker_failures=2, breaker_cooldown_ms=200),
+    ProviderLimits(breaker_failures=1, breaker_cooldown_ms=700),
+    ProviderLimits(rate=10),
+    ProviderLimits(scope_concurrency=1),
+    ProviderLimits(scope_rate=0.6),
+)
+"""The last two apply only to a type that has scopes."""
 
 
 class Scenario(World):
@@ -58,19 +73,30 @@ class Scenario(World):
         self.policy = replace(
             self.policy,
             lease_ms=random.choice((600, 900, 1500)),
-            max_attempts=random.choice((2, 5, 5)),
-            # A release that expires faster than a permit comes would never be used.
-            release_ttl_ms=500 if self.has("limits") else random.choice((60, 500)),
+            max_attempts=random.choice((1, 1, 2) if self.has("stalls") else (2, 5, 5)),
+            # A release must outlast the time for which a worker waits for a permit.
+            release_ttl_ms=1200 if self.has("limits") else random.choice((60, 500)),
             retention_ms=1000 if self.has("retention") else self.policy.retention_ms,
         )
-        self.type = random.choice((*["plain"] * 5, "ordered"))
-        if self.has("incidents"):
+        self.type = random.choice((*["plain"] * 6, *SCOPED))
+        if self.has("rollouts"):
+            self.type = "rollout"
+        elif self.has("incidents"):
             self.type = "gated"
-        elif self.has("retention") and self.chance(0.4):
+        elif self.has("limits") and self.chance(0.5):
+            self.type = "scoped"
+        elif self.chance(0.4 if self.has("retention") else 0.25 if self.has("stalls") else 0.06):
             self.type = "low"
         gate = self.has("incidents") or self.has("checks")
-        types = (self.type, "repair") if gate else (self.type,)
-        self.catalog = catalog_of(types, gate and self.chance(0.8))
+        more, verified = ("repair",) if gate else (), gate and self.chance(0.8)
+        old, new = ("untyped", "typed") if self.has("rollouts") else (self.type, self.type)
+        self.catalog, self._new = (catalog_of((it, *more), verified) for it in (old, new))
+        self._restarts_old = self.chance(0.5)
+        """In a rollout, an old pod can come back, and pin its key rule again."""
+        self._typed = []
+        self._scopes = {}
+        self._spellings = {}
+        self._awaited = {}
         self._decisions = 0
         self._reported_by_s = 0
         self._operations = None
@@ -94,18 +120,25 @@ class Scenario(World):
         self.say("seed", f"{self.type} actions with", self.features, "and the faults", faults)
         if self.has("store_loss"):
             Journal(self, checkpoint_s=random.choice((0, 0.5)))
+        scoped = self.type in SCOPED
         options = {"concurrency": random.choice((2, 8)), "handler_timeout_s": 1}
         if self.has("limits"):
-            limits = ProviderLimits(concurrency=1, breaker_failures=2, breaker_cooldown_ms=200)
-            options["limits"] = {"*": random.choice((limits, ProviderLimits(rate=10)))}
+            options["limits"] = {"*": random.choice(_LIMITS[2:] if scoped else _LIMITS[:3])}
         for number in range(random.choice((1, 1, 2, 2, 2, 3))):
             await self.add_pod(self._release(), relay=number < 2, **options).started
         self.faults.on = True
 
         kinds = random.sample(list(KINDS), random.choice((1, 2)))
-        related = self.type == "ordered" or self.has("supersedes")
+        related = scoped or self.has("supersedes")
+        batch = [] if self.has("supersedes") and self.chance(0.4) else None
         for key in random.choice(("ab", "ab", "abc") if related else ("a", "a", "a", "ab")):
-            self._plan_action(key, kinds)
+            self._plan_action(key, kinds, batch)
+        if batch:
+            random.shuffle(batch)
+            self.later(self.soon() / 3, lambda: self.consume(*[record() for record in batch]))
+        if self.has("rollouts"):
+            for _ in range(random.choice((1, 2, 3))):
+                self.later(self.soon(), self._roll_out, options)
         if self.has("checks"):
             self.crm = random.choice(("sound", "stale", "stale", "down"))
             self.later(self.soon(), self._set_crm, random.choice(("stale", "down", "moved_on")))
@@ -113,15 +146,14 @@ class Scenario(World):
             for status in ("open", *random.sample(("reopened", "closed", "open"), 2)):
                 self.later(self.soon(), self._report_incident, status)
             self._reported_by_s = self.loop.now + 1.51
-        if self.has("pauses"):
-            self.spawn(self._pause_sends())
+        pause = self.spawn(self._pause_sends()) if self.has("pauses") else None
 
         await asyncio.sleep(0.05)
         while self.loop.now < self.stormy_s and not self.at_rest():
             await asyncio.sleep(0.25)
-        await self._calm()
+        await self._calm(pause)
 
-    async def _calm(self):
+    async def _calm(self, pause):
         self.say("seed", "the faults stop")
         self.faults.on = False
         for pod in self.pods:
@@ -129,6 +161,12 @@ class Scenario(World):
         self.crm = "sound"
         if self.has("incidents"):
             await asyncio.sleep(max(0, self._reported_by_s - self.loop.now))
+        if self.has("long_waits"):
+            await stand_still(self)
+            if pause:
+                await pause
+                self.spawn(self._resume_sends())
+        if self.has("incidents"):
             self._report_incident("closed")
 
     def _release(self):
@@ -136,52 +174,89 @@ class Scenario(World):
         return self.random.choice(releases) if self.has("deploys") else ""
 
     def exited(self, pod):
-        self.later(self.soon(), lambda: self.add_pod(self._release(), **pod.options))
+        self.later(self.soon(), self._roll_out, pod.options)
+
+    def _roll_out(self, options):
+        is_old = self._restarts_old and self.chance(0.4)
+        pod = self.add_pod(self._release(), catalog=None if is_old else self._new, **options)
+        self._typed += [] if is_old else [pod]
+
+    def _spell(self, key):
+        """Under the old rule two spellings are two keys, so they differ only once that is gone."""
+        if self.type != "rollout":
+            return key
+        if not self._restarts_old and any(pod.ready for pod in self._typed):
+            self._spellings[key] = None
+        first = self._spellings.setdefault(key, self.random.choice(spellings_of(key)))
+        return first or self.random.choice(spellings_of(key))
+
+    def moment(self, pod, what):
+        super().moment(pod, what)
+        if event := self._awaited.pop(what, None):
+            event.set()
+
+    async def _next(self, what, patience_s):
+        """Wait for the next history entry of this name."""
+        await wait_for(self._awaited.setdefault(what, asyncio.Event()), patience_s)
 
     # The agent
 
-    def _plan_action(self, key, kinds):
+    def _plan_action(self, key, kinds, batch):
+        """With a `batch`, the first delivery is left to that."""
         random, start_s = self.random, self.soon() / 3
         suffixes = ("", "_checked", "_checked") if self.has("checks") else ("",)
         count = random.choice((1, 1, 1, 2, 2, 3))
+        alone = not self.has("supersedes") and self.chance(0.3)
+        self._scopes[key] = "globex" if alone else "acme"
         job = {
-            "key": key,
-            "scope": "acme",
+            "scope": self._scopes[key],
             "steps": [random.choice(kinds) + random.choice(suffixes) for _ in range(count)],
             "remember": self.chance(0.3),
             "approval": self.has("approvals") and self.chance(0.8),
             "fallback": random.choice(("", "", "rejected", "anything")),
         }
+        if self.has("stalls"):
+            job |= {"bug": random.choice((None, *range(count + 1))), "declines": self.chance(0.1)}
+        if self.has("large") or (self.has("store_loss") and self.chance(0.5)):
+            job["note"] = "x" * random.choice((900, 1500, 3500, 5000))
         attributes = {"sent_ms": self.now_ms()}
         for name in ("notbefore", "expirytime") if self.has("times") else ():
             if self.chance(0.6):
                 attributes[name] = self.now_ms() + int(1000 * (start_s + self.soon()))
-        if self.has("supersedes") and key != "a":
-            attributes["supersedes"] = "a"
+        old = {"b": "a", "c": random.choice("abb")}.get(key) if self.has("supersedes") else None
+
+        def record(**changes):
+            more = {"supersedes": self._spell(old)} if old else {}
+            data = job | changes | {"key": self._spell(key)}
+            return self.record_of(self.type, data, **attributes, **more)
 
         def propose(delay_s, **changes):
-            self.later(
-                delay_s, lambda: self._again(self.propose(self.type, job | changes, **attributes))
-            )
+            self.later(delay_s, lambda: self._again(self.consume(record(**changes))))
 
-        propose(start_s)
+        def cancel():
+            self.control("cancel", self._name(self._spell(key)))
+
+        propose(start_s) if batch is None else batch.append(record)
+        if self.has("large") and self.chance(0.2):  # Each repeat makes its history longer.
+            self.later(self.soon(), lambda: self.consume(*[record() for _ in range(20)]))
         for _ in range(random.randint(1, 2) if self.has("duplicates") else 0):
+            propose(start_s + self.soon())
+        for _ in range(2 if self.has("rollouts") else 0):
             propose(start_s + self.soon())
         if self.has("retention"):
             propose(random.uniform(2, 4))
             if self.chance(0.3):
-                self.later(random.uniform(2, 4), self.control, "cancel", self._name(key))
+                self.later(random.uniform(2, 4), cancel)
         if self.has("conflicts"):
             propose(self.soon(), variant=1)
         for version in range(1, random.randint(2, 3)) if self.has("versions") else ():
             propose(start_s + self.soon(), version=version)
         if self.has("cancels") and self.chance(0.7):
-            self.later(
-                random.choice((0, start_s)) + self.soon(), self.control, "cancel", self._name(key)
-            )
+            self.later(random.choice((0, start_s)) + self.soon(), cancel)
 
     def _name(self, key):
-        return {"type": self.type, "key": key, "scope": "acme" if self.type == "ordered" else None}
+        scope = self._scopes[label_of(key)] if self.type in SCOPED else None
+        return {"type": self.type, "key": key, "scope": scope}
 
     def control(self, what, data, role=None):
         return self._again(super().control(what, data, role))
@@ -227,6 +302,8 @@ class Scenario(World):
             self._decide(self._approve(data["action"], told["approval"]))
         elif self.has("operator") and data["state"] == "unknown":
             self._decide(self._resolve(data["action"]["id"], told.get("look_up")))
+        elif data["state"] == "stalled" and (self.has("operator") or self.has("stalls")):
+            self._decide(self._unstall(data["action"]["id"]))
         elif self.has("operator") and data["state"] == "quarantined" and self.chance(0.3):
             held = tuple(blocker["dependency"] for blocker in told["blockers"])
             self._decide(self._override(data["action"]["id"], held))
@@ -235,9 +312,9 @@ class Scenario(World):
             lie = {"key": told["look_up"]["key"], "outcome": outcome, "send": 1}
             self.control("callback", lie, self.random.choice((None, "approver")))
 
-    def _decide(self, decision):
+    def _decide(self, decision, at_once=False):
         async def decide():
-            await asyncio.sleep(self.soon())
+            await asyncio.sleep(0 if at_once else self.soon())
             try:
                 await decision
             except BadInput as refusal:
@@ -264,7 +341,23 @@ class Scenario(World):
             self.control("approve", data, "approver")
 
     async def _override(self, id, dependencies):
-        await (await self._operator()).override(id, _OPERATOR, dependencies)
+        await (await self._operator()).decide(id, _OPERATOR, Override(dependencies))
+
+    async def _unstall(self, id):
+        operations, roll = await self._operator(), self.random.random()
+        if roll < 0.15:
+            await operations.cancel(id, _OPERATOR)
+        elif roll < 0.9:
+            if self.chance(0.25):  # Long enough for an approval, a release or the action to lapse.
+                await asyncio.sleep(APPROVAL_S)
+            self.mended |= self.chance(0.7)
+            if self.chance(0.3):
+                self._decide(self._retry_too(id, await self.operations()), at_once=True)
+            await operations.retry(id, _OPERATOR)
+
+    async def _retry_too(self, id, operations):
+        await operations.retry(id, _OPERATOR)
+        self.reach("two operators retried at once")
 
     async def _resolve(self, id, reference):
         operations, roll = await self._operator(), self.random.random()
@@ -301,10 +394,31 @@ class Scenario(World):
         await asyncio.sleep(self.soon() / 3)
         with suppress(Unavailable):
             await operations.pause("all", _OPERATOR)
-        await asyncio.sleep(self.soon())
+        if self.has("long_waits"):
+            return
+        if self.chance(0.5):  # So that the resume races with an action that is about to park.
+            await self._next(self.random.choice(("admitted", "running")), 1)
+        else:
+            await asyncio.sleep(self.soon())
+        await self._resume_sends()
+
+    async def _resume_sends(self):
         for _ in range(10 * PATIENCE_S):
-            with suppress(Unavailable):
-                if (await operations.halts()).pauses:
-                    await operations.resume("all", _OPERATOR)
-                return
-            await asyncio.sleep(0.1)
+            pod = await self.command_line()
+            if self.chance(0.4):
+                pod.blow, pod.fuse = pod.kill, self.random.randint(1, 12)
+            resumed = pod.spawn(_resume(Operations(pod.engine)))
+            await asyncio.wait([resumed], timeout=0.1)
+            pod.kill()
+            try:
+                if not (await (await self._operator()).halts()).pauses:
+                    if not resumed.done() and any(it.wait for it in self.watch.records.values()):
+                        self.reach("a waker died part way")
+                    return
+            except Unavailable:
+                await asyncio.sleep(0.1)
+
+
+async def _resume(operations):
+    with suppress(BadInput, Unavailable):
+        await operations.resume("all", _OPERATOR)

@@ -6,18 +6,25 @@ the time, and counts the rare branches.
 
 import json
 import re
+from collections import Counter, defaultdict
 
 from onceward.core.change import due_at
 from onceward.core.history import history_of
 from onceward.core.incidents import fact_name, read_dependency
 from onceward.core.stamp import Stamp
+from onceward.runtime import pauses
 from onceward.store.protocol import Stored, Verdict
 from onceward.store.records import unpack
 from onceward.transport.message import DeadLetter
+from tests.sim.handlers import label_of
 from tests.sim.links import at_once
+from tests.sim.waiting import ahead_of, is_queued, predecessors
 from tests.support import checker
 
 _BUG = re.compile(r"\b(?!Timeout|Cancelled)\w+Error\b|ForbiddenMove")
+_ODD_ANSWER = re.compile(r"TypeError: a (lookup|poll) returns")
+_MAX_VERIFIED = 3
+"""For one send. A pause or a limit can outlast a release, but a place in a queue must not."""
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
 _UNACCOUNTED = object()
 _OF_A_STOP = ("stop", "stop_ignored", "recovered")
@@ -31,6 +38,7 @@ _TELLING = {
     "held": "observer",
     "verification": "passed",
     "lookup": "conclusive",
+    "poll": "outcome",
 }
 
 
@@ -39,6 +47,15 @@ def _is_only_a_stop(record):
     if record.type != "low" or record.payload:
         return False
     return all(it.what in _OF_A_STOP or it.detail.get("early") for it in history_of(record))
+
+
+def _name(record):
+    """What the agent means by it, however the key was spelled."""
+    return record.type, label_of(record.key)
+
+
+def _was_retried(entries):
+    return any(entry.what == "retried" for entry in entries)
 
 
 class Watch:
@@ -52,6 +69,9 @@ class Watch:
         self._submitted = []
         self._stopped = set()
         self._retired = set()
+        self._payloads = defaultdict(list)
+        self._verified = Counter()
+        self._writers = {}
 
     def stamp_of(self, key):
         (stored,) = at_once(self._world.store.load([key[8:]]))
@@ -61,35 +81,8 @@ class Watch:
         return any(
             it.due_ms is not None or not (it.terminal or it.state in checker.OWNED)
             for it in self.records.values()
-            if not self._queued(it)
+            if not is_queued(it, self.records)
         )
-
-    def _queued(self, record):
-        """Whether it waits for an action that needs an operator.
-
-        That is its repair, one that it supersedes, or one that is ahead in its scope.
-        """
-        if record.state == "quarantined":
-            awaited = [self.records.get(it.repair_id) for it in record.quarantine.holds if it.owner]
-        else:
-            awaited = self._ahead_of(record) if record.ordered and not record.terminal else []
-        if record.state == "pending" and record.wait:
-            awaited += [it for it in self._predecessors(record) if it.open_step or it.applied]
-        return any(it and (it.state in checker.OWNED or self._queued(it)) for it in awaited)
-
-    def _predecessors(self, record):
-        """The unfinished actions that it supersedes, also by way of others."""
-        for how, id in record.links:
-            if how == "supersedes" and (old := self.records.get(id)):
-                yield from [] if old.terminal else [old]
-                yield from self._predecessors(old)
-
-    def _ahead_of(self, record):
-        return [
-            it
-            for it in self.records.values()
-            if it.ordered and not it.terminal and it.stamp.turn < record.stamp.turn
-        ]
 
     def committed(self, pod, writes, outcomes):
         for write, outcome in zip(writes, outcomes, strict=True):
@@ -120,12 +113,17 @@ class Watch:
             if write.events or write.due_ms is not None or (before and id not in self._retired):
                 world.violate("false_stop", id, "a stop for no known action did more than wait")
             return
+        if not before and any(_name(it) == _name(record) for it in self.records.values()):
+            world.violate("second_action", id, f"{record.key} is another spelling of a known key")
         self.records[id], record.due_ms = record, write.due_ms
+        self._note_parts(pod, write)
         if before and not record.history.startswith(before.history):
             world.violate("history_rewritten", id, "an entry was changed or dropped")
         entries = self.histories[id] = history_of(record)
         state = before.state if before else "pending"
-        for entry in entries[before.entries if before else 0 :]:
+        news = entries[before.entries if before else 0 :]
+        self._judge_ending(record, write, [entry.what for entry in news])
+        for entry in news:
             what, detail = entry.what, entry.detail
             world.say(pod.name, f"[{record.key}] {what}", entry.who, detail)
             if what in checker.STATES:
@@ -139,11 +137,63 @@ class Watch:
                 world.reach("a reply came after its lease")
             if what == "intent":
                 self._intended(record, detail)
+            elif what == "released" and detail.get("verifications") and not world.faults.on:
+                self._verified[id] += 1
+                if self._verified[id] > _MAX_VERIFIED:
+                    world.violate("verified_again", id, "it is released, and never sent")
+            elif what == "stop" and "lapsed" in detail["reason"] and _was_retried(entries):
+                world.reach("a retry found that its approval had lapsed")
             elif what == "alarm" and detail["code"] in ("duplicate", "contradiction"):
                 world.violate("alarm", id, detail["reason"])
-            if _BUG.search(detail.get("reason") or detail.get("error") or ""):
+            if what in ("intent", "stalled", "replaced", "held"):
+                self._verified[id] = 0
+            text = detail.get("reason") or detail.get("error") or ""
+            if _ODD_ANSWER.search(text):
+                world.reach(f"an odd answer: {what}")
+            elif _BUG.search(text):
                 world.violate("unexpected_error", id, str(detail))
-            world.faults.moment(pod, what)
+            world.moment(pod, what)
+        if record.wait and not (before and before.wait):
+            world.reach(f"waits for: {record.wait.kind}")
+            if self._is_over(record.wait):
+                world.reach("an action parked after its list was woken")
+        elif before and before.wait and not (record.wait or news):
+            world.say(pod.name, f"[{record.key}] is woken")
+            world.moment(pod, "woken")
+
+    def _judge_ending(self, record, write, news):
+        """Our own failure ends no high-consequence action, and loses nothing of it (R19)."""
+        world, id = self._world, record.id
+        if "failed" in news and record.high_consequence and id not in world.provider.rejected:
+            world.violate("spent_key", id, f"nobody rejected it: {record.reason}")
+        if "stalled" not in news:
+            return
+        notices = [json.loads(it.value)["data"] for it in write.events if it.kind == "state"]
+        told = sum(it["state"] == "stalled" and not it["alarm"] for it in notices)
+        if told != news.count("stalled"):
+            world.violate("miscounted_stall", id, f"it was announced {told} times")
+        if record.state == "stalled" and news[-1] == "stalled":
+            held = sum(it["key"][8:] == id for it in world.provider.ledger)
+            if record.open_step or held != len(record.applied):
+                world.violate("false_stall", id, "one of its effects is not settled")
+            if not (record.payload and record.high_consequence):
+                world.violate("false_stall", id, "it has no payload, or is low-consequence")
+
+    def _is_over(self, wait):
+        if wait.kind == "pause":
+            return wait.name not in at_once(pauses.load_halts(self._world.store)).pauses
+        return any(id in self.records and self.records[id].terminal for id, _ in wait.actions)
+
+    def _note_parts(self, pod, write):
+        world, last = self._world, self._writers.get(write.id)
+        self._writers[write.id] = pod
+        if write.parts:
+            world.reach("a record was split")
+            kept = [name for name in write.parts if name in write.stored_parts]
+            if last and last.dead and world.journal and not all(map(world.journal.names, kept)):
+                world.reach("the writer of a part died before it journaled")
+            if last and len(kept) < len(write.parts):
+                world.moment(pod, "part")
 
     def recovered(self):
         """What the journal did not have never happened, so begin again from what was restored."""
@@ -152,6 +202,8 @@ class Watch:
         for id, stored in zip(ids, at_once(world.store.load(ids)), strict=True):
             if stored and not (stored.tombstone or _is_only_a_stop(unpack(stored))):
                 record, lost = unpack(stored), self.records[id]
+                if stored.parts:
+                    world.reach("a split record was restored")
                 if lost.terminal and not record.terminal:
                     world.reach("an ending was lost with the store")
                 if sum(len(it.sends) for it in record.steps) < sum(
@@ -166,23 +218,44 @@ class Watch:
     def _intended(self, record, detail):
         world = self._world
         now_ms, slack_ms = world.now_ms(), world.policy.max_skew_ms
+        for other in self.records.values():
+            if other.braked:  # It has lost a permit to this one, and may need a new release.
+                self._verified[other.id] = 0
+        olds = [self.records.get(id) for how, id in record.links if how == "supersedes"]
+        if any(how == "supersedes" for it in olds if it for how, _ in it.links):
+            world.reach("sent at the end of a chain of successors")
         if detail["send"] > 1:
             world.reach("sent again")
         if record.kind != "action":
             world.reach(f"sent for a {record.kind}")
             return
         faults = {
-            "after its cancel or successor was acknowledged": record.id in self._stopped,
+            "after its cancel or successor was acknowledged": _name(record) in self._stopped,
             "before its notbefore": now_ms < record.not_before_ms,
             "after its expirytime": 0 < record.expires_ms < now_ms - slack_ms,
             "without an approval of this version": b'"approval":true' in record.payload
             and (record.id, record.version) not in self.granted,
-            "out of its turn": record.ordered and self._ahead_of(record),
+            "out of its turn": record.ordered and ahead_of(record, self.records),
+            "while its predecessor's effect is open": any(
+                it.open_step for it in predecessors(record, self.records)
+            ),
+            "after its approval lapsed": self._approval_lapsed(record, detail["step"]),
             "during an incident that its release predates": record.type == "gated"
             and self._ignores_incident(record),
         }
         for why in filter(faults.get, faults):
             world.violate("forbidden_send", record.id, why)
+
+    def _approval_lapsed(self, record, step):
+        """One that an earlier step used does not bind the later ones."""
+        until_ms, first = 0, None
+        for entry in self.histories[record.id]:
+            if entry.what in ("approval_requested", "replaced"):
+                until_ms, first = entry.detail.get("expires_ms", 0), None
+            elif entry.what == "intent":
+                first = first or entry.detail["step"]
+        world = self._world
+        return first == step and 0 < until_ms < world.now_ms() - world.policy.max_skew_ms
 
     def _ignores_incident(self, record):
         (fact,) = at_once(self._world.store.facts(0, [fact_name("crm")]))
@@ -199,6 +272,9 @@ class Watch:
         if len(intents) < sum(it[8:] == key[8:] for it in started):
             self._world.violate("send_without_intent", key, f"send {number} is not in the store")
 
+    def proposed(self, type, job):
+        self._payloads[type, label_of(job["key"])].append(job | {"key": ""})
+
     def acknowledged(self, event, taken=_UNACCOUNTED):
         """The event's offset is committed, so it will not come again."""
         world, data = self._world, event.data
@@ -207,20 +283,42 @@ class Watch:
         elif isinstance(taken, DeadLetter):
             if not any(letter.message == taken.message for letter in world.dead):
                 world.violate("lost_event", event.id, "it was refused, and is no dead letter")
+            jobs = self._payloads[event.type, label_of(data.get("key", ""))]
+            if taken.code == "conflict" and jobs and all(it == jobs[0] for it in jobs):
+                world.violate("false_conflict", event.id, "only the spelling of its key differs")
         elif event.type == "onceward.cancel":
-            self._stopped.add(world.id_of(data["type"], data["key"]))
+            self._stopped.add((data["type"], label_of(data["key"])))
         elif not event.type.startswith("onceward."):
-            self._submitted.append((event.type, data["key"], data, taken.answer))
+            self._submitted.append((event.type, label_of(data["key"]), data, taken.answer))
+            if taken.record.key not in ("", data["key"]) and taken.answer == "duplicate":
+                former = taken.record.key != taken.record.key.lower()
+                world.reach(f"a repeat was found under {'a former' if former else 'its'} name")
             if "supersedes" in event.attributes and taken.answer != "stale":
-                self._stopped.add(world.id_of(event.type, event.attributes["supersedes"]))
+                self._stopped.add((event.type, label_of(event.attributes["supersedes"])))
+
+    def judge_batch(self, batch, taken):
+        """An action that first came in one batch with its successor has never been sent."""
+        events = {event.id for _, event in batch}
+        for (_, event), outcome in zip(batch, taken, strict=False):
+            old = event.attributes.get("supersedes")
+            if not old or isinstance(outcome, DeadLetter) or outcome.answer == "stale":
+                continue
+            for id, record in self.records.items():
+                first = self.histories[id][0].detail.get("event")
+                if _name(record) == (event.type, label_of(old)) and first in events:
+                    self._world.reach("superseded in its own batch")
+                    if record.steps:
+                        self._world.violate("forbidden_send", id, "its stop was in its batch")
 
     def verdict(self):
         world = self._world
-        queued = {it.id: it.key for it in self.records.values() if self._queued(it)}
+        queued = {it.id: it.key for it in self.records.values() if is_queued(it, self.records)}
+        stored = {label_of(it.key): it.key for it in self.records.values()}
+        keys = [stored.get(label, label) for _, label, _, _ in self._submitted]
         found = checker.check(
             ledger=world.provider.ledger,
             outbox=world.outbox,
-            submitted=[key for _, key, _, _ in self._submitted if key not in queued.values()],
+            submitted=[key for key in keys if key not in queued.values()],
             histories={
                 id: [(it.at_ms, it.what, it.who, it.where, it.detail) for it in entries]
                 for id, entries in self.histories.items()
@@ -246,12 +344,15 @@ class Watch:
             yield "needless_unknown", f"no deploy changed its handler: {record.reason}"
         if record.kind != "action":
             return
-        sent = [(job, answer) for _, key, job, answer in self._submitted if key == record.key]
+        label = label_of(record.key)
+        sent = [(job, answer) for _, key, job, answer in self._submitted if key == label]
         for line in lines:
             if line["version"] != record.version:
                 yield "stale_request", f"version {line['version']} was applied, and replaced"
             for job, _ in sent:
                 same = job.get("version", 0) == line["version"]
+                if same and not line["note"].endswith(job.get("note", "")):
+                    yield "damaged_request", "the provider did not get all that was proposed"
                 if same and job.get("variant", 0) != line["variant"]:
                     yield "hidden_conflict", "one payload was acknowledged, and another applied"
         if len({line["draft"] for line in lines} - {"changed"}) > 1:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import tempfile
 import traceback
 from collections import Counter
@@ -46,8 +47,11 @@ POLICY = Policy(
     release_ttl_ms=500,
 )
 PATIENCE_S = 60
-"""How long after the last fault every action must have ended, or be `unknown`."""
+"""How long after the last fault every action must have ended, or wait for an operator."""
 _SESSION_S = 1
+_LONG = re.compile(r"(.)\1{40,}")
+_TYPES = ("plain", "ordered", "scoped", "gated", "low", "repair")
+SCOPED = ("ordered", "scoped")
 _EXPECTED_ERRORS = ("sends are stopped by clock skew",)
 
 
@@ -66,7 +70,7 @@ class World:
         self.loop = VirtualLoop(self.failed)
         self.outside = Process(self.loop, "world")
         self.policy = POLICY
-        self.catalog = handlers.catalog_of(("plain", "ordered", "gated", "low", "repair"), True)
+        self.catalog = handlers.catalog_of(_TYPES, True)
         self.keyring = _keys()[1]
         self.store = SqliteStore(None, wall=self.wall)
         self.journal = None
@@ -76,6 +80,8 @@ class World:
         self.pods = []
         self.crm = "sound"
         """The dependency: `sound`, `stale`, `down`, or `moved_on` where sends are obsolete."""
+        self.mended = False
+        """Until it is, a job's `bug` makes its handler raise."""
         self.outbox, self.dead, self.receipts = [], [], {}
         self.publisher = self.cursor = None
         self.keeps_cursor = True
@@ -182,12 +188,15 @@ class World:
         return pod
 
     async def operations(self):
-        """What an operator's command line has. No fault touches it."""
+        return Operations((await self.command_line()).engine)
+
+    async def command_line(self):
+        """An operator's process. No fault touches it."""
         for _ in range(10 * PATIENCE_S):
             pod = Pod(self, "operator", serves=False)
             await pod.started
             if pod.ready:
-                return Operations(pod.engine)
+                return pod
             await asyncio.sleep(0.1)
         raise Stuck("the store never opened")
 
@@ -195,6 +204,9 @@ class World:
 
     def exited(self, pod):
         pass
+
+    def moment(self, pod, what):
+        self.faults.moment(pod, what)
 
     def announced(self, data):
         pass
@@ -205,10 +217,15 @@ class World:
     # Topics
 
     def id_of(self, type, key):
-        return action_id("sim", type, "acme" if type == "ordered" else "", key)
+        return action_id("sim", type, "acme" if type in SCOPED else "", key)
 
-    def propose(self, type, job, *, sent_ms=None, **attributes):
+    def propose(self, type, job, **attributes):
         """Put an action on its topic. The task ends when its offset is committed."""
+        return self.consume(self.record_of(type, job, **attributes))
+
+    def record_of(self, type, job, *, sent_ms=None, **attributes):
+        """The next record of the actions topic, for `consume`."""
+        self.watch.proposed(type, job)
         attributes = {
             name: iso(it) if isinstance(it, int) else it for name, it in attributes.items()
         }
@@ -221,21 +238,21 @@ class World:
         event = Event(f"e{self._offset}", role or "agent", f"onceward.{what}", data, self.now_ms())
         if role:
             event = sign(event, _keys()[0][role], "sim")
-        return self._produce("actions" if what == "cancel" else "control", event)
+        return self.consume(self._produce("actions" if what == "cancel" else "control", event))
 
     def _produce(self, topic, event):
         self._offset += 1
         self.say(
             event.source, f"{topic}/{self._offset}: {event.type}", event.data, event.attributes
         )
-        return self.consume(Message(topic, 0, self._offset, encode(event)), event)
+        return Message(topic, 0, self._offset, encode(event)), event
 
-    def consume(self, message, event):
-        """At least once: a pod that fails or falls silent loses the message to another."""
+    def consume(self, *batch):
+        """At least once: a pod that fails or falls silent loses the batch to another."""
 
         async def take(pod):
             try:
-                return await pod.node.intake.take([message])
+                return await pod.node.intake.take([message for message, _ in batch])
             except Unavailable:
                 return None
 
@@ -246,8 +263,10 @@ class World:
                     task = pod.spawn(take(pod))
                     await asyncio.wait([task], timeout=_SESSION_S)
                     if task.done() and task.result() is not None:
-                        self.watch.acknowledged(event, *task.result())
-                        return message, event
+                        for at, (_, event) in enumerate(batch):
+                            self.watch.acknowledged(event, *task.result()[at : at + 1])
+                        self.watch.judge_batch(batch, task.result())
+                        return batch
                 await asyncio.sleep(0.05)
 
         return self.spawn(deliver())
@@ -284,7 +303,8 @@ class World:
 
     def story(self):
         lines = [
-            f"{at:8.3f}  {who:<9} " + " ".join(str(part) for part in what if part)
+            f"{at:8.3f}  {who:<9} "
+            + " ".join(_LONG.sub(r"\1…", str(part)) for part in what if part)
             for at, who, what in self.timeline
         ]
         return "\n".join(lines + [f"VIOLATION {it}" for it in self.violations])

@@ -221,19 +221,22 @@ def _completeness(
 def _stalls(
     entries: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]], settled: bool
 ) -> Faults:
-    state, stalls, asked = "pending", 0, False
+    """A recovery repeats the notice of a stalled action, since the store may have lost it."""
+    state, stalls, repeats, asked, recovered = "pending", 0, 0, False, False
     for what in (entry["what"] for entry in entries):
         if what in ("retried", "resolved", "replaced"):
             if what == "retried" and state != "stalled":
                 yield "false_retry", f"it was retried while it was {state}"
             asked = True
+        elif what == "recovered":
+            repeats, recovered = repeats + (state == "stalled"), True
         elif what in STATES:
             if state == "stalled" and what == "pending" and not asked:
                 yield "false_retry", "it went on although nobody had retried it"
             state, stalls, asked = what, stalls + (what == "stalled"), False
     notices = [it["data"] for it in events if it["type"] == "onceward.state"]
     told = sum(it["state"] == "stalled" and not it.get("alarm") for it in notices)
-    if told > stalls or (settled and told < stalls):
+    if told > stalls + repeats or (settled and not recovered and told < stalls):
         yield "miscounted_stall", f"it stalled {stalls} times, and that was announced {told} times"
 
 
