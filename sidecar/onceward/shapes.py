@@ -52,6 +52,8 @@ class Shape(Generic[T]):
         self._strict = any(part.get("strict") for part in nodes + configs)
         self._untyped = any(map(is_untyped, nodes))
         self._plain = self._kinds <= _EXACT_IN_PYDANTIC and not self._untyped
+        # A generator can be read only once, so its owner cannot be searched for defaults.
+        self.has_defaults = "default" in self._kinds and "generator" not in self._kinds
         self._any_object = annotation in (Any, dict, dict[str, Any])
         # Where a field is read and written under different aliases, only its name can round-trip.
         by_alias = all(
@@ -102,6 +104,11 @@ class Shape(Generic[T]):
             cause = re.sub(r"input_value=.*input_type=", "got ", str(error), flags=re.DOTALL)
             raise ValueError(f"cannot be stored as JSON: {' '.join(cause.split())}") from None
         return raw
+
+    def sketch(self, value: T) -> Any:
+        """The JSON values of anything that `load` gave. Unlike `dump`, it may lose a secret."""
+        options: dict[str, Any] = self._options | {"warnings": False}
+        return self._adapter.serializer.to_python(value, mode="json", **options)
 
     def _exact(self, value: T) -> Any:
         """Pydantic's JSON has null for NaN, strings for Decimals, and sets in any order."""

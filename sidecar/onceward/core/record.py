@@ -101,6 +101,8 @@ class Step(_Stored, frozen=True):
     last_error: str = ""
     rechecked_ms: int = 0
     audited: bool = False
+    origin: str = ""
+    """The module that declares its effect. Dropped with the request, and empty in format 1."""
 
     @property
     def open(self) -> bool:
@@ -194,6 +196,8 @@ class Quarantine(_Stored, frozen=True):
     reviews: int = 0
     nudged: bool = False
     """Something changed during a review, so the next one is due at once."""
+    origin: str = ""
+    """As that of a step."""
 
 
 class Release(_Stored, frozen=True):
@@ -306,6 +310,8 @@ class Record(
     """Of a tombstone: whether any effect was applied. None if it does not know."""
     parts: Mapping[str, bytes] = {}
     """The parts of its stored form. Like the id and the stamp, this is the store's."""
+    origin: str = ""
+    """Of a compensation: that of the step which it undoes."""
 
     @property
     def fence(self) -> Fence:
@@ -343,3 +349,5 @@ class Record(
 
 
 UNDO_SUFFIX = ".undo"
+DEFAULTS = "\0defaults"
+"""Among the remembered values: the defaults that the payload's type filled in."""

@@ -1,5 +1,6 @@
 """The plugins of one sidecar."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from onceward.errors import SetupError
 from onceward.plugins import resources
 from onceward.plugins.configured import Configuration, Plugin
-from onceward.plugins.effects import DEFINED, Effect
+from onceward.plugins.effects import Effect
 from onceward.plugins.handlers import Handler
 from onceward.plugins.reach import reachable
 from onceward.plugins.receivers import Receiver
@@ -17,6 +18,9 @@ from onceward.secrets import describe
 
 Declared = Handler | Verifier | Receiver | Plugin | Resource[Any]
 DECLARED = (Handler, Verifier, Receiver, Plugin, Resource)
+
+_UNLISTED = ":unlisted"
+"""Ends the origin of an effect that its handler does not name, and that is found in its module."""
 
 
 class Catalog:
@@ -53,9 +57,11 @@ class Catalog:
         elif isinstance(thing, Handler):
             _claim(self.handlers, thing.type, thing, "handle the type")
             effects = self._effects[thing.type] = {}
-            for it in found:
-                if isinstance(it, Effect) and it._undoes is None:
-                    effects.setdefault(it.name, []).append(it)
+            for search in (found, reachable(roots, attributes=True)):
+                named = set(effects)  # The wider search makes no name ambiguous.
+                for it in search:
+                    if isinstance(it, Effect) and it._undoes is None and it.name not in named:
+                        effects.setdefault(it.name, []).append(it)
 
     def _build(self, plugin: Plugin) -> None:
         if self._plugins.setdefault(plugin.name, plugin) is not plugin:
@@ -74,13 +80,28 @@ class Catalog:
         for thing in built:
             self._add(thing)
 
-    def effect(self, type: str, name: str) -> Effect[Any, Any] | None:
-        """The one effect of this name that a handler can mean.
+    def effect(self, type: str, name: str, origin: str) -> Effect[Any, Any] | None:
+        """The one effect that a stored step means. A name that could mean two means neither.
 
-        A lookup runs without its handler, so a name that could mean two effects means neither.
+        It is sought among the effects of the step's own handler, so that no other's can settle it.
         """
-        found = self._effects[type].get(name) or [it for it in DEFINED if it.name == name]
+        module = origin.removesuffix(_UNLISTED)
+        found = self._effects[type].get(name, [])
+        found = [it for it in found if not module or module in it._modules]
+        if not found and module != origin and module in sys.modules:
+            declared = {it for it in vars(sys.modules[module]).values() if isinstance(it, Effect)}
+            found = [it for it in declared if it.name == name and module in it._modules]
         return found[0] if len(found) == 1 else None
+
+    def origin(self, type: str, effect: Effect[Any, Any]) -> str:
+        """What a step stores beside its effect's name. Refuses one that it would not find again."""
+        listed = effect in self._effects[type].get(effect.name, ())
+        origin = effect._modules[0] + ("" if listed else _UNLISTED)
+        if self.effect(type, effect.name, origin) is effect:
+            return origin
+        if listed:
+            raise LookupError(f"several effects are named {effect.name!r}; give each its own name=")
+        raise LookupError(f"list the effect {effect.name!r} in the handler's uses=")
 
     def providers(self, type: str) -> list[str]:
         return sorted({it.provider for named in self._effects[type].values() for it in named})

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Protocol, TypeVar, get_type_hints, overload
-from weakref import WeakSet
 
+import msgspec
 from msgspec.structs import replace
 
 from onceward.core.record import Terms
@@ -17,9 +17,6 @@ from onceward.shapes import Shape
 Request = TypeVar("Request")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-DEFINED: "WeakSet[Effect[Any, Any]]" = WeakSet()
-"""Every effect of this process."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,16 @@ def annotations_of(function: Callable[..., Any], parameters: Sequence[str]) -> l
     return [hints.get(name, Any) for name in [*names, "return"]]
 
 
+class _Undone(Shape[Any]):
+    """An undo's request: the request and the result that it undoes, each as it was stored."""
+
+    def load(self, raw: bytes) -> list[msgspec.Raw]:
+        return msgspec.json.decode(raw, type=list[msgspec.Raw])
+
+    def dump(self, value: list[msgspec.Raw]) -> bytes:
+        return msgspec.json.encode(value)
+
+
 class Effect(Generic[Request, Result]):
     """Made by `@effect`, and sent by `ctx.perform`."""
 
@@ -69,20 +76,21 @@ class Effect(Generic[Request, Result]):
         provider: str,
         terms: Terms,
         undoes: "Effect[Any, Any] | None" = None,
+        moved_from: Sequence[str] = (),
     ) -> None:
         if undoes:
             result = annotations_of(send, ["key", "request", "result"])[-1]
             request: Any = Any
         else:
             _, request, result = annotations_of(send, ["key", "request"])
-            DEFINED.add(self)
         self.name = name
         self.provider = provider
         self.__doc__ = send.__doc__
         # The rest is for the sidecar, and is no part of the handler API.
         self._send = send
+        self._modules: tuple[str, ...] = (send.__module__, *moved_from)
         self._terms = replace(terms, threaded=not is_async(send))
-        self._request: Shape[Request] = Shape(request)
+        self._request: Shape[Request] = _Undone(request) if undoes else Shape(request)
         self._result: Shape[Result] = Shape(result)
         self._undoes = undoes
         self._lookup: Callable[..., Any] | None = None
@@ -185,9 +193,8 @@ class Effect(Generic[Request, Result]):
         """What follows the key in a call. An undo's request is the undone request and result."""
         if self._undoes is None:
             return (request,)
-        undone = self._undoes
-        first, second = (self._request.dump(part) for part in request)
-        return undone._request.load(first), undone._result.load(second)
+        first, second = map(bytes, request)
+        return self._undoes._request.load(first), self._undoes._result.load(second)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -232,6 +239,7 @@ def effect(
     provider: str | None = None,
     key_window: Duration | None = None,
     callback_within: Duration | None = None,
+    moved_from: str | Sequence[str] = (),
 ) -> _Declare:
     """Declare `(key, request) -> result`: one write to a provider, with its own retries off.
 
@@ -245,12 +253,17 @@ def effect(
         provider: Names the provider to operators, in limits and in metrics. It defaults to `name`.
         key_window: How long the provider itself deduplicates by `key`.
         callback_within: How long to wait for a callback before an open effect is `unknown`.
+        moved_from: The modules that declared this effect earlier, so that it settles and undoes
+            the steps that were sent from there.
     """
     require_type(str, name=name or "", provider=provider or "")
+    modules = [moved_from] if isinstance(moved_from, str) else list(moved_from)
+    for module in modules:
+        require_type(str, moved_from=module)
     terms = _terms(timeout, settle, key_window, callback_within)
 
     def declare(send: Any, /) -> Any:
         effect_name = name or send.__name__
-        return Effect(send, effect_name, provider or effect_name, terms)
+        return Effect(send, effect_name, provider or effect_name, terms, moved_from=modules)
 
     return declare

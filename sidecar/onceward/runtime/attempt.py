@@ -13,7 +13,7 @@ from onceward.core.change import Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
 from onceward.core.policy import MAX_STEPS
 from onceward.core.record import Record, Send, SendStatus
-from onceward.core.rules import approvals, attempts, evidence, sends
+from onceward.core.rules import approvals, attempts, evidence, reconciliation, sends
 from onceward.core.rules.gate import Clearance
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
@@ -26,7 +26,7 @@ from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
 from onceward.runtime.gate import Gate
 from onceward.runtime.lease import Lease
-from onceward.runtime.program import Program
+from onceward.runtime.program import Program, UnreadablePayload
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe, scrub
 
@@ -81,6 +81,7 @@ class Attempt:
         self._unsaved: dict[str, bytes] = {}
         self._asked = self._approvals = self._unstarted = 0
         self._probed = self._returned = False
+        self.unreadable = False
         self._own_time_from = engine.clock.monotonic()
 
     async def run(self) -> None:
@@ -101,6 +102,7 @@ class Attempt:
         except GeneratorExit:
             raise
         except BaseException as error:
+            self.unreadable = isinstance(error, UnreadablePayload)
             cause = self._cause(error)
             if not (self._over or self._lease.abandoned):
                 log.warning("handler failed", action=self._lease.id, error=cause)
@@ -113,7 +115,7 @@ class Attempt:
         held = weakref.ref(ctx, lambda _: background.notify())
         with closing(Background(self._program.function)) as background:
             with background:
-                value = await self._program.run(ctx)
+                value = await self._program.run(ctx, self._unsaved)
             del ctx
             error = None
 
@@ -184,20 +186,24 @@ class Attempt:
                 self._own_time_from = self._engine.clock.monotonic()
 
     async def _perform(self, effect: Effect[Any, Any], request: Any, step: str | None) -> Any:
-        self._program.vouch_for(effect)
+        origin = self._program.origin(effect)
         name = effect.name if step is None else step
         if not isinstance(name, str) or not 0 < len(name) <= 200:
             raise ValueError("a step's name must be a string of 1 to 200 characters")
         if name in self._performed:
             await self._end(attempts.diverge, f"the step {name!r} was performed twice; use step=")
         self._performed.add(name)
-        raw = steps.within_limit(effect._request.dump(request), "the request of", name)
+        raw = effect._request.dump(request)
+        if effect._undoes is None:  # An undo's is a request and a result, each within its limit.
+            steps.within_limit(raw, "the request of", name)
 
         record = self._lease.record
         known = record.step(name)
         if known and not known.void:
             if known.effect != effect.name or not steps.same_request(effect, known.request, raw):
                 await self._end(attempts.diverge, f"the step {name!r} has another request now")
+            if known.open and self._program.effect_of(known) is not effect:
+                await self._end(attempts.diverge, reconciliation.missing(known))
             if known.matches:
                 return await self._result(effect, name, known.result)
             if known.rejection is not None and not known.open:
@@ -208,7 +214,7 @@ class Attempt:
             steps.check_room(record, name)
             steps.check_size(record, self._unsaved, raw)
 
-        intent = sends.Intent(name, effect.name, effect.provider, effect._terms, raw)
+        intent = sends.Intent(name, effect.name, effect.provider, effect._terms, raw, origin)
         reply = await self._send(effect, intent)
         if reply.status is SendStatus.APPLIED:
             if reply.reason:

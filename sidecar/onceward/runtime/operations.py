@@ -210,7 +210,7 @@ class Operations:
     def _require_fit(self, record: Record, step: Step, result: bytes) -> None:
         if record.handler_type not in self._catalog.handlers:
             return
-        if effect := Program(self._catalog, record).effect(step.effect):
+        if effect := Program(self._catalog, record).effect(step.effect, step.origin):
             try:
                 effect._result.load(result)
             except BadInput as error:

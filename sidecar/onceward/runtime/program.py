@@ -4,13 +4,23 @@ from collections.abc import Awaitable
 from typing import Any
 
 from onceward.core import jsonvalue
-from onceward.core.record import Record
+from onceward.core.record import DEFAULTS, Record, Step
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.context import Context
 from onceward.plugins.effects import Effect
 from onceward.plugins.evidence import ANYTHING
-from onceward.plugins.signals import Rejected
+from onceward.runtime import defaults
+
+
+class UnreadablePayload(Exception):
+    """This sidecar's model refuses a payload that was admitted. Another release may read it."""
+
+
+def payload_of(record: Record) -> Any:
+    """As JSON values, with the defaults that its handler was given."""
+    payload = jsonvalue.loads(record.payload, max_depth=jsonvalue.MAX_DEPTH + 1)  # An undo's pair.
+    return defaults.put(payload, defaults.read(record.remembered.get(DEFAULTS, b"")))
 
 
 class Program:
@@ -19,20 +29,30 @@ class Program:
         self._record = record
         self._handler = catalog.handlers[record.handler_type]
         self._undoing = record.kind == "compensation"
+        self._defaults = record.remembered.get(DEFAULTS, b"")
         self.function = self._handler._function
         self.policy = "" if self._undoing else self._handler._policy
 
-    def run(self, ctx: Context) -> Awaitable[Any]:
+    def run(self, ctx: Context, unsaved: dict[str, bytes]) -> Awaitable[Any]:
+        """`unsaved` is given what must be durable no later than the next intent."""
+        record = self._record
         if self._undoing:
-            undo = self.effect("undo")
+            undo = self.effect("undo", record.origin)
             if undo is None:
-                raise LookupError(f"the effect {self._record.target!r} no longer has an undo")
-            return ctx.perform(undo, jsonvalue.loads(self._record.payload))
-        try:
-            payload = self._handler._payload.load(self._record.payload)
-        except BadInput as error:  # It was admitted by a sidecar that lacks this handler.
-            raise Rejected(f"invalid payload: {error}") from None
+                raise LookupError(f"the handler no longer has an undo of {record.target!r}")
+            return ctx.perform(undo, undo._request.load(record.payload))
+        payload = self._payload()
+        if self._defaults != record.remembered.get(DEFAULTS, b""):
+            unsaved[DEFAULTS] = self._defaults
         return self._handler._function(ctx, payload)
+
+    def _payload(self) -> Any:
+        shape, raw = self._handler._payload, self._record.payload
+        try:
+            payload, self._defaults = defaults.load(shape, raw, self._defaults)
+        except BadInput as error:
+            raise UnreadablePayload(f"the handler's model refuses the payload: {error}") from None
+        return payload
 
     def result(self, value: Any) -> bytes:
         raw = (ANYTHING if self._undoing else self._handler._result).dump(value)
@@ -40,27 +60,29 @@ class Program:
             raise ValueError(f"the handler's result is larger than {jsonvalue.MAX_BYTES} bytes")
         return raw
 
-    def effect(self, name: str) -> Effect[Any, Any] | None:
+    def effect(self, name: str, origin: str) -> Effect[Any, Any] | None:
         if not self._undoing:
-            return self._catalog.effect(self._handler.type, name)
-        undone = self._catalog.effect(self._handler.type, self._record.target)
+            return self._catalog.effect(self._handler.type, name, origin)
+        undone = self._catalog.effect(self._handler.type, self._record.target, self._record.origin)
         return undone._undo if undone else None
 
-    def vouch_for(self, effect: Effect[Any, Any]) -> None:
-        """Refuse an effect that could not be found again for its lookup."""
+    def effect_of(self, step: Step) -> Effect[Any, Any] | None:
+        """The effect that sent a step, which alone may settle it."""
+        effect = self.effect(step.effect, step.origin)
+        return effect if effect and effect.provider == step.provider else None
+
+    def origin(self, effect: Effect[Any, Any]) -> str:
         if not isinstance(effect, Effect):
             raise TypeError(f"ctx.perform takes an @effect, not {effect!r}")
-        if self.effect(effect.name) is not effect:
-            raise LookupError(
-                f"several effects are named {effect.name!r}; give this one its own name=, or list "
-                "it in the handler's uses="
-            )
+        if self._undoing:
+            return self._record.origin
+        return self._catalog.origin(self._handler.type, effect)
 
     def dependencies(self) -> tuple[str, ...]:
-        handler, record = self._handler, self._record
+        handler = self._handler
         if self._undoing or not handler._depends_on:
             return ()
-        names = handler._dependencies(handler._payload.load(record.payload))
+        names = handler._dependencies(self._payload())
         return tuple(name for name in names if not self.clears(name))
 
     def clears(self, dependency: str) -> bool:

@@ -24,7 +24,7 @@ _OUTCOMES = ("applied", "not_applied", "rejected", "accepted")
 
 async def reconcile(engine: Engine, lease: Lease, program: Program) -> None:
     step = lease.record.open_step
-    name, effect = (step.name, _effect_of(program, step)) if step else ("", None)
+    name, effect = (step.name, program.effect_of(step)) if step else ("", None)
     terms = effect._terms if effect else None
     if step and effect and effect._poll and (send := _due_for_a_poll(engine, step, effect)):
         answer, error = await _poll(engine, lease.record, step, send, effect)
@@ -43,14 +43,9 @@ async def reconcile(engine: Engine, lease: Lease, program: Program) -> None:
 async def audit(engine: Engine, lease: Lease, program: Program) -> None:
     for step in lease.record.steps:
         if step.needs_audit:
-            lookup = await _look(engine, lease.record, step, _effect_of(program, step))
+            lookup = await _look(engine, lease.record, step, program.effect_of(step))
             await lease.commit(partial(evidence.take_lookup, step_name=step.name, lookup=lookup))
     await lease.commit(lambda change: reconciliation.finish_audit(change, lease.fence))
-
-
-def _effect_of(program: Program, step: Step) -> Effect[Any, Any] | None:
-    effect = program.effect(step.effect)
-    return effect if effect and effect.provider == step.provider else None
 
 
 def _due_for_a_poll(engine: Engine, step: Step, effect: Effect[Any, Any]) -> Send | None:
@@ -98,7 +93,7 @@ async def _look(
     key = external_key(record.id, step.name)
     try:
         if effect is None:
-            raise LookupError(f"the handler no longer has the effect {step.effect!r}")
+            raise LookupError(reconciliation.missing(step))
         with engine.observer.span("lookup", record, step=step.name, key=key):
             matches = await look_up(effect, key, step.request)
     except Exception as error:

@@ -18,7 +18,7 @@ from onceward.runtime import calls
 from onceward.runtime.engine import Engine
 from onceward.runtime.gate import Gate
 from onceward.runtime.lease import Lease
-from onceward.runtime.program import Program
+from onceward.runtime.program import Program, payload_of
 from onceward.runtime.repairs import ensure_repair
 from onceward.secrets import describe, scrub
 
@@ -93,7 +93,7 @@ class Reviewer:
             record.type,
             record.key,
             record.scope,
-            jsonvalue.loads(record.payload),
+            payload_of(record),
             jsonvalue.loads(repair.result) if repair else None,
         )
         try:
@@ -116,7 +116,7 @@ class Reviewer:
         assert held
         if not any(review.hold.by_check for review in reviews):
             return clearance, reviews
-        effect, checked = program.effect(held.effect), clearance
+        effect, checked = program.effect(held.effect, held.origin), clearance
         if effect and effect._check:
             key = external_key(record.id, held.step)
             checked = await self._gate.check(record, program, effect, key, held.request, clearance)

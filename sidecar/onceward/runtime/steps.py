@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 from onceward.core import jsonvalue
 from onceward.core.identity import external_key
 from onceward.core.policy import MAX_CONTENT_BYTES, MAX_STEPS
-from onceward.core.record import Record, Step
+from onceward.core.record import DEFAULTS, Record, Step
 from onceward.errors import BadInput
 from onceward.plugins.effects import Effect
 from onceward.shapes import Shape
@@ -51,7 +51,7 @@ def check_room(record: Record, name: str) -> None:
 
 def check_size(record: Record, unsaved: Mapping[str, bytes], more: bytes) -> None:
     size = len(more)
-    for value in {**record.remembered, **unsaved}.values():
+    for value in {**record.remembered, **unsaved, DEFAULTS: b""}.values():
         size += len(value)
     for step in record.steps:
         size += len(step.request) + len(step.result)

@@ -155,5 +155,5 @@ class Worker:
             self._attempts[lease] = attempt
             with engine.observer.span("attempt", lease.record):
                 await attempt.run()
-            if getattr(attempt, "unreadable", False):
+            if attempt.unreadable:
                 self.scheduler.stand_back(lease.lane)

@@ -33,7 +33,9 @@ class Action:
 
 
 def snapshot(record: Record, policy: Policy, receipt: dict[str, Any] | None) -> Action:
-    view = jsonvalue.loads(msgspec.json.encode(view_of(record, policy)))
+    view = jsonvalue.loads(
+        msgspec.json.encode(view_of(record, policy)), max_depth=2 * jsonvalue.MAX_DEPTH
+    )
     return Action(
         id=record.id,
         state=record.state.value,

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import inspect
 import socket
 import sys
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from onceward.plugins.effects import DEFINED, Effect
+from onceward.plugins.effects import Effect
 
 STEP_FAULTS = {
     "crash-before-intent": "The process dies before the intent is stored.",
@@ -82,7 +83,7 @@ _users: Counter[Effect[Any, Any]] = Counter()
 @contextmanager
 def tapped() -> Iterator[None]:
     """The runtime has no switch for faults, so the effects themselves are wrapped for a while."""
-    effects = [it for effect in DEFINED for it in (effect, effect._undo) if it]
+    effects = [it for it in gc.get_objects() if type(it) is Effect]
     for effect in effects:
         if effect not in _originals:
             _originals[effect] = effect._send

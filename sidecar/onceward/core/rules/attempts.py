@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.change import Change
-from onceward.core.record import Fence, Record, SendStatus, Step, Wait
+from onceward.core.record import DEFAULTS, Fence, Record, SendStatus, Step, Wait
 from onceward.core.rules import endings, reconciliation, waits
 from onceward.core.states import State
 
@@ -178,6 +178,8 @@ def diverge(change: Change, fence: Fence, reason: str) -> None:
 
 def remember(change: Change, fence: Fence, values: dict[str, bytes]) -> None:
     record = change.require_lease(fence)
+    if DEFAULTS in values:
+        record.remembered = record.remembered | {DEFAULTS: values[DEFAULTS]}
     new = [name for name in values if name not in record.remembered]
     if new:
         record.remembered = record.remembered | {name: values[name] for name in new}

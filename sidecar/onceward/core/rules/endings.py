@@ -107,7 +107,10 @@ def end(change: Change, state: State, reason: str = "", who: str = "") -> None:
                 _compensate(change, step)
     record.payload, record.remembered, record.quarantine, record.wait = b"", {}, None, None
     record.steps = tuple(
-        [replace(s, lookups=0) if s.needs_audit else replace(s, request=b"") for s in record.steps]
+        [
+            replace(s, lookups=0) if s.needs_audit else replace(s, request=b"", origin="")
+            for s in record.steps
+        ]
     )
     waits = [s.terms.timeout_ms + s.terms.settle_ms for s in record.steps if s.needs_audit]
     record.due_ms = change.now_ms + max(waits) if waits else None
@@ -135,6 +138,7 @@ def _compensate(change: Change, step: Step) -> None:
         traceparent=parent.traceparent,
         correlation=parent.correlation,
         target=step.effect,
+        origin=step.origin,
         links=(("compensates", parent.id),),
     )
     child.note("admitted", compensates=parent.id, step=step.name)

@@ -83,7 +83,7 @@ def plan(change: Change, fence: Fence, step_name: str, terms: Terms | None) -> N
         endings.route(change, record.reason)
         return
     if terms is None:
-        _give_up(change, f"the handler no longer has the effect {step.effect!r}")
+        _give_up(change, missing(step))
         return
     step = _adopt(change, step, terms)
 
@@ -98,6 +98,11 @@ def plan(change: Change, fence: Fence, step_name: str, terms: Terms | None) -> N
         change.park(State.RECONCILING, due_ms, record.reason)
     else:
         _give_up(change, _why_unknown(change, step))
+
+
+def missing(step: Step) -> str:
+    where = f" of the module {step.origin.partition(':')[0]}" if step.origin else ""
+    return f"the handler no longer has the effect {step.effect!r}{where}"
 
 
 def _next_look(change: Change, step: Step) -> int | None:
@@ -160,7 +165,7 @@ def finish_audit(change: Change, fence: Fence) -> None:
             if step.lookups < AUDIT_TRIES:
                 continue
             change.note("audit_abandoned", step=step.name, error=step.last_error)
-        change.put(replace(step, audited=True, request=b""))
+        change.put(replace(step, audited=True, request=b"", origin=""))
     tries = [step.lookups for step in record.steps if step.needs_audit]
     record.due_ms = change.now_ms + change.policy.backoff(record.id, max(tries)) if tries else None
     change.lease = "drop"

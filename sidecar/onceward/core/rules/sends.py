@@ -14,6 +14,7 @@ class Intent(Struct, frozen=True, gc=False):
     provider: str
     terms: Terms
     request: bytes
+    origin: str = ""
 
 
 def intend(
@@ -36,6 +37,8 @@ def intend(
     if clearance or record.approvals or record.quarantine:
         release = gate.pass_through(change, intent.step, intent.effect, intent.request, clearance)
         if release is None:
+            if (held := record.quarantine) and held.step == intent.step:
+                record.quarantine = replace(held, origin=intent.origin)
             return None
         detail["release"] = release
 
@@ -47,10 +50,9 @@ def intend(
     sends = (*earlier, send)
     if step and step.open:
         terms = reconciliation.safest(step.terms, intent.terms)
-        change.put(replace(step, terms=terms, sends=sends, lookups=0))
+        change.put(replace(step, terms=terms, sends=sends, lookups=0, origin=intent.origin))
     else:
-        change.put(
-            Step(intent.step, intent.effect, intent.provider, intent.terms, intent.request, sends)
-        )
+        named = intent.step, intent.effect, intent.provider
+        change.put(Step(*named, intent.terms, intent.request, sends, origin=intent.origin))
     change.note("intent", step=intent.step, send=send.number, **detail)
     return send
