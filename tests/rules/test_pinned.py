@@ -263,3 +263,13 @@ async def test_so_is_an_incident_that_would_hold_nothing(fleet):
         await report("CRM_sync")
     names = [it.name for it in await hub.node.operations.dependencies()]
     assert names == ["bank-7", "crm-sync", "ledger"]
+
+
+async def test_an_old_pod_admits_what_only_the_newer_model_accepts(fleet):
+    old = await fleet.deploy()
+    await fleet.deploy(create_model("Order", order=uuid.UUID, cents=(float, 1)))
+    admitted = await send(old, data={"order": ID, "cents": 1.5})
+    assert (admitted.answer, admitted.record.state) == ("accepted", "pending")
+    assert (await ended(old, admitted)).state == "succeeded"
+    with pytest.raises(BadInput, match="cents"):
+        await send(old, data={"order": str(uuid.uuid4()), "cents": "many"})

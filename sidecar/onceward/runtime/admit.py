@@ -27,9 +27,11 @@ from onceward.errors import BadInput, OncewardError
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Committed
 from onceward.runtime.engine import Engine
+from onceward.runtime.keyrules import outline_name
 from onceward.runtime.stops import Stopping, name_stop
 from onceward.runtime.worker import Worker
 from onceward.secrets import describe
+from onceward.shapes import Shape
 from onceward.transport.cloudevents import parse_time
 from onceward.transport.message import Event
 
@@ -172,7 +174,8 @@ class Admitter:
         Until the loop time `wait_until`, it may wait for a slot of this sidecar's worker.
         """
         proposal, lane = arrival.proposal, arrival.proposal.lane
-        worker = None if proposal.rule.ordered or proposal.links else self._worker
+        may_lease = proposal.readable and not (proposal.rule.ordered or proposal.links)
+        worker = self._worker if may_lease else None
         take = worker is not None and (
             worker.scheduler.reserve(lane) or await worker.scheduler.reserve_by(lane, wait_until)
         )
@@ -232,7 +235,7 @@ class Admitter:
         payload = jsonvalue.dumps(data)
         if len(payload) > jsonvalue.MAX_BYTES:
             raise BadInput("too_large", f"the payload is larger than {jsonvalue.MAX_BYTES} bytes")
-        self._validate(naming, payload)
+        readable = self._validate(naming, payload)
         namespace = self._engine.policy.namespace
         names = naming.of_event(namespace, data, attributes, event.source, event.id)
         proposal = Proposal(
@@ -244,21 +247,38 @@ class Admitter:
             fingerprint=jsonvalue.fingerprint(names.payloads[0]),
             spellings=names.payloads[1:],
             field_marks=jsonvalue.field_marks(names.payloads[0]),
+            readable=readable,
             proposer=proposer,
             sent_ms=naming.judged_by_age(event.time_ms or received_ms),
             **(_options(attributes) if attributes else {}),
         )
         return naming, names, proposal
 
-    def _validate(self, naming: Naming, payload: bytes) -> None:
+    def _validate(self, naming: Naming, payload: bytes) -> bool:
+        """False if only the model that another sidecar has deployed since accepts the payload."""
         handler = self._catalog.handlers.get(naming.rule.type)
-        if shape := handler._payload if handler else self._engine.key_rules.shape(naming):
-            try:
-                shape.load(payload)
-            except BadInput:
+        if handler is None:
+            _load(self._engine.key_rules.shape(naming), payload)
+            return True
+        try:
+            _load(handler._payload, payload)
+        except BadInput:
+            pinned = self._engine.key_rules.shape(naming)
+            if pinned is None or naming.outline == outline_name(handler._outline):
                 raise
-            except Exception as error:  # A validator of the handler's own is broken.
-                raise BadInput("invalid_payload", describe(error)) from None
+            _load(pinned, payload)
+            return False
+        return True
+
+
+def _load(shape: Shape[Any] | None, payload: bytes) -> None:
+    try:
+        if shape:
+            shape.load(payload)
+    except BadInput:
+        raise
+    except Exception as error:  # A validator of the handler's own is broken.
+        raise BadInput("invalid_payload", describe(error)) from None
 
 
 def _differing_fields(record: Record, names: Names) -> list[str]:

@@ -55,6 +55,10 @@ class _Rules(Struct, kw_only=True):
     forgotten_ms: int = 0
 
 
+def outline_name(outline: Outline) -> str:
+    return digest(msgspec.json.encode(outline).decode())[:16]
+
+
 class KeyRules:
     def __init__(self, store: Store, pinned: Pinned, clock: Clock, policy: Policy) -> None:
         self._store = store
@@ -206,10 +210,9 @@ class KeyRules:
         await self._pinned.update(FACT, updated)
 
     async def _store_outline(self, outline: Outline) -> str:
-        value = msgspec.json.encode(outline)
-        name = digest(value.decode())[:16]
+        name = outline_name(outline)
         if name not in self._outlines:
-            await self._store.set_fact(_OUTLINE + name, 0, value)
+            await self._store.set_fact(_OUTLINE + name, 0, msgspec.json.encode(outline))
         return name
 
     async def _adopt(self, value: bytes) -> None:

@@ -47,6 +47,8 @@ class Proposal(Struct, frozen=True, kw_only=True, gc=False):
     spellings: tuple[Any, ...] = ()
     """The payload with its key in other spellings, under which it may have been stored."""
     field_marks: bytes
+    readable: bool = True
+    """This sidecar's own model, if it has one, accepts the payload."""
     proposer: str
     kind: Kind = "action"
     version: int = 0
