@@ -163,6 +163,17 @@ async def test_the_next_owner_reads_again_only_what_was_left(settings):
     assert await committed(settings, topics.actions) == 2501
 
 
+async def test_actions_that_were_left_and_then_deleted_raise_an_alarm(settings):
+    actions = settings.topics.actions
+    await write(settings, actions, numbered(2500, b"a"))
+    async with consuming(settings, accepting=False) as intake, administer(settings) as admin:
+        await until(lambda: is_noted(settings))
+        await admin.delete_records({TopicPartition(actions, 0): RecordsToDelete(2499)})
+        intake.accepting = True
+        await intake.gets(b"a2499")
+    assert [code for code, _ in intake.alarms] == ["offsets_lost"]
+
+
 async def is_noted(settings):
     async with administer(settings) as admin:
         offsets = await admin.list_consumer_group_offsets(settings.group)
