@@ -10,7 +10,7 @@ import pytest
 from onceward.client import ActionType
 from onceward.client.toolbox import load_tools, tools_for
 from onceward.errors import SetupError
-from tests.api.desk import new_order
+from tests.api.desk import new_order, open_desk
 
 # Each runner scripts a model that makes these calls, one a turn and each under a new id. It
 # returns the results that the model was given, and fails on any that is marked for a retry.
@@ -134,6 +134,16 @@ def test_every_tool_takes_an_object_that_holds_its_key(desk):
         jsonschema.validate(nested, tools["desk_line"].schema)
     with pytest.raises(SetupError, match=r"no type 'shop\.lokup'"):
         load_tools(["shop.lokup"], 60, desk.url)
+
+
+def test_the_tool_of_a_type_that_was_made_scoped_asks_for_the_scope(tmp_path):
+    with open_desk(tmp_path, scoped="desk.low") as desk:
+        (tool,) = load_tools(["desk.low"], 60, desk.url)
+        assert "actionscope" in tool.schema["required"]
+        order = new_order()
+        for _ in range(2):
+            outcome = tool.call(order | {"actionkey": "k", "actionscope": "acme"})
+        assert (outcome.state, desk.effects(order)) == ("succeeded", 1)
 
 
 def test_types_that_read_alike_get_distinct_names():

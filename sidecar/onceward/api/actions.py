@@ -85,6 +85,8 @@ async def cancel_action(call: Call, body: Cancellation) -> Response:
 @route("GET", "/v1/types", "read", {200: Types})
 async def list_types(call: Call) -> Response:
     """The types that the caller may use, with the schemas of their payloads."""
+    described = await call.engine.key_rules.types()
+    namings = await call.engine.key_rules.namings()
     types = [
         TypeView(
             type=it.rule.type,
@@ -92,10 +94,11 @@ async def list_types(call: Call) -> Response:
             schema=it.schema,
             key=list(it.rule.key),
             scope=list(it.rule.scope),
+            scoped=bool(namings[it.rule.type].rule.scoped),
             ordered=it.rule.ordered,
             consequence=it.rule.consequence,
         )
-        for it in await call.engine.key_rules.types()
+        for it in described
         if call.caller.covers(it.rule.type)
     ]
     return Response(msgspec.json.encode(Types(types)), media_type="application/json")

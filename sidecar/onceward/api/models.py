@@ -123,6 +123,8 @@ class TypeView(Struct, kw_only=True):
     key: list[str]
     """The payload fields that say which action it is. With none, the caller gives `actionkey`."""
     scope: list[str]
+    scoped: bool
+    """Every action has a scope. With no `scope` fields, the caller gives `actionscope`."""
     ordered: bool
     consequence: Literal["high", "low"]
 

@@ -80,6 +80,7 @@ class ActionType(Struct, frozen=True, kw_only=True):
     scope: list[str]
     ordered: bool
     consequence: Literal["high", "low"]
+    scoped: bool = False
 
 
 class Refused(BadInput):

@@ -47,7 +47,7 @@ class ActionTool:
             schema = {"type": "object", "properties": {"data": schema}, "required": ["data"]}
             schema |= shared
         self._added = {} if type.key else {"actionkey": _KEY}
-        if type.ordered and not type.scope:
+        if (type.scoped or type.ordered) and not type.scope:
             self._added["actionscope"] = _SCOPE
         required = [*schema.get("required", ()), *self._added]
         if not self._wrapped:  # The sidecar needs these even where the payload has a default.
