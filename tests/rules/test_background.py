@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import anyio.to_thread
 import pytest
@@ -219,7 +219,12 @@ async def in_its_own_pool(slow, key):
     await asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1), slow.post, key)
 
 
+async def wrapped(slow, key):
+    await asyncio.wrap_future(ThreadPoolExecutor(1).submit(slow.post, key))
+
+
 WAYS = [to_thread, in_gather, shielded, never_awaited, in_a_task, refuses_too_soon]
+WAYS += [in_its_own_pool, wrapped]
 
 
 @pytest.fixture
@@ -249,7 +254,7 @@ async def test_an_effect_is_neither_absent_nor_applied_while_its_work_runs(impat
     assert (action.state, len(slow.ledger), slow.calls) == ("succeeded", 1, 1 if lands else 2)
 
 
-@pytest.mark.parametrize("way", [to_thread, in_a_task, in_its_own_pool])
+@pytest.mark.parametrize("way", [to_thread, in_a_task, in_its_own_pool, wrapped])
 def test_the_sidecars_own_loop_also_follows_a_pool_of_the_effects(impatient, way):
     slow = Slow(way)
     with asyncio.Runner(loop_factory=Loop) as runner:
@@ -272,13 +277,16 @@ async def test_work_that_never_ends_goes_to_an_operator_who_can_settle_it(impati
     slow.release.set()
 
 
-@pytest.mark.parametrize("way", ["anyio", "subprocess"])
+@pytest.mark.parametrize("way", ["anyio", "future", "subprocess"])
 async def test_work_whose_end_cannot_be_seen_is_found_but_never_absent(way):
     children = []
 
     async def unseen(slow, key):
         if way == "anyio":
             await anyio.to_thread.run_sync(slow.post, key)
+        elif way == "future":
+            threading.Thread(target=slow.post, args=[key]).start()
+            await asyncio.wrap_future(Future())
         else:
             slow.calls += 1
             await children[0].wait()

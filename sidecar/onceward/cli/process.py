@@ -18,16 +18,15 @@ from onceward.app import status
 from onceward.app.backend import load_catalog
 from onceward.app.sidecar import Sidecar
 from onceward.plugins.catalog import Catalog
-from onceward.runtime.background import Followed
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
 
 
 class Loop(uvloop.Loop):
-    """Lets a send see what it gives to a pool of its own, for which asyncio has no hook."""
+    """`runtime.background` knows a pool's job by the frame of this call, and uvloop has none."""
 
     def run_in_executor(self, executor: Executor | None, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        return super().run_in_executor(executor and Followed(executor), func, *args)
+        return super().run_in_executor(executor, func, *args)
 
 
 def run(settings: Settings, events: Path | None = None) -> int:

@@ -1,7 +1,7 @@
 """The tasks and threads that a handler or an effect starts, which are part of it (R17).
 
 A `Background` is current while its function runs, and tasks inherit it with their context. The
-event loop's task factory and its default executor tell the current one what is started. Both are
+event loop's task factory and its `create_future` tell the current one what is started. Both are
 set on our loop only, and a task factory that was there before still makes the tasks.
 
 A task is the function's own work unless a library started it. A library that has answered has
@@ -14,7 +14,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from types import FrameType
@@ -26,6 +26,7 @@ current: ContextVar["Background | None"] = ContextVar("background", default=None
 
 _UNSEEN = ("anyio.to_thread", "asyncio.subprocess")
 _MAX_CAUSES = 10
+_WRAP_FUTURE = asyncio.wrap_future.__code__
 
 
 class Background:
@@ -45,7 +46,7 @@ class Background:
     def __enter__(self) -> Self:
         if not isinstance(self._loop.get_task_factory(), _TaskFactory):
             self._loop.set_task_factory(_TaskFactory(self._loop.get_task_factory()))
-            self._loop.set_default_executor(_DefaultExecutor(thread_name_prefix="asyncio"))
+            _watch_threads(self._loop)
         self._token, self._keeps_errors = current.set(self), True
         return self
 
@@ -81,6 +82,10 @@ class Background:
                 frames = traceback.walk_tb(error.__traceback__)
                 self.lost_track |= any(it.f_globals.get("__name__") in _UNSEEN for it, _ in frames)
             error = error.__cause__ or error.__context__
+
+    def note_cancel(self, job: Future[Any]) -> None:
+        """A future that no pool made can be cancelled while its thread goes on."""
+        self.lost_track |= job.cancelled()
 
     def running(self) -> list[Started]:
         """The function's own work that has not ended. A thread that a helper uses is not."""
@@ -199,23 +204,22 @@ def _package(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
 
-class _DefaultExecutor(ThreadPoolExecutor):
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return _followed(super().submit(fn, *args, **kwargs), fn)
+def _watch_threads(loop: asyncio.AbstractEventLoop) -> None:
+    """Every wait for a pool's thread goes through `wrap_future`, which asks the loop for a future.
 
+    That is all that a loop is told, so the thread's own future is read from the caller's frame.
+    """
+    create_future = loop.create_future
 
-class Followed(Executor):
-    """Any other executor, for an event loop that lets us see its `run_in_executor`."""
+    def create_and_watch() -> asyncio.Future[Any]:
+        if (owner := current.get()) and (frame := sys._getframe(1)).f_code is _WRAP_FUTURE:
+            caller = frame.f_back or frame
+            pooled = caller.f_code.co_name == "run_in_executor"
+            # A client whose name lookup hangs has sent nothing, and says so.
+            if not (pooled and caller.f_locals.get("func") is socket.getaddrinfo):
+                owner.add(job := frame.f_locals["future"])
+                if not pooled:
+                    job.add_done_callback(owner.note_cancel)
+        return create_future()
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return _followed(self._executor.submit(fn, *args, **kwargs), fn)
-
-
-def _followed(job: Future[Any], function: Callable[..., Any]) -> Future[Any]:
-    # A client whose name lookup hangs has sent nothing, and says so.
-    if (owner := current.get()) and function is not socket.getaddrinfo:
-        owner.add(job)
-    return job
+    loop.create_future = create_and_watch  # type: ignore[method-assign]
