@@ -77,7 +77,7 @@ async def test_the_references_handler_loads_and_classifies_a_refused_connection(
     async with Sidecar(shop, plugins={"psp": psp}, max_attempts=1) as sidecar:
         order = {"order": "A", "cents": 1}
         action = await sidecar.run(await sidecar.submit("shop.order.charge", order))
-    assert (action.state, action.effects[0]["state"]) == ("failed", "not_applied")
+    assert (action.state, action.effects[0]["state"]) == ("stalled", "not_applied")
 
 
 def test_the_generated_parts_are_current():

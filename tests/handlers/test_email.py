@@ -172,7 +172,7 @@ async def test_the_password_goes_only_to_a_server_that_is_trusted(
     server.start()
     try:
         action = await case.run(case.fresh(), max_attempts=1)
-        assert (action.state, action.effects[0]["state"], logins) == ("failed", "not_applied", [])
+        assert (action.state, action.effects[0]["state"], logins) == ("stalled", "not_applied", [])
         case.section["smtp"]["ca_file"] = certificate.ca_file
         assert ((await case.run(case.fresh())).state, logins) == ("succeeded", [b"smtp-password"])
     finally:

@@ -39,12 +39,12 @@ def key_sent(server):
         (202, {202: "applied"}, "succeeded", 1),
         (400, {}, "unknown", 1),
         (400, {"400": "rejected"}, "failed", 1),
-        (401, {}, "failed", 3),
+        (401, {}, "stalled", 3),
         (409, {}, "unknown", 1),
-        (429, {}, "failed", 3),
+        (429, {}, "stalled", 3),
         (500, {}, "unknown", 1),
         (503, {}, "unknown", 1),
-        (503, {503: "not_applied"}, "failed", 3),
+        (503, {503: "not_applied"}, "stalled", 3),
     ],
 )
 async def test_a_send_is_repeated_only_after_proof(scripted, status, statuses, state, sends):
@@ -55,7 +55,7 @@ async def test_a_send_is_repeated_only_after_proof(scripted, status, statuses, s
 
 async def test_a_refused_connection_proves_that_nothing_was_sent(scripted):
     action = await declared(scripted, {"url": f"http://127.0.0.1:{free_port()}"}).run({"id": "1"})
-    assert (action.state, action.effects[0]["state"]) == ("failed", "not_applied")
+    assert (action.state, action.effects[0]["state"]) == ("stalled", "not_applied")
     assert "no connection to 127.0.0.1" in action.reason
 
 

@@ -59,7 +59,7 @@ async def test_each_call_conforms_and_carries_key_deadline_and_earlier_results(s
 @pytest.mark.parametrize(
     ("answer", "state", "sends"),
     [
-        ((200, {"outcome": "not_applied", "retry_after": 5}), "failed", 3),
+        ((200, {"outcome": "not_applied", "retry_after": 5}), "stalled", 3),
         ((200, {"outcome": "rejected", "reason": "no"}), "failed", 1),
         ((200, {"outcome": "applied", "error": "it failed"}), "unknown", 1),
         ((200, {"outcome": "applied", "result": "x" * 2000}), "unknown", 1),

@@ -29,7 +29,7 @@ async def test_a_resend_has_the_same_id_and_bytes(scripted):
 
 @pytest.mark.parametrize(
     ("secret", "state"),
-    [([OTHER_SECRET, cases.WEBHOOK_SECRET], "succeeded"), (OTHER_SECRET, "failed")],
+    [([OTHER_SECRET, cases.WEBHOOK_SECRET], "succeeded"), (OTHER_SECRET, "stalled")],
 )
 async def test_a_receiver_needs_one_of_the_secrets(scripted, secret, state):
     case = cases.webhook(scripted)

@@ -157,7 +157,7 @@ async def test_what_needs_a_person_comes_oldest_first_and_once(shelf):
     alarms = await shelf.search.needing_a_person("alarm")
     assert [it.key for it in alarms.records] == ["duplicate", "owned"]
     counts = await shelf.search.counts()
-    assert counts.needs == {"unknown": 1, "approval": 1, "alarm": 2, "hold": 1}
+    assert counts.needs == {"unknown": 1, "stalled": 0, "approval": 1, "alarm": 2, "hold": 1}
     assert (await shelf.search.endings(counts, [0, 40, 80]))[State.SUCCEEDED] == [1, 1]
     assert await shelf.keys(held_on="crm") == ["owned", "the gate's"]
 

@@ -23,6 +23,7 @@ from onceward.core.record import Record
 from onceward.core.rules.approvals import awaited
 from onceward.core.rules.operator import Answer, Command, Decision, Resolve, Retry, require_author
 from onceward.core.states import State
+from onceward.errors import Unavailable
 from onceward.runtime.operations import Operations
 from onceward.runtime.paging import MAX_PAGE
 from onceward.runtime.search import Query, Search
@@ -81,7 +82,10 @@ async def _decide_all(
         while True:
             page = await search.find(replace(query, state=state), cursor=cursor, limit=MAX_PAGE)
             as_read = {it.id: replace(decision, revision=it.entries) for it in page.records}
-            refused |= await backend.operations.decide_each(as_read, command)
+            for id, error in (await backend.operations.decide_each(as_read, command)).items():
+                if isinstance(error, Unavailable):
+                    raise error
+                refused[id] = str(error)
             refused |= dict.fromkeys(page.unreadable, "it is damaged, or from a newer Onceward")
             met += len(page.records) + len(page.unreadable)
             advance(len(page.records))

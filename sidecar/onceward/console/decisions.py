@@ -114,8 +114,8 @@ async def _decide_ticked(visit: Visit, field: str, command: Command, doing: str)
     records = [it for it in found if it and visit.search.sees(it)]
     if len(records) < len(decisions):
         raise BadInput("not_found", "some of these actions are not there; open the list again")
-    refused = await visit.backend.operations.decide_each(decisions, command)
-    outcomes = [(record, refused.get(record.id, "")) for record in records]
+    errors = await visit.backend.operations.decide_each(decisions, command)
+    outcomes = [(record, str(errors.get(record.id, ""))) for record in records]
     return visit.page("decided", outcomes=outcomes, doing=doing)
 
 

@@ -16,7 +16,7 @@ from onceward.core.rules import endings, evidence, operator, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.signatures import take_once
 from onceward.core.states import State
-from onceward.errors import BadInput
+from onceward.errors import BadInput, OncewardError
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import pauses, targets
 from onceward.runtime.committer import Rule
@@ -76,18 +76,18 @@ class Operations:
 
     async def decide_each(
         self, decisions: Mapping[str, Decision], command: Command
-    ) -> dict[str, str]:
-        """Each action is its own decision. Returns, by id, why one was not made."""
-        refused = {}
+    ) -> dict[str, OncewardError]:
+        """Each action is its own decision. Returns, by id, the errors that some of them met."""
+        errors: dict[str, OncewardError] = {}
 
         async def one(id: str) -> None:
             try:
                 await self.decide(id, decisions[id], command)
-            except BadInput as error:
-                refused[id] = str(error)
+            except OncewardError as error:
+                errors[id] = error
 
         await asyncio.gather(*map(one, decisions))
-        return refused
+        return errors
 
     async def cancel(self, id: str, decision: Decision) -> Record:
         return await self.decide(id, decision, operator.Cancel())

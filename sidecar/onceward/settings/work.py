@@ -81,7 +81,10 @@ class WorkSettings(BaseModel):
         default=300, gt=0, le=86400, description="Seconds that a handler may run between steps."
     )
     max_attempts: int = Field(
-        default=10, ge=1, le=100, description="Failed attempts in a row that fail an action."
+        default=10,
+        ge=1,
+        le=100,
+        description="Failed attempts in a row that stall an action, or fail a low-consequence one.",
     )
     backoff: float = Field(
         default=1, ge=0.001, le=86400, description="Seconds before the first retry. It doubles."
