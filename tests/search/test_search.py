@@ -163,7 +163,13 @@ async def test_what_needs_a_person_comes_oldest_first_and_once(shelf):
 
     only_mail = Search(shelf.engine, lambda type: type == "mail")
     assert [it.key for it in (await only_mail.needing_a_person()).records] == ["approval"]
-    assert (await only_mail.counts()).needs == {"unknown": 0, "approval": 1, "alarm": 0, "hold": 0}
+    assert (await only_mail.counts()).needs == {
+        "unknown": 0,
+        "stalled": 0,
+        "approval": 1,
+        "alarm": 0,
+        "hold": 0,
+    }
 
 
 async def test_related_actions_are_linked_either_way_or_share_a_correlation(shelf):
