@@ -153,3 +153,23 @@ async def test_a_successor_waits_until_the_old_effect_is_settled(pods, bank, bet
         await worker.waker.sweep()
     await pods.until("succeeded", 1)
     assert [request["k"] for _, _, request in bank.ledger] == [0, 1 + between]
+
+
+async def test_a_held_action_whose_dependencies_cannot_be_named_says_so_and_goes_on(pods, bank):
+    broken = []
+    worker = await pods.start(
+        charging(bank.effect("charge"), depends_on=lambda _: ["crm", *broken])
+    )
+    await incident(worker, "open")
+    (held,) = await send(worker, "t", {"k": 1})
+    await all_wait(worker, 1)
+    broken.append(None)
+    await incident(worker, "closed")
+
+    async def needs():
+        told = explain(await worker.engine.record(held.id), worker.engine.policy)
+        return "a handler that can name its dependencies" in told.next
+
+    await until(needs)
+    broken.clear()
+    await pods.until("succeeded", 1)

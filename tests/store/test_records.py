@@ -49,15 +49,25 @@ def test_a_record_that_lacks_a_part_is_unreadable():
         unpack(replace(whole, parts={}))
 
 
-@pytest.mark.parametrize("within", ["record", "step"])
-def test_a_record_with_a_field_of_a_newer_release_is_left_alone(within):
-    record = replace(BLANK, steps=(step("s"),))
+def newer(record, within, extra):
     fields = [*msgspec.structs.astuple(record)]
-    if within == "step":
-        fields[Record.__struct_fields__.index("steps")] = [[*msgspec.structs.astuple(step("s")), 1]]
-    newer = b"\x01" + msgspec.msgpack.encode(fields + [1] * (within == "record"))
+    if within == "record":
+        fields.append(extra)
+    else:
+        at = Record.__struct_fields__.index(within)
+        (inner,) = fields[at] if within == "steps" else [fields[at]]
+        longer = [*msgspec.structs.astuple(inner), extra]
+        fields[at] = [longer] if within == "steps" else longer
+    return Stored(record.id, Stamp(), b"\x01" + msgspec.msgpack.encode(fields))
+
+
+@pytest.mark.parametrize("within", ["record", "steps", "quarantine"])
+def test_a_record_that_uses_a_field_of_a_newer_release_is_left_alone(within):
+    held = Quarantine("s", "e", b"{}", Standing("", {}), (), 1)
+    record = replace(BLANK, steps=(step("s"),), quarantine=held, state=State.QUARANTINED)
+    assert unpack(newer(record, within, None)) == record
     with pytest.raises(Unreadable, match="newer Onceward"):
-        unpack(Stored(record.id, Stamp(), newer))
+        unpack(newer(record, within, "a value"))
 
 
 def test_a_fact_keeps_the_members_of_a_newer_release():

@@ -1,7 +1,7 @@
 """What is stored about one action.
 
-These are stored as arrays, by position: a new field goes at the end of its struct, with a
-default. Values from handlers and agents are JSON bytes, so their numbers stay exact.
+These are stored as arrays, by position: a new field goes at the end of its struct, with an
+empty default. Values from handlers and agents are JSON bytes, so their numbers stay exact.
 """
 
 from collections.abc import Mapping
@@ -20,9 +20,7 @@ Fence = tuple[int, int]
 Progress = Literal["moving", "needs a person", "ended"]
 
 
-class _Stored(
-    Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False
-):
+class _Stored(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     pass
 
 
@@ -234,9 +232,7 @@ class Wait(_Stored, frozen=True):
         return replace(self, until_ms=0)
 
 
-class Record(
-    Struct, kw_only=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False
-):
+class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, gc=False):
     """A rule changes only its own copy of a record, and replaces the values inside it whole."""
 
     id: str

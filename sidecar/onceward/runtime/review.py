@@ -43,13 +43,18 @@ class Reviewer:
         record = lease.record
         if record.quarantine is None:
             return False
-        clearance, dependencies = await self._gate.read_incidents(
-            record, program.policy, program.dependencies()
-        )
-        reviews = [
-            await self._review_hold(record, hold, _incident(dependencies, hold))
-            for hold in gate.merge(record.quarantine.holds, clearance.holds)
-        ]
+        try:
+            names = program.dependencies()
+        except Exception as error:  # Another release may read it, so it is reviewed again later.
+            needs = clip(f"a handler that can name its dependencies: {describe(error)}")
+            clearance, holds = Clearance(record.quarantine.standing, ()), record.quarantine.holds
+            reviews = [Review(replace(it, needs=needs, owner="operator")) for it in holds]
+        else:
+            clearance, known = await self._gate.read_incidents(record, program.policy, names)
+            reviews = [
+                await self._review_hold(record, hold, _incident(known, hold))
+                for hold in gate.merge(record.quarantine.holds, clearance.holds)
+            ]
         if all(review.passed for review in reviews):
             clearance, reviews = await self._check_again(record, program, clearance, reviews)
         return await lease.commit(

@@ -5,18 +5,19 @@ parts. A part is named by its digest and is written once, so an action of many s
 request and result to the store once. Every large value is a part. So is each full block of the
 steps, of the remembered values and of the history, which all grow at their end.
 
-A record with a field that this release does not know is unreadable, so that it is left to the
-release that wrote it. Trailing fields that have their default are not stored, so that happens only
-to the actions that use the field.
+A newer release may add fields, whose defaults must be empty. A record that has a value in such a
+field is unreadable here, and so is left to the release that wrote it.
 """
 
 import struct
 import zlib
 from collections.abc import Callable, Mapping
+from functools import cache
 from hashlib import sha256
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, inspect
 from msgspec.structs import replace
 
 from onceward.core.record import Record, Step
@@ -25,9 +26,14 @@ from onceward.core.states import TERMINAL
 from onceward.errors import OncewardError
 from onceward.store.protocol import NO_PARTS, Stored
 
+T = TypeVar("T")
+
 _PLAIN, _DEFLATED, _SPLIT = b"\x01", b"\x02", b"\x03"
 _WINDOW = -11  # Raw deflate over 2 KiB. Setting up a larger one costs more than a record takes.
 _USUAL = (
+    b"\xbarelease 1: nothing held it\xa8released\xa0\x88\xa7release\x01\xa7version\x00\xa4step"
+    b"\xa6policy\xa0\xabgenerations\x81\xa9authority\xa4gate\xaaexpires_ms\xcf\xa9approvals\x90"
+    b"\xb0release_consumed\xa0\x82\xa7release\x01\xa8evidence\xa0\x95\xcf\x80\x00\xc0\xc0\x80\xa0"
     b"\xa6lookup\xa7matches\xabreconciling\xa7pending\xa6reason\xa9ambiguous"
     b"\xa9delivered\xa6answer\xa9duplicate\xa6action\xa9succeeded\x96\x00\x00\x00\x00\x00\xc2"
     b"\xc3\xc2\x90\x00\x00\xa0\xa0\xa0\x90\x01\x00\x91\xc0\xc2\x00\x00\xa0\x00\xc2\x80"
@@ -35,7 +41,8 @@ _USUAL = (
     b"\xa8admitted\x82\xa3via.actions/\xa5event\xa7running\xa0\x81\xa7attempt\x01\x95\xcf"
     b"\xa6intent\xa0\x82\xa4step\xa4send\x01\x95\xcf\xa5reply\xa0\xa4send\x01\xa7outcome\xa7applied"
 )
-"""What most finished records hold. Stored ones cannot be read without exactly these bytes."""
+"""What most finished records hold. Stored ones refer to these bytes by their distance from the
+end, so more may only be put in front."""
 
 _SPLIT_FROM_BYTES = 4096
 _BLOCK_BYTES = 1024
@@ -68,7 +75,7 @@ class _Split(Struct, array_like=True, forbid_unknown_fields=True):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Record).decode
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 class Unreadable(OncewardError):
@@ -123,6 +130,29 @@ def _split(record: Record, stored: Mapping[str, bytes]) -> tuple[bytes, Mapping[
     return _SPLIT + _encode(split), parts
 
 
+def _decode(data: bytes | memoryview, type: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=type)
+    except msgspec.ValidationError:
+        known = _without_empty_extras(msgspec.msgpack.decode(data), _type_info(type))
+        return msgspec.convert(known, type)
+
+
+def _without_empty_extras(value: Any, info: inspect.Type) -> Any:
+    if not isinstance(value, list):
+        return value
+    if isinstance(info, inspect.UnionType):  # It is a struct or None.
+        return _without_empty_extras(value, info.types[0])
+    if isinstance(info, inspect.VarTupleType):
+        return [_without_empty_extras(item, info.item_type) for item in value]
+    if isinstance(info, inspect.StructType) and not any(value[len(info.fields) :]):
+        return [
+            _without_empty_extras(it, field.type)
+            for it, field in zip(value, info.fields, strict=False)
+        ]
+    return value
+
+
 def _join(body: memoryview, parts: Mapping[str, bytes]) -> Record:
     def whole(blocks: _Blocks) -> bytes:
         return b"".join([*[parts[name] for name in blocks.names], blocks.rest])
@@ -130,11 +160,10 @@ def _join(body: memoryview, parts: Mapping[str, bytes]) -> Record:
     def array(count: int, blocks: _Blocks) -> bytes:
         return b"\xdd" + count.to_bytes(4) + whole(blocks)
 
-    decode = msgspec.msgpack.decode
-    split = decode(body, type=_Split)
+    split = _decode(body, _Split)
     record = split.head
-    record.steps = decode(array(split.step_count, split.steps), type=tuple[Step, ...])
-    pairs = decode(array(split.value_count, split.remembered), type=list[tuple[str, bytes]])
+    record.steps = _decode(array(split.step_count, split.steps), tuple[Step, ...])
+    pairs = _decode(array(split.value_count, split.remembered), list[tuple[str, bytes]])
     record.remembered, record.history, record.parts = dict(pairs), whole(split.history), dict(parts)
     _map_values(record, lambda it: parts[it[1:].decode()] if it[:1] == _REFERENCE else it)
     return record
@@ -173,9 +202,9 @@ def unpack(stored: Stored) -> Record:
 def _from_body(stored: Stored) -> Record:
     encoding, rest = stored.body[:1], memoryview(stored.body)[1:]
     if encoding == _PLAIN:
-        return _decode(rest)
+        return _decode(rest, Record)
     if encoding == _DEFLATED:
-        return _decode(zlib.decompressobj(_WINDOW, _USUAL).decompress(rest))
+        return _decode(zlib.decompressobj(_WINDOW, _USUAL).decompress(rest), Record)
     if encoding == _SPLIT:
         return _join(rest, stored.parts)
     raise ValueError("its encoding is not known")
