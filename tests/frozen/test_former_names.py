@@ -37,6 +37,7 @@ async def test_the_same_event_is_a_duplicate_of_its_own_action(sidecar, name):
         ("done", short("charge", {"order": DONE.lower()})),
         ("done", short("charge", {"order": DONE.replace("-", "")})),
         ("retired", short("charge", {"order": RETIRED.lower()})),
+        ("odd", short("book", {"room": 7, "at": "2030-01-01T09:00:00Z", "price": 9.5})),
         ("quoted key", binary("ship", actionkey="K-1")),
         ("quoted id", binary("note", id="n-1")),
         ("unscoped", short("mail", {"reference": "R-1"}, actionscope="acme")),

@@ -195,6 +195,7 @@ def options_of(settings: Settings) -> Options:
         concurrency=settings.concurrency,
         lanes=settings.lanes,
         scoped=settings.scoped,
+        unscoped=settings.unscoped,
         sets_retention="retention" in settings.model_fields_set,
         handler_timeout_s=settings.handler_timeout,
         max_backlog=settings.max_backlog,

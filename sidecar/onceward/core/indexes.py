@@ -62,6 +62,8 @@ def wait_list(wait: Wait) -> tuple[str, int]:
 
 def indexes_of(record: Record) -> dict[str, int]:
     """Each index with the record's score in it, which is a time in all but `WAITING`."""
+    if record.alias_of:
+        return {}
     state = UNARRIVED if record.unarrived else by_state(record.state, record.handler_type)
     found = {state: record.since_ms}
     if record.scope:

@@ -7,11 +7,14 @@ A deploy can change how a type's actions are named, for example by making a `str
 Stored actions keep their ids, since providers know them. So the type keeps its former rules, and
 whatever names an action also yields the ids that those rules would have given. If the store has
 one of them, that is the action.
+
+No rule can guess every spelling, and only a worker can run a handler's validators. So an action
+that is stored under one name can also be given another, by an alias at that name's id.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, product, zip_longest
+from itertools import chain, islice, product, zip_longest
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -19,9 +22,13 @@ from msgspec.structs import replace
 
 from onceward.core import jsonvalue, spelling
 from onceward.core.change import Change, RulesChanged
-from onceward.core.identity import KeyRule, action_id, fields_text, key_text
+from onceward.core.identity import KeyRule, action_id, digest, fields_text, key_text
+from onceward.core.record import Record
+from onceward.core.states import State
 from onceward.core.times import unless_unset
 from onceward.errors import BadInput
+
+_MAX_SPELLINGS = 81
 
 
 class Name(Struct, frozen=True, gc=False):
@@ -42,13 +49,47 @@ class Names(Struct, frozen=True, gc=False):
     def ids(self) -> tuple[str, ...]:
         return tuple([name.id for name in self.candidates])
 
+    def apart(self) -> "Names":
+        """The same name at an id that no event has, for one that only a validator can give."""
+        id = digest("validated", self.current.id)[:24]
+        return Names(replace(self.current, id=id), ())
+
     def stored_at(self, change: Change) -> Name:
         """The name of the action that is being changed. None is ever created under a former one."""
+        record = change.after
+        if record.alias_of if record else change.id != self.current.id:
+            raise RulesChanged
         if change.id == self.current.id:
             return self.current
-        if change.after is None:
-            raise RulesChanged
-        return self.candidates[self.ids.index(change.id)]
+        if change.id in self.ids:
+            return self.candidates[self.ids.index(change.id)]
+        return Name(change.id, change.record.scope, change.record.key)
+
+
+def alias(names: Names, action: Record, change: Change) -> str:
+    """Give an action this name too, unless it is taken. Returns the action that has it.
+
+    An alias holds no key or scope, so erasure has nothing to remove from it.
+    """
+    names.stored_at(change)
+    if change.after:
+        return change.id
+    change.after = Record(
+        id=change.id,
+        type=action.type,
+        key="",
+        lane=action.type,
+        state=State.SUPERSEDED,  # The store deletes only what has ended.
+        created_ms=change.now_ms,
+        since_ms=action.created_ms,
+        alias_of=action.id,
+    )
+    return action.id
+
+
+def stands_for(alias: Record, action: Record) -> bool:
+    """A low-consequence action is deleted, and its id may since have been used again."""
+    return action.tombstone or (action.created_ms == alias.since_ms and not action.alias_of)
 
 
 class Naming(Struct, frozen=True, kw_only=True):
@@ -62,6 +103,15 @@ class Naming(Struct, frozen=True, kw_only=True):
     """The digest of its payload's outline."""
     low_until_ms: int = 0
     """When it stopped being low-consequence. An action from before may have been forgotten."""
+    renamings: int = 0
+    """How often its stored actions have come to need aliases."""
+    aliased: int = 0
+    """For how many of those times they have them."""
+
+    @property
+    def lacks_aliases(self) -> bool:
+        """Until it has them, a repeat could look like a new action, so nothing is named."""
+        return self.aliased < self.renamings
 
     def changed_to(self, rule: KeyRule) -> "Naming":
         """A type that is scoped stays so, since an event without a scope cannot say whose it is."""
@@ -73,7 +123,14 @@ class Naming(Struct, frozen=True, kw_only=True):
         if scoped and not old.scoped and (old.scoped is False or was_optional):
             former += [replace(it, scoped=False) for it in (*former, _bare(rule))]
         distinct = [it for n, it in enumerate(former) if it not in former[:n]]
-        return replace(self, rule=replace(rule, scoped=scoped), former=tuple(distinct))
+        renamings = self.renamings + (rule.forms != old.forms)
+        rule = replace(rule, scoped=scoped)
+        return replace(self, rule=rule, former=tuple(distinct), renamings=renamings)
+
+    def without_scope(self) -> "Naming":
+        if self.rule.scoped is False:
+            return self
+        return replace(self, rule=replace(self.rule, scoped=False), renamings=self.renamings + 1)
 
     def judged_by_age(self, sent_ms: int | None) -> int | None:
         """An event's time, if its action may be one that leaves no tombstone (R15)."""
@@ -97,6 +154,7 @@ class Naming(Struct, frozen=True, kw_only=True):
                 "so the event needs an actionkey attribute",
             )
         scope = attributes.get("actionscope", "")
+        self._check_scope(scope)
         names = self._names(namespace, payload, keys, scope)
         if key and rule.key:
             self._require_agreement("key", rule.key, key, names.current.key)
@@ -115,7 +173,26 @@ class Naming(Struct, frozen=True, kw_only=True):
             raise BadInput("missing_key", f"actions of {rule.type} have a scope, so name it")
         payload = self._fields(rule.scope, scope, "the scope") | self._fields(rule.key, key, what)
         keys = [None] if rule.key else self._as_format_1_had(key_text(key, what))
-        return self._names(namespace, payload, keys, key_text(scope, "the scope") if given else "")
+        scope = key_text(scope, "the scope") if given else ""
+        self._check_scope(scope)
+        return self._names(namespace, payload, keys, scope)
+
+    def of_action(self, namespace: str, record: Record, fields: Any = None) -> Names:
+        """What a stored action would be named today, or with these values in its fields."""
+        return self._names(namespace, fields or self._fields_of(record), [record.key], record.scope)
+
+    def spelled_as(self, record: Record, payload: Any) -> Iterator[Any]:
+        """The payload with an action's key and scope, whose numbers may have come as text."""
+        with suppress(BadInput):
+            fields = self._fields_of(record)
+            ways = [[text, _number(text), payload[field]] for field, text in fields.items()]
+            for values in islice(product(*ways), _MAX_SPELLINGS) if fields else ():
+                yield payload | dict(zip(fields, values, strict=True))
+
+    def _fields_of(self, record: Record) -> dict[str, Any]:
+        rule = self.rule
+        scope = self._fields(rule.scope, record.scope, "the scope")
+        return scope | self._fields(rule.key, record.key, "the key")
 
     def spellings(self, fields: tuple[str, ...], text: str) -> list[str]:
         """The texts under which a key or a scope of these fields may be stored."""
@@ -129,8 +206,6 @@ class Naming(Struct, frozen=True, kw_only=True):
     def _names(self, namespace: str, payload: Any, keys: list[Any], scope: str) -> Names:
         """`keys` and `scope` serve where the rule has no fields for them."""
         rule = self.rule
-        if not rule.scope:
-            self._check_scope(scope)
         payloads = self._payloads(payload)
         current = _name(namespace, rule, payloads[0], keys[0], scope)
         if not (self.former or self.inherited):
@@ -162,11 +237,15 @@ class Naming(Struct, frozen=True, kw_only=True):
 
     def _check_scope(self, scope: str) -> None:
         type, scoped = self.rule.type, self.rule.scoped
+        if self.rule.scope:
+            return
         if scoped and not scope:
+            undo = f" If they should have none, start a sidecar with --unscoped {type}."
             raise BadInput(
                 "missing_key",
                 f"actions of {type} have a scope, so name it: without one, a repeat would look "
-                "like a new action. In an event it is the attribute actionscope.",
+                "like a new action. In an event it is the attribute actionscope."
+                + ("" if self.rule.ordered else undo),
             )
         if scope and scoped is False:
             raise BadInput(
@@ -233,6 +312,12 @@ def _name(namespace: str, rule: KeyRule, payload: Any, key: Any, scope: str) -> 
     else:
         scope = key_text(scope, "the scope") if scope and rule.scoped is not False else ""
     return Name(action_id(namespace, rule.type, scope, text), scope, text)
+
+
+def _number(text: str) -> Any:
+    with suppress(BadInput):
+        return jsonvalue.loads(text)
+    return text
 
 
 def _bare(rule: KeyRule) -> KeyRule:

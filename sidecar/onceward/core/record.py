@@ -308,6 +308,8 @@ class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, 
     """The parts of its stored form. Like the id and the stamp, this is the store's."""
     origin: str = ""
     """Of a compensation: that of the step which it undoes."""
+    alias_of: str = ""
+    """It is no action, but points to the one that has its name. See `core.naming.alias`."""
 
     @property
     def fence(self) -> Fence:

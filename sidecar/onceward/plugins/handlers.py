@@ -13,6 +13,7 @@ from onceward.core.record import UNDO_SUFFIX
 from onceward.outline import Outline, form_of, outline_of
 from onceward.plugins.context import Context
 from onceward.plugins.effects import annotations_of, is_async
+from onceward.plugins.renaming import Renamer
 from onceward.plugins.signals import require_type
 from onceward.shapes import Shape
 
@@ -41,6 +42,7 @@ class Handler:
         self._doc = self.__doc__ = inspect.getdoc(function) or ""
         self._rule = rule
         self._payload, self._result = shapes
+        self._renamer = Renamer(self._payload, (*rule.key, *rule.scope))
         self._depends_on = depends_on
         self._policy = policy
         self._uses = tuple(uses)

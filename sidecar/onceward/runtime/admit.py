@@ -117,11 +117,12 @@ class Admitter:
         if (key := event.attributes.get("supersedes")) is not None:
             scope = names.current.scope
             old = naming.of_key(engine.policy.namespace, key, scope, "supersedes, as a key")
-            if old.current == names.current:
+            old_id, new_id = await engine.locate(old), await engine.locate(names)
+            if old.current == names.current or old_id == new_id:
                 raise BadInput("conflict", "an action cannot supersede itself; use actionversion")
-            stop = Stop(State.SUPERSEDED, f"the action {await engine.locate(names)} supersedes it")
+            stop = Stop(State.SUPERSEDED, f"the action {new_id} supersedes it")
             arrival.supersedes = await name_stop(engine, event.type, key, scope, stop, proposer)
-            arrival.proposal = replace(proposal, links=(("supersedes", await engine.locate(old)),))
+            arrival.proposal = replace(proposal, links=(("supersedes", old_id),))
         return arrival
 
     async def stop_first(self, batch: Sequence[object]) -> dict[int, asyncio.Future[Any]]:
@@ -212,11 +213,14 @@ class Admitter:
         current, links = self._engine.key_rules.cached(event.type), latest.links
         if current and current is not arrival.naming:
             _, renamed, latest = self._propose(current, event, latest.proposer, arrival.received_ms)
-            if renamed != names:
+            if renamed != names or current.lacks_aliases:
                 raise RulesChanged
-        if links or change.id != names.current.id:
+        if links or change.after or change.id != names.current.id:
             name = names.stored_at(change)
             latest = replace(latest, key=name.key, scope=name.scope, links=links)
+            if name != names.current:
+                stored = arrival.naming.spelled_as(change.record, event.data)
+                latest = replace(latest, spellings=(*latest.spellings, *stored))
         return admission.admit(change, latest, arrival.delivery, take)
 
     def _hand_over(self, lane: str, committed: Committed[Answer]) -> None:

@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from onceward.core.change import Change, LeaseLost
+from onceward.core.naming import stands_for
 from onceward.core.record import Record
 from onceward.core.rules import admission
 from onceward.errors import BadInput, OncewardError, StoreFull, Unavailable
@@ -212,6 +213,8 @@ class Committer:
             for pending in refused:
                 if pending.pinned != self._pinned.versions:
                     self._evaluate(pending)
+        if aliases := [(it, it.base) for it in batch if it.base and it.base.alias_of]:
+            await self._follow(aliases)
         again = await self._write(shard, batch, queued_after)
         if is_large:
             self._reads_first = 2 * sum([it.base is not None for it in assumed_new]) > len(
@@ -229,6 +232,21 @@ class Committer:
             if id != pending.id:
                 pending.jobs.remove(job)
                 self._enqueue(id, job)
+
+    async def _follow(self, aliases: list[tuple[_Pending, Record]]) -> None:
+        """Move the rules for an alias to its action. If that is gone, delete the alias first."""
+        found = await self._store.load([alias.alias_of for _, alias in aliases])
+        for (pending, alias), stored in zip(aliases, found, strict=True):
+            try:
+                is_gone = not (stored and stands_for(alias, unpack(stored)))
+            except Unreadable:
+                is_gone = False  # The rules fail when they get there.
+            if is_gone:
+                pending.change.retire = "delete"
+                continue
+            for job in pending.jobs:
+                self._enqueue(alias.alias_of, job)
+            pending.jobs = []
 
     async def _read(self, batch: list[_Pending]) -> None:
         found = await self._store.load([it.id for it in batch])
@@ -288,7 +306,7 @@ class Committer:
             if pending.refusal:
                 change.lease_lapsed = pending.refusal is Verdict.NO_LEASE
                 change.facts_changed = pending.refusal is Verdict.FACT_CHANGED
-            for job in pending.jobs:
+            for job in () if base and base.alias_of else pending.jobs:
                 if job.error is None:
                     try:
                         job.value = job.rule(change)
@@ -306,7 +324,12 @@ class Committer:
     def _settle(self, pending: _Pending, write: Write, outcome: Outcome) -> bool:
         """Take the store's verdict. True if the rules must run again."""
         verdict = outcome.verdict
-        if verdict is Verdict.OK:
+        if verdict is Verdict.OK and pending.change.record.alias_of:
+            if write.retire:
+                self._learn(pending, None, None)
+                return True
+            pending.finish()
+        elif verdict is Verdict.OK:
             record = pending.change.record
             record.stamp, record.parts = outcome.stamp, write.parts
             self._remember(record)

@@ -3,20 +3,29 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
+from onceward.core import indexes
+from onceward.core.change import RulesChanged
 from onceward.core.identity import is_action_id
-from onceward.core.naming import Names
+from onceward.core.naming import Names, Naming, alias
 from onceward.core.policy import Policy
 from onceward.core.record import Record
+from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.clock import Clock
 from onceward.runtime.committer import MAX_BATCH, Committer, Rule
 from onceward.runtime.keyrules import KeyRules
+from onceward.runtime.paging import load, load_named
 from onceward.runtime.pinned import Pinned, update_fact
-from onceward.runtime.telemetry import Observer, Observers
+from onceward.runtime.telemetry import Observer, Observers, log
 from onceward.store.protocol import Position, Store
 from onceward.store.records import unpack
 from onceward.store.writes import Encoder
+
+_LONGEST_COMMIT_MS = 60_000
+"""A move is timed when it is decided, and shows in an index when it is stored."""
 
 
 class Engine:
@@ -36,7 +45,7 @@ class Engine:
         self.observer = Observers(observers)
         self.clock = Clock(store, wall, monotonic)
         self.pinned = Pinned(store)
-        self.key_rules = KeyRules(store, self.pinned, self.clock, policy)
+        self.key_rules = KeyRules(store, self.pinned, self.clock, policy, self._alias_stored)
         self.committer = Committer(
             store, self.clock, self.pinned, self.key_rules, encoder or Encoder(), self.observer
         )
@@ -49,7 +58,8 @@ class Engine:
         return self.key_rules.policy
 
     async def records(self, ids: Sequence[str]) -> list[Record | None]:
-        return [unpack(stored) if stored else None for stored in await self.store.load(ids)]
+        found = [unpack(stored) if stored else None for stored in await self.store.load(ids)]
+        return [None if it and it.alias_of else it for it in found]
 
     async def record(self, action_id: str) -> Record:
         found = (await self.records([action_id]))[0] if is_action_id(action_id) else None
@@ -59,13 +69,50 @@ class Engine:
 
     async def locate(self, names: Names) -> str:
         """The id under which an action is stored, or would be."""
-        stored = await self.store.load(names.ids) if names.candidates else []
-        return next((it.id for it in stored if it), names.current.id)
+        ids = names.ids or [names.current.id]
+        found = await load_named(self.store, ids)
+        return next((found[id].id for id in ids if id in found), names.current.id)
 
-    async def pages(self, *indexes: str) -> AsyncIterator[list[Position]]:
+    async def take_name(self, names: Names, action: Record) -> str:
+        """Give an action this name too, unless it is taken. Returns the action that has it."""
+        try:
+            return (await self.submit(names.current.id, partial(alias, names, action), names.ids))[
+                0
+            ]
+        except RulesChanged:
+            return await self.take_name(names, action)
+
+    async def _alias_stored(self, naming: Naming) -> None:
+        """Give each stored action of a type the name that its repeat would have today.
+
+        An action that changes its state meanwhile can slip past the walk. So those that have moved
+        are walked again, until none of them needed an alias.
+        """
+        type, since_ms = naming.rule.type, 0
+        states = sorted(State, key=TERMINAL.__contains__)
+        lists = [indexes.UNARRIVED, *[indexes.by_state(it, type) for it in states]]
+        log.info("giving stored actions their new names", type=type)
+        while True:
+            began_ms, again = self.clock.now_ms() - _LONGEST_COMMIT_MS, not since_ms
+            async for page in self.pages(*lists, since_ms=since_ms):
+                wanted = []
+                for it in (await load(self.store, [at.id for at in page])).records:
+                    if it.type == type and it.kind == "action" and it.key:
+                        with suppress(BadInput):  # No event can have that key today.
+                            name = naming.of_action(self.policy.namespace, it).current
+                            wanted += [(name, it)] if name.id != it.id else []
+                taken = await load_named(self.store, [name.id for name, _ in wanted])
+                free = [(Names(name, ()), it) for name, it in wanted if name.id not in taken]
+                again |= bool(await asyncio.gather(*[self.take_name(*it) for it in free]))
+            if not again:
+                return
+            since_ms = max(1, began_ms)
+
+    async def pages(self, *indexes: str, since_ms: int = 0) -> AsyncIterator[list[Position]]:
         """Walk each index from its lowest score up to what is added while it is walked."""
         for index in indexes:
-            after, until_ms = None, self.clock.latest_ms()
+            after = Position(since_ms, "0" * 24) if since_ms else None
+            until_ms = self.clock.latest_ms()
             while page := await self.store.scan(index, after=after, limit=MAX_BATCH):
                 yield page
                 after = page[-1]

@@ -5,7 +5,8 @@ It stays small, because each type's description is in a fact `type/NAME`, and ea
 in a fact `outline/DIGEST` that never changes.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,10 +19,12 @@ from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule, digest
 from onceward.core.naming import Naming, Spellings
 from onceward.core.policy import Policy
+from onceward.core.record import Record
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError
 from onceward.outline import Outline, shape_of
 from onceward.runtime.clock import Clock
+from onceward.runtime.paging import MAX_PAGE, load
 from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.telemetry import log
 from onceward.shapes import Shape
@@ -60,7 +63,16 @@ def outline_name(outline: Outline) -> str:
 
 
 class KeyRules:
-    def __init__(self, store: Store, pinned: Pinned, clock: Clock, policy: Policy) -> None:
+    def __init__(
+        self,
+        store: Store,
+        pinned: Pinned,
+        clock: Clock,
+        policy: Policy,
+        alias_stored: Callable[[Naming], Awaitable[None]],
+    ) -> None:
+        self._alias_stored = alias_stored
+        self._aliasing = asyncio.Lock()
         self._store = store
         self._pinned = pinned
         self._clock = clock
@@ -100,6 +112,16 @@ class KeyRules:
                     "check its spelling, or deploy one and redrive the event",
                 )
             await self._update(lambda rules: rules.types.setdefault(type, _inherit(fact)))
+        return await self.ready(type)
+
+    async def ready(self, type: str) -> Naming:
+        """As this process knows it. Whoever finds that aliases are lacking stores them first."""
+        while self._known[type].lacks_aliases:
+            async with self._aliasing:
+                await self._pinned.refresh()
+                if (naming := self._known[type]).lacks_aliases:
+                    await self._alias_stored(naming)
+                    await self._update(partial(_mark_aliased, naming))
         return self._known[type]
 
     async def under_current(self, type: str, scoped: bool, name: Callable[[Naming], T]) -> T:
@@ -108,7 +130,9 @@ class KeyRules:
         The write's guard finds out if the rule was old. A refusal writes nothing, so it is checked
         against the store here.
         """
-        naming = self._known.get(type) or await self.get(type)
+        naming = self._known.get(type)
+        if naming is None or naming.lacks_aliases:
+            naming = await self.get(type)
         try:
             named = name(naming)
         except BadInput:
@@ -121,7 +145,7 @@ class KeyRules:
         if naming.inherited and (stored := await self._stored_scopes(type)):
             scoped = any(stored)
         await self._set_scoped(type, scoped, unless_settled=True)
-        return name(self._known[type])
+        return name(await self.ready(type))
 
     async def namings(self) -> dict[str, Naming]:
         await self._pinned.refresh()
@@ -157,6 +181,7 @@ class KeyRules:
             name, describe = _TYPE + it.rule.type, partial(encode_over, new=it)
             if describe(old := stored.get(name, Fact()).value) != old:
                 await update_fact(self._store, name, describe)
+            await self.ready(it.rule.type)
 
     async def pin_retention(self, *, given: bool) -> None:
         """A sidecar that was not `given` a retention keeps the store's."""
@@ -182,6 +207,41 @@ class KeyRules:
         """From here on every action of the type has a scope, and its old keys stay used."""
         await self.get(type)
         await self._set_scoped(type, True, unless_settled=False)
+
+    async def drop_scope(self, type: str) -> None:
+        """From here on no action of the type has a scope. Aliases keep its stored keys used."""
+        rule = (await self.get(type)).rule
+        if rule.scoped is False:
+            return
+        if rule.scope or rule.ordered:
+            raise SetupError(f"{type} must stay scoped, since its handler has scope= or ordered=")
+        if pair := await self._sharing_a_key(type):
+            raise SetupError(
+                f"{type} must stay scoped, since the actions {' and '.join(pair)} have one key in "
+                "two scopes. Without a scope, one customer's action would pass for another's."
+            )
+
+        def update(rules: _Rules) -> None:
+            rules.types[type] = rules.types[type].without_scope()
+
+        await self._update(update)
+        await self.ready(type)
+
+    async def _sharing_a_key(self, type: str) -> list[str]:
+        for state in State:
+            async for it in self._scoped_actions(indexes.by_state(state, type), type):
+                async for other in self._scoped_actions(indexes.by_key(it.key), type):
+                    if other.scope != it.scope:
+                        return [it.id, other.id]
+        return []
+
+    async def _scoped_actions(self, index: str, type: str) -> AsyncIterator[Record]:
+        after = None
+        while page := await self._store.scan(index, after=after, limit=MAX_PAGE):
+            for it in (await load(self._store, [at.id for at in page])).records:
+                if it.type == type and it.kind == "action" and it.scope and it.fingerprint:
+                    yield it
+            after = page[-1]
 
     async def _stored_scopes(self, type: str) -> list[str]:
         scopes = []
@@ -240,6 +300,11 @@ async def conflicts(store: Store, rules: Iterable[KeyRule]) -> list[str]:
 async def described_types(store: Store) -> list[ActionType]:
     facts = await store.list_facts(_TYPE)
     return [msgspec.json.decode(facts[name].value, type=ActionType) for name in sorted(facts)]
+
+
+def _mark_aliased(naming: Naming, rules: _Rules) -> None:
+    now = rules.types.get(naming.rule.type, naming)
+    rules.types[naming.rule.type] = replace(now, aliased=max(now.aliased, naming.renamings))
 
 
 def _inherit(fact: Fact) -> Naming:

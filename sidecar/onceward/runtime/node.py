@@ -41,6 +41,8 @@ class Options(Struct, frozen=True, kw_only=True):
     lanes: tuple[str, ...] = ()
     scoped: tuple[str, ...] = ()
     """The types whose events must carry an `actionscope`."""
+    unscoped: tuple[str, ...] = ()
+    """The types whose events must not."""
     sets_retention: bool = False
     """Whether the policy's retention replaces that of the store."""
     handler_timeout_s: float = 300
@@ -143,11 +145,15 @@ class Node:
         ]
         await key_rules.pin(*types, outlines=[it._outline for it in handlers])
         await key_rules.pin_retention(given=self.options.sets_retention)
-        for type in self.options.scoped:
+        scoped, unscoped = self.options.scoped, self.options.unscoped
+        for type in (*scoped, *unscoped):
+            if type in scoped and type in unscoped:
+                raise SetupError(f"`scoped` and `unscoped` both name {type!r}; keep one")
             try:
-                await key_rules.require_scope(type)
+                await (key_rules.require_scope if type in scoped else key_rules.drop_scope)(type)
             except BadInput:
-                raise SetupError(f"`scoped` names {type!r}, which no handler is for") from None
+                setting = "scoped" if type in scoped else "unscoped"
+                raise SetupError(f"`{setting}` names {type!r}, which no handler is for") from None
 
     def lanes(self) -> list[str]:
         lanes = []

@@ -7,6 +7,7 @@ from itertools import chain
 
 from msgspec import Struct
 
+from onceward.core.naming import stands_for
 from onceward.core.record import Record
 from onceward.errors import BadInput
 from onceward.store.protocol import Position, Store
@@ -93,6 +94,19 @@ async def _next(
         ]
         found.update(chain(*await asyncio.gather(*scans)))
     return sorted(found, reverse=reverse)[:limit]
+
+
+async def load_named(store: Store, ids: Sequence[str]) -> dict[str, Record]:
+    """The action that each of these ids names, by itself or through an alias."""
+    found = {it.id: it for it in (await load(store, ids)).records}
+    aliases = [it for it in found.values() if it.alias_of]
+    actions = {it.id: it for it in (await load(store, [it.alias_of for it in aliases])).records}
+    for alias in aliases:
+        if (action := actions.get(alias.alias_of)) and stands_for(alias, action):
+            found[alias.id] = action
+        else:
+            del found[alias.id]
+    return found
 
 
 async def load(store: Store, ids: Sequence[str]) -> Page:

@@ -30,6 +30,7 @@ class Program:
         self._handler = catalog.handlers[record.handler_type]
         self._undoing = record.kind == "compensation"
         self._defaults = record.remembered.get(DEFAULTS, b"")
+        self._load_error: Exception | None = None
         self.function = self._handler._function
         self.policy = "" if self._undoing else self._handler._policy
 
@@ -41,10 +42,24 @@ class Program:
             if undo is None:
                 raise LookupError(f"the handler no longer has an undo of {record.target!r}")
             return ctx.perform(undo, undo._request.load(record.payload))
+        if self._load_error:
+            raise self._load_error
         payload = self._payload()
         if self._defaults != record.remembered.get(DEFAULTS, b""):
             unsaved[DEFAULTS] = self._defaults
         return self._handler._function(ctx, payload)
+
+    def renamed(self) -> tuple[dict[str, Any], bool] | None:
+        """What `Renamer.renamed` gives, for an action that has yet to send."""
+        record, renamer = self._record, self._handler._renamer
+        if not renamer.can_rename or record.steps or record.kind != "action":
+            return None
+        try:
+            payload = self._payload()
+        except Exception as error:  # The handler must not run without its name.
+            self._load_error = error
+            return None
+        return renamer.renamed(payload, record.payload)
 
     def _payload(self) -> Any:
         shape, raw = self._handler._payload, self._record.payload

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.core import indexes
 from onceward.core.identity import (
@@ -19,7 +20,7 @@ from onceward.core.record import UNDO_SUFFIX, Record
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.engine import Engine
-from onceward.runtime.paging import MAX_PAGE, Page, Source, load, walk
+from onceward.runtime.paging import MAX_PAGE, Page, Source, load, load_named, walk
 
 Need = Literal["unknown", "stalled", "approval", "alarm", "hold"]
 NEEDS: tuple[Need, ...] = get_args(Need)
@@ -50,6 +51,8 @@ class _Terms(Struct, frozen=True):
     scope: Spellings
     text_as_key: Spellings
     text_as_scope: Spellings
+    aliases: dict[str, tuple[str, str]] = {}
+    """The scope and key by which each action was found through an alias."""
 
     @classmethod
     def of(cls, namings: Mapping[str, Naming], query: Query) -> "_Terms":
@@ -110,6 +113,8 @@ class Search:
             source = await self._smallest(sources)
 
         def wanted(record: Record, _: int) -> bool:
+            if name := terms.aliases.get(record.id):
+                record = replace(record, scope=name[0], key=name[1])
             return self.sees(record) and _matches(query, terms, record)
 
         return await walk(self._store, source, wanted, cursor, limit, not query.oldest_first)
@@ -189,10 +194,10 @@ class Search:
                 indexes.by_correlation(text),
             ]
             named = await self._owner_of(text)
-            named += await self._keyed(types, terms.text_as_key, terms.scope, query)
+            named += await self._keyed(types, terms.text_as_key, terms, query)
             sources.append(Source("text", names, named))
         if query.key:
-            named = await self._keyed(types, terms.key, terms.scope, query)
+            named = await self._keyed(types, terms.key, terms, query)
             names = [] if query.scope else [*map(indexes.by_key, terms.key.texts)]
             sources.append(Source("key", names, named))
         if query.scope:
@@ -205,18 +210,22 @@ class Search:
             states = [query.state] if query.state else list(State)
             names = [indexes.by_state(state, type) for type in types for state in states]
             sources.append(Source("state", names))
-        # A tombstone is in no index, so only the source that named it has it.
-        return [it for it in sources if any(record.tombstone for record in it.named)] or sources
+        # A tombstone or an alias is in no index, so only the source that named it has it.
+        return [
+            source
+            for source in sources
+            if any(it.tombstone or it.id in terms.aliases for it in source.named)
+        ] or sources
 
     async def _owner_of(self, text: str) -> list[Record]:
         id = text if is_action_id(text) else action_of(text)
-        return (await load(self._store, [id])).records if id else []
+        return [*(await load_named(self._store, [id])).values()] if id else []
 
     async def _keyed(
-        self, types: list[str], keys: Spellings, scopes: Spellings, query: Query
+        self, types: list[str], keys: Spellings, terms: _Terms, query: Query
     ) -> list[Record]:
         """The actions whose id follows from a key and the query's scope."""
-        namespace = self._engine.policy.namespace
+        namespace, scopes = self._engine.policy.namespace, terms.scope
         names = {
             action_id(namespace, type, scope, key, kind): (type, scope, key)
             for type in types
@@ -227,11 +236,13 @@ class Search:
         parent, slash, step = keys.text.partition("/")
         if slash and is_action_id(parent):
             names[compensation_id(parent, step)] = query.type, scopes.text, keys.text
-        records = (await load(self._store, list(names))).records
-        for record in records:
+        records = await load_named(self._store, list(names))
+        for id, record in records.items():
             if record.tombstone:
-                record.type, record.scope, record.key = names[record.id]
-        return records
+                record.type, record.scope, record.key = names[id]
+            elif record.id != id:
+                terms.aliases[record.id] = names[id][1:]
+        return [*{it.id: it for it in records.values()}.values()]
 
     async def _smallest(self, sources: list[Source]) -> Source:
         if len(sources) == 1:

@@ -48,7 +48,9 @@ async def name_stop(
 
     def rule(change: Change) -> None:
         current = key_rules.cached(type) or naming
-        if current is not naming and current.of_key(namespace, key, scope) != names:
+        if current.lacks_aliases or (
+            current is not naming and current.of_key(namespace, key, scope) != names
+        ):
             raise RulesChanged
         name = names.stored_at(change)
         # An old cancel that finds nothing is a replay, and must not block a freed key.

@@ -3,13 +3,14 @@
 import asyncio
 import contextvars
 from collections.abc import Sequence
+from typing import Any
 
 from onceward.core.change import Change, LeaseLost
 from onceward.core.record import Record
 from onceward.core.rules import attempts
 from onceward.core.rules.attempts import Duty
 from onceward.core.states import State
-from onceward.errors import Unavailable
+from onceward.errors import BadInput, Unavailable
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import reconciler
 from onceward.runtime.attempt import Attempt
@@ -144,6 +145,20 @@ class Worker:
                     return record
         return None
 
+    async def _take_name(self, lease: Lease, fields: dict[str, Any], spelled: bool) -> bool:
+        """Take the name that the handler sees. If another action has it, this one ends."""
+        engine, record = self._engine, lease.record
+        naming = await engine.key_rules.ready(record.type)
+        try:
+            names = naming.of_action(engine.policy.namespace, record, fields)
+        except BadInput:  # Such as a blank, which names nothing.
+            return True
+        names = names if spelled else names.apart()
+        owner = lease.id if names.current.id == lease.id else await engine.take_name(names, record)
+        if owner != lease.id:
+            await lease.commit(lambda change: attempts.give_way(change, lease.fence, owner))
+        return owner == lease.id
+
     async def _do(self, duty: Duty, lease: Lease, program: Program) -> None:
         engine = self._engine
         if duty is Duty.RECONCILE:
@@ -151,6 +166,8 @@ class Worker:
         elif duty is Duty.AUDIT:
             await reconciler.audit(engine, lease, program)
         elif duty is Duty.RUN or await self._reviewer.review(lease, program):
+            if (renamed := program.renamed()) and not await self._take_name(lease, *renamed):
+                return
             attempt = Attempt(engine, self._gate, self._brakes, lease, program)
             self._attempts[lease] = attempt
             with engine.observer.span("attempt", lease.record):

@@ -65,6 +65,9 @@ class WorkSettings(BaseModel):
     scoped: Annotated[tuple[str, ...], Listed] = Field(
         default=(), description="The types whose events must carry an actionscope from now on."
     )
+    unscoped: Annotated[tuple[str, ...], Listed] = Field(
+        default=(), description="The types that became scoped by mistake, and are to have no scope."
+    )
     name: str | None = Field(
         default=None,
         min_length=1,

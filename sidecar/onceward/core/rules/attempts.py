@@ -124,6 +124,14 @@ def succeed(change: Change, fence: Fence, result: bytes) -> None:
         endings.end(change, State.SUCCEEDED)
 
 
+def give_way(change: Change, fence: Fence, owner_id: str) -> None:
+    """Another action has the key that the handler reads in this one, which has sent nothing."""
+    change.require_lease(fence)
+    change.link("repeats", owner_id)
+    reason = f"it repeats the action {owner_id}, in which its handler reads the same key"
+    endings.end(change, State.SUPERSEDED, reason)
+
+
 def reject(change: Change, fence: Fence, reason: str) -> None:
     """The handler let `Rejected` out, so trying again is of no use."""
     if change.require_lease(fence).open_step:

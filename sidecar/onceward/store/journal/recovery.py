@@ -160,6 +160,8 @@ def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Poli
     change = Change(entry.id, None, now_ms, policy)
     stamp = Stamp(epoch, entry.version, entry.fence, 0, entry.turn)
     change.after = record = unpack(entry.stored(stamp))
+    if record.alias_of:
+        return change
     if not record.terminal:
         change.note_repeat("recovered", epoch=epoch, lease_voided=entry.leased)
         endings.void_release(change, "the store was recovered")

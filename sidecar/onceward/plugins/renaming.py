@@ -1,0 +1,91 @@
+"""The key and scope that a handler sees, where its model's own code can change them (R16)."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from pydantic import RootModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_jsonable_python
+
+from onceward.core import jsonvalue, spelling
+from onceward.coreschema import fields_of, json_key, nodes_of
+from onceward.shapes import Shape
+
+_READ_BY_OUTLINE = {
+    *("definitions", "definition-ref", "nullable", "default", "union", "tagged-union", "literal"),
+    *("model", "model-fields", "model-field", "typed-dict", "typed-dict-field", "dataclass"),
+    *("dataclass-args", "dataclass-field", "dict", "any", "none", "str", *spelling.TYPES),
+}
+
+
+class Renamer:
+    def __init__(self, shape: Shape[Any], fields: tuple[str, ...]) -> None:
+        self._shape = shape
+        declared = (fields_of(shape.core_schema) or {}).items()
+        self._attributes = {it: it for it in fields} | {
+            key: name for name, node in declared if (key := json_key(name, node)) in fields
+        }
+        others = [node for name, node in declared if name not in self._attributes.values()]
+        self.can_rename = bool(fields) and _own_code(shape.core_schema) > _own_code(others)
+
+    def renamed(self, payload: Any, raw: bytes) -> tuple[dict[str, Any], bool] | None:
+        """The fields of a validated payload as JSON, and whether an event could spell them so.
+
+        It could not where a validator adds a prefix, say, since that event would get a second one.
+        None if a value has no text that is known to be its alone.
+        """
+        try:
+            values = self._values(payload)
+        except (AttributeError, KeyError):  # A validator has returned something else.
+            return None
+        known = {field: _json(it) for field, it in values.items()}
+        with suppress(Exception):
+            fields = {name: str(values[name]) if it is None else it for name, it in known.items()}
+            again = self._shape.load(jsonvalue.dumps(jsonvalue.loads(raw) | fields))
+            if self._values(again) == values:
+                return fields, True
+        return None if None in known.values() else (known, False)
+
+    def _values(self, payload: Any) -> dict[str, Any]:
+        payload = _bare(payload)
+        read = payload.__getitem__ if isinstance(payload, Mapping) else payload.__getattribute__
+        return {field: _bare(read(name)) for field, name in self._attributes.items()}
+
+
+def _own_code(schema: Any) -> int:
+    return sum(
+        it["type"] not in _READ_BY_OUTLINE or bool(it.get("custom_init") or it.get("post_init"))
+        for it in nodes_of(schema)
+    )
+
+
+def _bare(value: Any) -> Any:
+    if isinstance(value, RootModel):
+        return _bare(value.root)
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        return _bare(value.get_secret_value())
+    return _bare(value.value) if isinstance(value, Enum) else value
+
+
+def _json(value: Any) -> Any:
+    """A subclass is read as its base, since its own text may be a mask."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return str.__str__(value)
+    for base in (int, float, Decimal):
+        if isinstance(value, base):
+            return base(value)
+    if isinstance(value, PurePath | Fraction):
+        return str(value)
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
+    if isinstance(value, UUID | date | time | timedelta):
+        return to_jsonable_python(value)
+    return None
