@@ -1,7 +1,6 @@
 """An asyncio loop in virtual time, on which several processes can be frozen or killed."""
 
 import asyncio
-import warnings
 from collections import deque
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
@@ -190,12 +189,11 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def close(self):
         """Unwind what is left. The run is judged by now, so whatever that does is ignored."""
         asyncio._set_running_loop(self)
-        with warnings.catch_warnings(action="ignore"):  # A killed process awaits nothing more.
-            for task in self._tasks:
-                for _ in range(10):
-                    with suppress(BaseException):
-                        task.get_coro().close()
-                        break
+        for task in self._tasks:
+            for _ in range(10):
+                with suppress(BaseException):
+                    task.get_coro().close()
+                    break
         asyncio._set_running_loop(None)
         self._tasks.clear()
         self._timers.clear()

@@ -66,6 +66,8 @@ class Scenario(World):
             for name, share in FEATURES.items()
             if random.random() < max(share, least) or name in having
         ]
+        if self.has("incidents") and self.has("rollouts"):  # Each needs a type of its own.
+            self.features.remove("incidents" if "rollouts" in having else "rollouts")
         self.faults = Chaos(self)
         self.keeps_cursor = random.random() < 0.7
         self.large_batch = 1 if random.random() < 0.3 else self.large_batch

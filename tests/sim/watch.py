@@ -72,6 +72,8 @@ class Watch:
         self._payloads = defaultdict(list)
         self._verified = Counter()
         self._writers = {}
+        self._chains = {}
+        """By id, what it was known to supersede when it was admitted. A link can come too late."""
 
     def stamp_of(self, key):
         (stored,) = at_once(self._world.store.load([key[8:]]))
@@ -85,6 +87,7 @@ class Watch:
         )
 
     def committed(self, pod, writes, outcomes):
+        new = [write.id for write in writes if write.id not in self.records]
         for write, outcome in zip(writes, outcomes, strict=True):
             if outcome.verdict is Verdict.OK:
                 self._stored(pod, write, outcome.stamp)
@@ -97,6 +100,8 @@ class Watch:
                 self._world.violate("constraint_refused", write.id, outcome.verdict)
             else:
                 self._world.reach(f"guard failed: {outcome.verdict}")
+        for record in filter(None, map(self.records.get, new)):
+            self._chains[record.id] = {it.id for it in predecessors(record, self.records)}
 
     def _stored(self, pod, write, stamp):
         world, id = self._world, write.id
@@ -237,7 +242,8 @@ class Watch:
             and (record.id, record.version) not in self.granted,
             "out of its turn": record.ordered and ahead_of(record, self.records),
             "while its predecessor's effect is open": any(
-                it.open_step for it in predecessors(record, self.records)
+                it.open_step and it.id in self._chains.get(record.id, ())
+                for it in predecessors(record, self.records)
             ),
             "after its approval lapsed": self._approval_lapsed(record, detail["step"]),
             "during an incident that its release predates": record.type == "gated"

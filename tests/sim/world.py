@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 import traceback
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
@@ -98,6 +99,8 @@ class World:
             await schedule(self)
             await self.rest()
 
+        # A pod that is killed in the middle of a batch leaves these, for the collector to find.
+        warnings.filterwarnings("ignore", r"coroutine 'Admitter\..*' was never awaited")
         task = self.outside.spawn(main())
         with self._stand_ins():
             try:
