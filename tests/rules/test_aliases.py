@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 from pydantic import (
@@ -21,8 +22,11 @@ from pydantic import (
 )
 
 from onceward import handler
+from onceward.client import wording
+from onceward.client.answers import Action
 from onceward.core import indexes
 from onceward.core.states import State
+from onceward.core.view import view_of
 from onceward.errors import BadInput, SetupError, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.runtime.keyrules import ActionType
@@ -95,6 +99,9 @@ async def test_of_spellings_that_arrive_together_one_sends_and_the_rest_name_it(
     again = await send(worker, "abc")
     assert (again.answer, again.record.id, len(bank.ledger)) == ("duplicate", sent.id, 1)
     assert len(await published(worker)) == 4
+    repeat = next(it for it in records if it is not sent)
+    shown = msgspec.convert(msgspec.to_builtins(view_of(repeat, worker.engine.policy)), Action)
+    assert "asked for before" in wording.of_action(shown).message
     with pytest.raises(BadInput, match="already has this key"):
         await send(worker, data={"order": "abc", "cents": 2})
     with pytest.raises(BadInput, match="cannot supersede itself"):

@@ -42,6 +42,11 @@ class Explanation(Struct, frozen=True, kw_only=True):
     next: str = ""
 
 
+class Link(Struct, frozen=True):
+    relation: str
+    id: str
+
+
 class Action(Struct, frozen=True, kw_only=True):
     id: str
     type: str
@@ -61,6 +66,8 @@ class Action(Struct, frozen=True, kw_only=True):
     """Its retention has passed: its result, attempts and effects are not kept."""
     answer: Literal["accepted", "duplicate", "replaced", "stale"] | None = None
     """From `submit` only: what became of this delivery."""
+    links: list[Link] = []
+    """With `repeats`, it sent nothing because that other action has its key."""
 
     @property
     def ended(self) -> bool:
