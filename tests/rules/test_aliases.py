@@ -1,6 +1,7 @@
 """An action that is stored under one name is found under the others that it has (R16)."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from datetime import datetime
 from enum import Enum
 from fractions import Fraction
@@ -106,6 +107,17 @@ async def test_of_spellings_that_arrive_together_one_sends_and_the_rest_name_it(
         await send(worker, data={"order": "abc", "cents": 2})
     with pytest.raises(BadInput, match="cannot supersede itself"):
         await send(worker, "abc", supersedes=sent.key)
+
+
+@pytest.mark.parametrize("repeat", ["ab", "aB"])
+@pytest.mark.parametrize("scope", [{}, {"actionscope": "stray"}])
+async def test_what_was_sent_before_the_validator_or_in_a_scope_counts(fleet, bank, repeat, scope):
+    old = await fleet.deploy(keyed(Lower if scope else str))
+    await ended(old, await send(old, "Ab", **scope))
+    await old.stop()
+    worker = await fleet.deploy(keyed(Lower), flags={"unscoped": "t"})
+    assert await outcomes(worker, repeat, "Cd") == ["superseded", "succeeded"]
+    assert [key for _, _, key in bank.ledger] == ["Ab", "Cd"]
 
 
 def test_only_a_model_that_can_change_a_key_is_asked_for_it():
@@ -236,3 +248,14 @@ async def test_a_type_whose_scope_tells_actions_apart_keeps_it(fleet):
     await fleet.deploy(keyed(str), ordered=True)
     with pytest.raises(SetupError, match="has scope= or ordered="):
         await fleet.hub(unscoped="t")
+
+
+async def test_an_alias_outlives_the_loss_of_redis(bank, own_redis, kafka, namespace):
+    flags = {"redis": own_redis.url, "kafka": kafka, "kafka_partitions": 1}
+    flags |= {"namespace": namespace, "durability": "journal"}
+    for orders in (["Ab"], ["ab", "aB"]):
+        async with AsyncExitStack() as stack:
+            worker = await test_pinned.Fleet(bank, stack, flags).deploy(keyed(Lower))
+            states = await outcomes(worker, *orders)
+        own_redis.call("FLUSHALL")
+    assert (states, len(bank.ledger)) == (["succeeded", "superseded"], 1)

@@ -51,8 +51,11 @@ class Names(Struct, frozen=True, gc=False):
 
     def apart(self) -> "Names":
         """The same name at an id that no event has, for one that only a validator can give."""
-        id = digest("validated", self.current.id)[:24]
-        return Names(replace(self.current, id=id), ())
+        current, *others = [
+            replace(it, id=digest("validated", it.id)[:24])
+            for it in (self.current, *self.candidates)
+        ]
+        return Names(current, (), tuple(others))
 
     def stored_at(self, change: Change) -> Name:
         """The name of the action that is being changed. None is ever created under a former one."""
@@ -107,6 +110,8 @@ class Naming(Struct, frozen=True, kw_only=True):
     """How often its stored actions have come to need aliases."""
     aliased: int = 0
     """For how many of those times they have them."""
+    validated: int = -1
+    """For how many they have the names that the handler's validators give."""
 
     @property
     def lacks_aliases(self) -> bool:
@@ -179,17 +184,17 @@ class Naming(Struct, frozen=True, kw_only=True):
 
     def of_action(self, namespace: str, record: Record, fields: Any = None) -> Names:
         """What a stored action would be named today, or with these values in its fields."""
-        return self._names(namespace, fields or self._fields_of(record), [record.key], record.scope)
+        return self._names(namespace, fields or self.fields_of(record), [record.key], record.scope)
 
     def spelled_as(self, record: Record, payload: Any) -> Iterator[Any]:
         """The payload with an action's key and scope, whose numbers may have come as text."""
         with suppress(BadInput):
-            fields = self._fields_of(record)
+            fields = self.fields_of(record)
             ways = [[text, _number(text), payload[field]] for field, text in fields.items()]
             for values in islice(product(*ways), _MAX_SPELLINGS) if fields else ():
                 yield payload | dict(zip(fields, values, strict=True))
 
-    def _fields_of(self, record: Record) -> dict[str, Any]:
+    def fields_of(self, record: Record) -> dict[str, Any]:
         rule = self.rule
         scope = self._fields(rule.scope, record.scope, "the scope")
         return scope | self._fields(rule.key, record.key, "the key")

@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from pydantic import RootModel, Secret, SecretBytes, SecretStr
-from pydantic_core import to_jsonable_python
+from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from onceward.core import jsonvalue, spelling
 from onceward.coreschema import fields_of, json_key, nodes_of
@@ -31,6 +31,8 @@ class Renamer:
         self._attributes = {it: it for it in fields} | {
             key: name for name, node in declared if (key := json_key(name, node)) in fields
         }
+        self._schemas = {json_key(name, node): node["schema"] for name, node in declared}
+        self._validators: dict[str, SchemaValidator] = {}
         others = [node for name, node in declared if name not in self._attributes.values()]
         self.can_rename = bool(fields) and _own_code(shape.core_schema) > _own_code(others)
 
@@ -51,6 +53,20 @@ class Renamer:
             if self._values(again) == values:
                 return fields, True
         return None if None in known.values() else (known, False)
+
+    def renamed_alone(self, fields: dict[str, Any]) -> dict[str, Any] | None:
+        """An action that has ended has no payload, so only each field's own validators can run."""
+        with suppress(Exception):
+            known = {name: _json(_bare(self._read(name, it))) for name, it in fields.items()}
+            return None if None in known.values() else known
+        return None
+
+    def _read(self, field: str, value: Any) -> Any:
+        if field not in self._validators:
+            shared: Any = self._shape.core_schema.get("definitions", [])
+            schema = core_schema.definitions_schema(self._schemas[field], shared)
+            self._validators[field] = SchemaValidator(schema)
+        return self._validators[field].validate_python(value, strict=False)
 
     def _values(self, payload: Any) -> dict[str, Any]:
         payload = _bare(payload)

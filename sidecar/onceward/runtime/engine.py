@@ -9,14 +9,14 @@ from functools import partial
 from onceward.core import indexes
 from onceward.core.change import RulesChanged
 from onceward.core.identity import is_action_id
-from onceward.core.naming import Names, Naming, alias
+from onceward.core.naming import Name, Names, Naming, alias
 from onceward.core.policy import Policy
 from onceward.core.record import Record
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.clock import Clock
 from onceward.runtime.committer import MAX_BATCH, Committer, Rule
-from onceward.runtime.keyrules import KeyRules
+from onceward.runtime.keyrules import KeyRules, Rename
 from onceward.runtime.paging import load, load_named
 from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.telemetry import Observer, Observers, log
@@ -82,7 +82,7 @@ class Engine:
         except RulesChanged:
             return await self.take_name(names, action)
 
-    async def _alias_stored(self, naming: Naming) -> None:
+    async def _alias_stored(self, naming: Naming, rename: Rename | None) -> None:
         """Give each stored action of a type the name that its repeat would have today.
 
         An action that changes its state meanwhile can slip past the walk. So those that have moved
@@ -95,18 +95,25 @@ class Engine:
         while True:
             began_ms, again = self.clock.now_ms() - _LONGEST_COMMIT_MS, not since_ms
             async for page in self.pages(*lists, since_ms=since_ms):
-                wanted = []
-                for it in (await load(self.store, [at.id for at in page])).records:
-                    if it.type == type and it.kind == "action" and it.key:
-                        with suppress(BadInput):  # No event can have that key today.
-                            name = naming.of_action(self.policy.namespace, it).current
-                            wanted += [(name, it)] if name.id != it.id else []
+                records = (await load(self.store, [at.id for at in page])).records
+                wanted = [(name, it) for it in records if (name := self._new(naming, it, rename))]
                 taken = await load_named(self.store, [name.id for name, _ in wanted])
                 free = [(Names(name, ()), it) for name, it in wanted if name.id not in taken]
                 again |= bool(await asyncio.gather(*[self.take_name(*it) for it in free]))
             if not again:
                 return
             since_ms = max(1, began_ms)
+
+    def _new(self, naming: Naming, record: Record, rename: Rename | None) -> Name | None:
+        """With `rename`, only an action that has sent gets one. The others take theirs to run."""
+        if record.type != naming.rule.type or record.kind != "action" or not record.key:
+            return None
+        with suppress(BadInput):  # No event can have that key today.
+            fields = rename(naming.fields_of(record)) if rename and record.steps else None
+            names = naming.of_action(self.policy.namespace, record, fields)
+            if names.current.id != record.id and (fields or not rename):
+                return (names.apart() if rename else names).current
+        return None
 
     async def pages(self, *indexes: str, since_ms: int = 0) -> AsyncIterator[list[Position]]:
         """Walk each index from its lowest score up to what is added while it is walked."""

@@ -32,6 +32,8 @@ from onceward.store.protocol import Fact, Store
 from onceward.store.records import unpack
 
 T = TypeVar("T")
+Rename = Callable[[dict[str, Any]], dict[str, Any] | None]
+"""From stored key and scope fields to those that the handler would see."""
 
 FACT = "rules"
 _TYPE, _OUTLINE = "type/", "outline/"
@@ -69,7 +71,7 @@ class KeyRules:
         pinned: Pinned,
         clock: Clock,
         policy: Policy,
-        alias_stored: Callable[[Naming], Awaitable[None]],
+        alias_stored: Callable[[Naming, Rename | None], Awaitable[None]],
     ) -> None:
         self._alias_stored = alias_stored
         self._aliasing = asyncio.Lock()
@@ -114,14 +116,19 @@ class KeyRules:
             await self._update(lambda rules: rules.types.setdefault(type, _inherit(fact)))
         return await self.ready(type)
 
-    async def ready(self, type: str) -> Naming:
+    async def ready(self, type: str, rename: Rename | None = None) -> Naming:
         """As this process knows it. Whoever finds that aliases are lacking stores them first."""
-        while self._known[type].lacks_aliases:
+
+        def lacks(it: Naming) -> bool:
+            return it.lacks_aliases or (rename is not None and it.validated < it.renamings)
+
+        while lacks(self._known[type]):
             async with self._aliasing:
                 await self._pinned.refresh()
-                if (naming := self._known[type]).lacks_aliases:
-                    await self._alias_stored(naming)
-                    await self._update(partial(_mark_aliased, naming))
+                if lacks(naming := self._known[type]):
+                    by = None if naming.lacks_aliases else rename
+                    await self._alias_stored(naming, by)
+                    await self._update(partial(_mark, naming, "validated" if by else "aliased"))
         return self._known[type]
 
     async def under_current(self, type: str, scoped: bool, name: Callable[[Naming], T]) -> T:
@@ -302,9 +309,10 @@ async def described_types(store: Store) -> list[ActionType]:
     return [msgspec.json.decode(facts[name].value, type=ActionType) for name in sorted(facts)]
 
 
-def _mark_aliased(naming: Naming, rules: _Rules) -> None:
+def _mark(naming: Naming, count: str, rules: _Rules) -> None:
     now = rules.types.get(naming.rule.type, naming)
-    rules.types[naming.rule.type] = replace(now, aliased=max(now.aliased, naming.renamings))
+    reached = max(getattr(now, count), naming.renamings)
+    rules.types[naming.rule.type] = replace(now, **{count: reached})
 
 
 def _inherit(fact: Fact) -> Naming:

@@ -31,6 +31,7 @@ class Program:
         self._undoing = record.kind == "compensation"
         self._defaults = record.remembered.get(DEFAULTS, b"")
         self._load_error: Exception | None = None
+        self.renamer = self._handler._renamer
         self.function = self._handler._function
         self.policy = "" if self._undoing else self._handler._policy
 
@@ -51,8 +52,8 @@ class Program:
 
     def renamed(self) -> tuple[dict[str, Any], bool] | None:
         """What `Renamer.renamed` gives, for an action that has yet to send."""
-        record, renamer = self._record, self._handler._renamer
-        if not renamer.can_rename or record.steps or record.kind != "action":
+        record, renamer = self._record, self.renamer
+        if record.steps or record.kind != "action":
             return None
         try:
             payload = self._payload()

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 from collections.abc import Sequence
-from typing import Any
 
 from onceward.core.change import Change, LeaseLost
 from onceward.core.record import Record
@@ -145,15 +144,20 @@ class Worker:
                     return record
         return None
 
-    async def _take_name(self, lease: Lease, fields: dict[str, Any], spelled: bool) -> bool:
+    async def _take_name(self, lease: Lease, program: Program) -> bool:
         """Take the name that the handler sees. If another action has it, this one ends."""
-        engine, record = self._engine, lease.record
-        naming = await engine.key_rules.ready(record.type)
+        if not (renamed := program.renamed()):
+            return True
+        engine, record, (fields, spelled) = self._engine, lease.record, renamed
+        naming = await engine.key_rules.ready(record.type, program.renamer.renamed_alone)
         try:
             names = naming.of_action(engine.policy.namespace, record, fields)
         except BadInput:  # Such as a blank, which names nothing.
             return True
-        names = names if spelled else names.apart()
+        # An action that sent before its handler had these validators has only the name apart.
+        apart = names.apart()
+        if not spelled or await engine.locate(apart) != apart.current.id:
+            names = apart
         owner = lease.id if names.current.id == lease.id else await engine.take_name(names, record)
         if owner != lease.id:
             await lease.commit(lambda change: attempts.give_way(change, lease.fence, owner))
@@ -166,7 +170,7 @@ class Worker:
         elif duty is Duty.AUDIT:
             await reconciler.audit(engine, lease, program)
         elif duty is Duty.RUN or await self._reviewer.review(lease, program):
-            if (renamed := program.renamed()) and not await self._take_name(lease, *renamed):
+            if program.renamer.can_rename and not await self._take_name(lease, program):
                 return
             attempt = Attempt(engine, self._gate, self._brakes, lease, program)
             self._attempts[lease] = attempt
