@@ -56,6 +56,7 @@ BRANCHES = [
     "the writer of a part died before it journaled",
     *("waiting cost nothing", "an action parked after its list was woken", "a waker died part way"),
     *("superseded in its own batch", "sent at the end of a chain of successors"),
+    "an action was given an alias",
     "a batch was read first",
     "a reply came after its lease",
     "a lookup missed what was applied",

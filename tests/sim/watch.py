@@ -71,6 +71,7 @@ class Watch:
         self._retired = set()
         self._payloads = defaultdict(list)
         self._verified = Counter()
+        self._aliases = set()
         self._writers = {}
         self._chains = {}
         """By id, what it was known to supersede when it was admitted. A link can come too late."""
@@ -106,12 +107,22 @@ class Watch:
     def _stored(self, pod, write, stamp):
         world, id = self._world, write.id
         before = self.records.get(id)
+        if write.retire and id in self._aliases:
+            self._aliases.remove(id)
+            return
         if write.retire:
             self._retired.add(id)
             world.reach(f"retired: {write.retire.name.lower()}")
             world.say(pod.name, f"[{before.key}] is retired")
             return
         record = unpack(Stored(id, stamp, write.body, parts=write.parts))
+        if record.alias_of:
+            self._aliases.add(id)
+            world.reach("an action was given an alias")
+            world.say(pod.name, f"{id} is now an alias of {record.alias_of}")
+            if write.events or write.due_ms is not None or (before and id not in self._retired):
+                world.violate("false_alias", id, "an alias did more than point to its action")
+            return
         if _is_only_a_stop(record):
             world.reach("a stop for a deleted action" if before else "a stop waits for its action")
             world.say(pod.name, f"[{record.key}] is not known, and its stop is remembered")
