@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from onceward.cli import decisions
+from onceward.cli.commands import decisions
 
 pytestmark = pytest.mark.slow
 WHY = ("--by", "on-call", "--why", "the provider is back")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from onceward.cli import decisions
+from onceward.cli.commands import decisions
 
 pytestmark = pytest.mark.slow
 WHY = ("--by", "on-call", "--why", "the fix is deployed")

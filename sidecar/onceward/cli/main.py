@@ -1,6 +1,5 @@
 """The `onceward` command."""
 
-import pkgutil
 import sys
 from importlib import import_module
 from typing import Any
@@ -8,24 +7,34 @@ from typing import Any
 import click
 
 from onceward.app import status
-from onceward.cli import commands
 from onceward.core.printable import printable
 from onceward.errors import BadInput, OncewardError, SetupError
 
+_MODULE_OF = {
+    **dict.fromkeys(("run", "check"), "sidecar"),
+    **dict.fromkeys(("list", "show"), "reading"),
+    **dict.fromkeys(("pause", "resume"), "pauses"),
+    **dict.fromkeys(("approve", "deny", "override", "resolve"), "decisions"),
+    **dict.fromkeys(("acknowledge", "cancel", "retry"), "decisions"),
+    **{it: it for it in ("console", "dead", "demo", "drill", "erase", "export", "incident")},
+    **{it: it for it in ("keygen", "lookup", "mcp", "reopen", "send", "verify")},
+}
+"""Each command, and the module of `cli/commands/` that holds it."""
+
 
 class _Commands(click.Group):
-    """Imports only the command that is run, so that a sidecar loads nothing of the others."""
+    """Imports only the module of the command that is run, so that each starts quickly."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+        return sorted(_MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _MODULE_OF:
             return None
         if cmd_name == "run":
             _import_structlog_alone()
-        command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
-        return command
+        found = vars(import_module(f"onceward.cli.commands.{_MODULE_OF[cmd_name]}")).values()
+        return next(it for it in found if isinstance(it, click.Command) and it.name == cmd_name)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         for argument in args:

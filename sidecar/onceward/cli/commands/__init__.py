@@ -1,1 +1,1 @@
-"""One module for each command, named as the command is. Each has a `command`."""
+"""The commands, by subject. The table in `cli/main.py` says which module holds each."""

@@ -1,4 +1,4 @@
-"""Making a command of the operator's table from the command line, on one action or on many."""
+"""The operator's decisions, on one action or on many."""
 
 import functools
 from collections.abc import Callable
@@ -14,33 +14,47 @@ from onceward.cli.actions import (
     named_action,
     naming_an_action,
     on_backend,
+    parse_json,
     print_action,
+    revision_option,
     stored_text,
     with_decision,
 )
 from onceward.cli.output import confirm, json_option, print_json, progress, say
 from onceward.core.record import Record
 from onceward.core.rules.approvals import awaited
-from onceward.core.rules.operator import Answer, Command, Decision, Resolve, Retry, require_author
+from onceward.core.rules.operator import (
+    Acknowledge,
+    Answer,
+    Cancel,
+    Command,
+    Decision,
+    Finding,
+    Override,
+    Resolve,
+    Retry,
+    require_author,
+)
 from onceward.core.states import State
 from onceward.errors import Unavailable
-from onceward.runtime.operations import Operations
+from onceward.runtime.operations import Operations, resolution
 from onceward.runtime.paging import MAX_PAGE
 from onceward.runtime.search import Query, Search
 
+_FINDINGS: tuple[Finding, ...] = ("applied", "not_applied", "unverifiable", "recheck")
 _IN_BULK: dict[Command, tuple[State, str]] = {
     Resolve("recheck"): (State.UNKNOWN, "rechecked"),
     Retry(): (State.STALLED, "retried"),
 }
 
 
-def all_option(help: str) -> Callable[[Any], Any]:
+def _all_option(help: str) -> Callable[[Any], Any]:
     return click.option(
         "--all", "every", is_flag=True, help=f"{help}, or those of --type and --scope."
     )
 
 
-def deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
+def _deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
     """Make a command of a function from its own flags to what is decided."""
 
     @with_decision
@@ -101,10 +115,10 @@ async def _decide_all(
         raise SystemExit(status.REFUSED)
 
 
-def answer_command(verb: str, help: str) -> click.Command:
+def _answer_command(verb: str, help: str) -> click.Command:
     @click.command(verb, help=help)
     @click.option("--digest", help="Of the request that you read. Without it, you are shown it.")
-    @deciding
+    @_deciding
     def command(digest: str | None) -> Answer:
         return Answer(verb == "approve", digest or "")
 
@@ -118,3 +132,77 @@ def _confirmed(record: Record, answer: Answer) -> Answer:
     say(f"{record.type} {record.key}, version {record.version}: {request.summary}", err=True)
     confirm(f"{verb.capitalize()} this?", f"to {verb} exactly this, pass --digest {request.digest}")
     return replace(answer, digest=request.digest)
+
+
+@click.command("acknowledge")
+@revision_option
+@_deciding
+def acknowledge() -> Acknowledge:
+    """Record that an action's alarms have been dealt with."""
+    return Acknowledge()
+
+
+@click.command("cancel")
+@revision_option
+@_deciding
+def cancel() -> Cancel:
+    """Stop an action from sending anything more.
+
+    It ends once no effect is open. To cancel an action that has not arrived, `send` an
+    onceward.cancel event.
+    """
+    return Cancel()
+
+
+@click.command("retry")
+@_all_option("Every stalled action")
+@revision_option
+@_deciding
+def retry() -> Retry:
+    """Have a stalled action go on from its stored steps.
+
+    Mend the cause first. What was applied is not sent again. With --all, an action that changes
+    meanwhile is left as it is, and then the exit status is 1.
+    """
+    return Retry()
+
+
+@click.command("override")
+@click.option("--dependency", multiple=True, required=True, help="Each one that holds the action.")
+@revision_option
+@_deciding
+def override(dependency: tuple[str, ...]) -> Override:
+    """Release one held send without verification, in your name."""
+    return Override(dependency)
+
+
+@click.command("resolve")
+@click.option("--applied", is_flag=True, help="The provider has the effect. Give its --result.")
+@click.option("--not-applied", is_flag=True, help="The provider does not. Name the last --send.")
+@click.option("--unverifiable", is_flag=True, help="Nobody can tell. End the action as it is.")
+@click.option("--recheck", is_flag=True, help="Run the lookup, or the replay, again.")
+@click.option("--result", metavar="JSON", help="What the effect would have returned.")
+@click.option("--send", type=int, help="The number of the last send, as `show` gives it.")
+@click.option("--step", help="The step that you looked up, if the action has several.")
+@_all_option("With --recheck: every unknown action")
+@revision_option
+@_deciding
+def resolve(result: str | None, send: int | None, step: str | None, **findings: bool) -> Resolve:
+    """Settle an unknown action with what you found at the provider.
+
+    After --not-applied the effect is sent again, so that is refused while the last send could
+    still take effect. On a stalled action, --applied corrects a result that an operator gave, and
+    retries it. With --all, an action that changes meanwhile is left as it is, and then the exit
+    status is 1.
+    """
+    chosen = [it for it in _FINDINGS if findings[it]]
+    if len(chosen) != 1:
+        raise click.UsageError("choose one of --applied, --not-applied, --unverifiable, --recheck")
+    (finding,) = chosen
+    if (finding == "applied") != (result is not None):
+        raise click.UsageError("--applied and --result go together; the handler goes on with it")
+    return resolution(finding, parse_json(result, "--result"), send, step)
+
+
+approve = _answer_command("approve", "Approve the request that an action waits on.")
+deny = _answer_command("deny", "Deny the request that an action waits on, which cancels it.")

@@ -1,0 +1,59 @@
+"""Stopping sends across the fleet, and letting them go on."""
+
+import functools
+from typing import Any
+
+import click
+
+from onceward.app.backend import Backend
+from onceward.cli.actions import force_option, on_backend, with_decision
+from onceward.cli.options import Command
+from onceward.cli.output import json_option, print_json, say
+from onceward.core.rules.operator import Decision
+from onceward.runtime import pauses
+
+
+def _with_target(command: Command) -> Command:
+    @click.option("--type", "type_", metavar="TYPE", help="The sends of one type of action.")
+    @click.option("--provider", metavar="NAME", help="The sends to one provider.")
+    @click.option("--all", "everything", is_flag=True, help="Every send.")
+    @functools.wraps(command)
+    def run(type_: str | None, provider: str | None, everything: bool, **arguments: Any) -> Any:
+        if sum(map(bool, (type_, provider, everything))) != 1:
+            raise click.UsageError("choose one of --type, --provider and --all")
+        return command(target=pauses.target(type=type_, provider=provider), **arguments)
+
+    return run
+
+
+@click.command("pause")
+@_with_target
+@force_option
+@with_decision
+@json_option
+@on_backend
+async def pause(
+    backend: Backend, target: str, force: bool, decision: Decision, as_json: bool
+) -> None:
+    """Stop new sends across the fleet. Intake and lookups go on."""
+    await backend.operations.pause(target, decision, force=force)
+    paused = (await backend.operations.halts()).pauses
+    if as_json:
+        print_json({"paused": paused})
+    else:
+        say(f"Paused: {', '.join(paused)}")
+
+
+@click.command("resume")
+@_with_target
+@with_decision
+@json_option
+@on_backend
+async def resume(backend: Backend, target: str, decision: Decision, as_json: bool) -> None:
+    """Lift a pause."""
+    await backend.operations.resume(target, decision)
+    paused = (await backend.operations.halts()).pauses
+    if as_json:
+        print_json({"paused": paused})
+    else:
+        say(f"Resumed {target}." + (f" Still paused: {', '.join(paused)}" if paused else ""))
