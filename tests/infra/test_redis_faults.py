@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from onceward.store.redis import restorable, scripts
+from onceward.store.redis import restorable, store
 from onceward.store.redis.shard import Script
 from tests.support.provider import Act, Hold
 from tests.support.tcp_proxy import TcpProxy
@@ -38,7 +38,7 @@ def proxy_in_a_thread(port):
 
 
 def test_each_scripts_reply_dropped_once(deploy, forgetful_redis, provider):
-    found = vars(scripts) | vars(restorable)
+    found = vars(store) | vars(restorable)
     # Only the console, commands and `fsync` run these. The store's own tests drop their replies.
     unused = {"_HISTOGRAM", "_ACCEPT_LOSS", "_OPEN"}
     every = {n: it for n, it in found.items() if isinstance(it, Script) and n not in unused}

@@ -7,7 +7,8 @@ import pytest
 
 from onceward.errors import Unavailable
 from onceward.store.protocol import Due, Fact, Limit
-from onceward.store.redis import scripts, signals
+from onceward.store.redis import signals
+from onceward.store.redis import store as scripts
 from onceward.store.redis.servers import MAX_LINKS
 from onceward.store.redis.shard import Script
 from tests.store.helpers import (

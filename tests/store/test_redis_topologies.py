@@ -4,7 +4,7 @@ import pytest
 
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.store.protocol import Fact
-from onceward.store.redis import scripts
+from onceward.store.redis.store import _set_fact
 from tests.store.helpers import (
     A,
     B,
@@ -131,7 +131,7 @@ async def test_a_newcomer_notices_that_one_node_lost_its_shards(redis_cluster, n
 async def test_a_fact_whose_setter_died_is_copied_by_the_next_caller(redis_cluster, namespace):
     async with redis_store(redis_cluster.url, namespace) as store:
         fact = Fact(1, b"first")
-        await scripts.set_fact(store._shards[0], name="rule", fact=fact, copy=False)
+        await _set_fact(store._shards[0], "rule", fact, copy=False)
         assert await store.facts(15, ["rule"]) == [Fact()]
         assert await store.set_fact("rule", 0, b"second") == (False, fact)
         assert await store.facts(15, ["rule"]) == [fact]

@@ -10,7 +10,7 @@ from onceward.store.protocol import TOMBSTONE_BYTES, Retire, Write
 FORMAT = 2
 """The version of the stored layout."""
 FREE = Stamp()
-BURIED = Stamp(version=1)
+TOMBSTONE_STAMP = Stamp(version=1)
 PERMIT_HINT_MS = 50
 """The longest wait suggested under a concurrency limit: a permit may come back at any moment."""
 MAX_UNREAD_NAMES = 10_000

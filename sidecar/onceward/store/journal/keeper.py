@@ -8,7 +8,6 @@ import structlog
 from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.checkpoint import checkpoint_if_due
 from onceward.store.journal.markers import NEW, OLD, read_markers, require_own_store
-from onceward.store.journal.pace import Pace
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties, recover
 from onceward.store.journal.writer import Writer
@@ -18,6 +17,8 @@ from onceward.store.shared import FORMAT, not_migrated
 _LEASE_MS = 4000
 _RETRY_S = 0.2
 _RETRY_REFUSED_S = 30
+_PROMPT_TRIES = 3
+_LONGEST_WAIT_S = 600
 _LOOK_FOR_CHECKPOINT_S = 60
 
 logger = structlog.get_logger()
@@ -30,7 +31,7 @@ class Keeper:
         self._horizon_s = horizon_s
         self._writer: Writer | None = None
         self._progress = ""
-        self._pace = Pace()
+        self._pace = _Pace()
         self._failure = ""
         """Why this process's last recovery failed."""
         self._closed = Unavailable("The store is not open.")
@@ -140,7 +141,7 @@ class Keeper:
         if found.problem or found.epoch != markers.epoch:
             self._pace.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"
-        self._pace, self._failure = Pace(found.epoch), ""
+        self._pace, self._failure = _Pace(found.epoch), ""
         self._store.adopt(found.identity, found.epoch)
         self._writer = Writer(self._log, found.epoch, self._horizon_s)
         return ""
@@ -181,3 +182,29 @@ class Keeper:
                 pass  # That has its own alarm, and a closed store adds nothing to the journal.
             except Exception as error:
                 duties.alarm("checkpoint_failed", f"The journal grows until one succeeds: {error}")
+
+
+class _Pace:
+    """Spaces out recoveries that keep failing, since each leaves a marker that is never deleted.
+
+    It counts the markers since the store closed, so it holds for a fleet as for one sidecar.
+    """
+
+    def __init__(self, open_in: int | None = None) -> None:
+        """`open_in` is the last epoch that this process joined."""
+        self.failures = 0
+        self._epoch = open_in
+        self._seen_at = 0.0
+
+    def see(self, epoch: int, now: float) -> None:
+        """The store is still closed in this epoch."""
+        if self._epoch is not None and epoch > self._epoch:
+            self.failures += epoch - self._epoch
+            self._seen_at = now
+        self._epoch = epoch
+
+    def wait_s(self, now: float) -> float:
+        if self.failures < _PROMPT_TRIES:
+            return 0
+        doubled_s = 1 << min(self.failures - _PROMPT_TRIES, 30)
+        return max(0, self._seen_at + min(doubled_s, _LONGEST_WAIT_S) - now)

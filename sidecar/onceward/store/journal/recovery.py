@@ -27,7 +27,7 @@ from onceward.store.journal.markers import append_marker, read_markers, switch_e
 from onceward.store.journal.protocols import Log, Part, Restorable, Restored
 from onceward.store.protocol import Fact, Retire, Stored, Write
 from onceward.store.records import unpack
-from onceward.store.shared import BURIED
+from onceward.store.shared import TOMBSTONE_STAMP
 from onceward.store.writes import Encoder
 
 _CLOCK_MARGIN = 1.05
@@ -189,6 +189,6 @@ def _place(entry: Entry, change: Change, write: Write, queues: set[str]) -> Rest
 
 
 def _tombstone(entry: Entry) -> Restored:
-    write = Write(id=entry.id, expect=BURIED, body=entry.body, lane="", due_ms=None)
+    write = Write(id=entry.id, expect=TOMBSTONE_STAMP, body=entry.body, lane="", due_ms=None)
     write.retire = Retire.TOMBSTONE
-    return Restored(BURIED, write)
+    return Restored(TOMBSTONE_STAMP, write)

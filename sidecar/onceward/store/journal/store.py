@@ -4,8 +4,9 @@ Claims, renewals, duties and permits are not journaled, since a recovery voids t
 commit is: even a worker's bookkeeping may share its write with a cancel that is then acknowledged.
 """
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from onceward.core.stamp import Stamp
 from onceward.errors import StoreLost
@@ -16,16 +17,14 @@ from onceward.store.journal.recovery import Duties
 from onceward.store.journal.writer import Writer
 from onceward.store.protocol import (
     Claimed,
-    Depth,
     Fact,
-    Limit,
     OutboxBatch,
     OutboxEvent,
     Outcome,
-    Position,
     Reading,
     Retire,
     Signal,
+    Store,
     Stored,
     Verdict,
     Write,
@@ -35,6 +34,22 @@ from onceward.store.writes import related_to
 
 HORIZON_S = 1.0
 """Every process of a namespace must have the same, so it is not a setting."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _unjournaled(
+    method: Callable[Concatenate[Store, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["JournalStore", P], Coroutine[Any, Any, T]]:
+    """The inner store's method of that name, which only has to run in the current epoch."""
+
+    async def call(self: "JournalStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._epoch():
+            result: T = await getattr(self._store, method.__name__)(*args, **kwargs)
+            return result
+
+    return call
 
 
 class JournalStore:
@@ -82,13 +97,13 @@ class JournalStore:
 
     async def ping(self) -> None:
         with self._epoch() as writer:
-            await writer.vouch()
+            await writer.confirm_epoch()
             await self._store.ping()
 
     async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
         with self._epoch() as writer:
             # An intent that cannot be journaled is never sent, and yet leaves its effect open.
-            await writer.vouch()
+            await writer.confirm_epoch()
             outcomes = await self._store.commit(shard, writes)
             entries = []
             for write, outcome in zip(writes, outcomes, strict=True):
@@ -105,7 +120,7 @@ class JournalStore:
 
     async def load(self, ids: Sequence[str]) -> list[Stored | None]:
         with self._epoch() as writer:
-            await writer.vouch()
+            await writer.confirm_epoch()
             found = await self._store.load(ids)
             await writer.write(await self._news(writer, found))
             return found
@@ -131,7 +146,7 @@ class JournalStore:
                 )
                 entries[-1].events, entries[-1].oldest = tuple(events), True
             await writer.write(entries)
-            await writer.vouch()
+            await writer.confirm_epoch()
             return batch
 
     async def _news(self, writer: Writer, found: Sequence[Stored | None]) -> list[Entry]:
@@ -176,7 +191,7 @@ class JournalStore:
 
     async def set_fact(self, name: str, expect_version: int, value: bytes) -> tuple[bool, Fact]:
         with self._epoch() as writer:
-            await writer.vouch()
+            await writer.confirm_epoch()
             was_set, fact = await self._store.set_fact(name, expect_version, value)
             await self._journal_facts(writer, {name: fact})
             return was_set, fact
@@ -195,50 +210,23 @@ class JournalStore:
         self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
     ) -> Claimed:
         with self._epoch() as writer:
-            await writer.vouch()  # An attempt that cannot be journaled would only be used up.
+            await writer.confirm_epoch()  # Else an attempt would be used up, and never journaled.
             return await self._store.claim(shard, lanes, lease_ms, claimer)
-
-    async def renew(
-        self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
-    ) -> list[bool]:
-        with self._epoch():
-            return await self._store.renew(shard, leases, lease_ms)
-
-    async def scan(
-        self, index: str, *, after: Position | None = None, limit: int, reverse: bool = False
-    ) -> list[Position]:
-        with self._epoch():
-            return await self._store.scan(index, after=after, limit=limit, reverse=reverse)
-
-    async def count(self, indexes: Sequence[str]) -> list[int]:
-        with self._epoch():
-            return await self._store.count(indexes)
-
-    async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
-        with self._epoch():
-            return await self._store.histogram(indexes, edges)
-
-    async def depth(self, lanes: Sequence[str]) -> Depth:
-        with self._epoch():
-            return await self._store.depth(lanes)
 
     async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
         with self._epoch() as writer:
             if lease_ms:  # Or a sidecar on a deposed primary would keep fencing the true relay.
-                await writer.vouch()
+                await writer.confirm_epoch()
             return await self._store.lead(duty, holder, lease_ms)
 
-    async def advance_outbox(self, shard: int, cursor: str) -> None:
-        with self._epoch():
-            await self._store.advance_outbox(shard, cursor)
-
-    async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
-        with self._epoch():
-            return await self._store.take_permit(holder, limits, hold_ms)
-
-    async def return_permit(self, holder: str, limits: Sequence[Limit]) -> None:
-        with self._epoch():
-            await self._store.return_permit(holder, limits)
+    renew = _unjournaled(Store.renew)
+    scan = _unjournaled(Store.scan)
+    count = _unjournaled(Store.count)
+    histogram = _unjournaled(Store.histogram)
+    depth = _unjournaled(Store.depth)
+    advance_outbox = _unjournaled(Store.advance_outbox)
+    take_permit = _unjournaled(Store.take_permit)
+    return_permit = _unjournaled(Store.return_permit)
 
     def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
         return self._store.listen(signal)

@@ -1,4 +1,4 @@
-"""Appends entries for one epoch, and vouches that any later recovery will read them.
+"""Appends entries for one epoch, and makes sure that any later recovery will read them.
 
 A recovery appends its marker, waits the horizon, and only then reads. So an entry is safe if,
 less than a horizon before it was acknowledged or at any time after, the log had no newer marker.
@@ -68,10 +68,10 @@ class Writer:
         except Unavailable:
             self._looked_at = float("-inf")  # Start nothing more until the log answers.
             raise
-        await self.vouch()
+        await self.confirm_epoch()
         return offset
 
-    async def vouch(self) -> None:
+    async def confirm_epoch(self) -> None:
         """Return only if no recovery can have begun to read by the time of this call."""
         now = self._loop.time()
         while now - self._looked_at >= self._horizon_s / 2:

@@ -1,13 +1,15 @@
-"""The record layout of lua/records.lua."""
+"""The layouts that Python and Lua share: of records, of facts, and of a commit's writes."""
 
+from collections.abc import Sequence
 from struct import Struct
 from typing import Any
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from onceward.core.stamp import Stamp
-from onceward.store.protocol import Stored, Write
-from onceward.store.shared import BURIED
+from onceward.store.protocol import Fact, Stored, Write
+from onceward.store.shared import TOMBSTONE_STAMP, check_retirement
 
 ID_BYTES = 12
 _HEADER = Struct(">BQIIQQI")  # flags, epoch, version, fence, lease_until_ms, turn, release
@@ -16,6 +18,8 @@ _RECEIPT = 16
 _WAITING = 32
 _QUEUED = 64
 _TOMBSTONE = 128
+
+_encode = msgpack.Encoder().encode
 
 
 def join_ids(ids: list[str]) -> bytes:
@@ -52,7 +56,77 @@ def read_record(action_id: str, value: bytes | list[Any]) -> Stored:
         named = {name.decode(): part for name, part in zip(names, parts, strict=True)}
         return replace(read_record(action_id, value), parts=named)
     if value[0] == _TOMBSTONE:
-        return Stored(action_id, BURIED, value[1:], tombstone=True)
+        return Stored(action_id, TOMBSTONE_STAMP, value[1:], tombstone=True)
     flags, epoch, version, fence, lease_until_ms, turn, _ = _HEADER.unpack_from(value)
     stamp = Stamp(epoch, version, fence, lease_until_ms, turn, flags & _WAITING != 0)
     return Stored(action_id, stamp, value[_HEADER.size :])
+
+
+def read_fact(stored: bytes | None) -> Fact:
+    return Fact(int.from_bytes(stored[:8]), stored[8:]) if stored else Fact()
+
+
+def flatten(
+    writes: Sequence[Write],
+    ids: list[str],
+    rows: list[tuple[Any, ...]],
+    blobs: list[bytes],
+    parts: list[bytes],
+) -> None:
+    """List each write and then its descendants, with fields in the order that commit.lua names.
+
+    What is empty is sent as nil, which costs Lua no table.
+    """
+    for write in writes:
+        if write.retire:
+            check_retirement(write)
+        expect, events = write.expect, write.events
+        receipts, changed = 0, None
+        if events:
+            changed = []
+            for event in events:
+                if event.kind != "history":
+                    changed.append(event.action_id)
+                    receipts += event.kind == "receipt"
+        ids.append(write.id)
+        blobs += (write.body, _encode(events) if events else b"")
+        rows.append(
+            (
+                expect.epoch,
+                expect.version,
+                expect.fence,
+                write.lane,
+                write.due_ms,
+                write.lease,
+                write.lease_ms,
+                write.needs_lease,
+                write.not_after_ms,
+                write.facts or None,
+                write.terminal,
+                write.release,
+                write.closes_release,
+                write.index_add or None,
+                write.index_remove or None,
+                write.queue or None,
+                write.retire,
+                write.intake,
+                len(events),
+                receipts,
+                changed,
+                _descendants(write) if write.children else 0,
+                write.scope or None,
+                _part_changes(write, parts) if write.parts or write.stored_parts else None,
+            )
+        )
+        if write.children:
+            flatten(write.children, ids, rows, blobs, parts)
+
+
+def _part_changes(write: Write, parts: list[bytes]) -> dict[str, Any]:
+    first, new = len(parts), write.new_parts
+    parts += [write.parts[name] for name in new]
+    return {"any": bool(write.parts), "new": new, "first": first, "dropped": write.dropped_parts}
+
+
+def _descendants(write: Write) -> int:
+    return sum(1 + _descendants(child) for child in write.children)

@@ -9,7 +9,7 @@ from msgspec import msgpack
 from onceward.errors import SetupError
 from onceward.store.journal.protocols import Condition, Restored
 from onceward.store.protocol import Fact, OutboxEvent, shard_of
-from onceward.store.redis.records import join_ids, pack_restored
+from onceward.store.redis.records import join_ids, pack_restored, read_fact
 from onceward.store.redis.shard import TAGS, Script, Shard
 from onceward.store.redis.store import RedisStore, together
 from onceward.store.shared import FORMAT
@@ -65,8 +65,7 @@ class RestorableRedis(RedisStore):
     async def peek_facts(self, prefix: str) -> dict[str, Fact]:
         """As `list_facts`, after `inspect` alone, and without a write."""
         names, facts = await self._shard(0).run(_PEEK_FACTS, {"start": prefix})
-        pairs = zip(names, facts, strict=True)
-        return {name.decode(): Fact(int.from_bytes(it[:8]), it[8:]) for name, it in pairs}
+        return {name.decode(): read_fact(it) for name, it in zip(names, facts, strict=True)}
 
     def adopt(self, identity: str, epoch: int, oldest_format: int = FORMAT) -> None:
         self._shards = [self._shard(number) for number in range(self.shards)]

@@ -1,4 +1,7 @@
-"""The store protocol on Redis: which shards a call goes to, and how their answers combine."""
+"""The store protocol on Redis: which shards a call goes to, and how their answers combine.
+
+Each file in lua/ describes the arguments and the result of its script.
+"""
 
 import asyncio
 import re
@@ -6,7 +9,9 @@ import secrets
 from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
+
+from msgspec import msgpack
 
 from onceward.core.stamp import Stamp
 from onceward.errors import SetupError
@@ -17,22 +22,70 @@ from onceward.store.protocol import (
     Fact,
     Limit,
     OutboxBatch,
+    OutboxEvent,
     Outcome,
     Position,
     Reading,
     Signal,
     Stored,
+    Verdict,
     Write,
     shard_of,
 )
-from onceward.store.redis import scripts
+from onceward.store.redis.records import (
+    flatten,
+    join_ids,
+    read_fact,
+    read_record,
+    read_stamps,
+    split_ids,
+)
 from onceward.store.redis.safety import Durability
 from onceward.store.redis.servers import Servers
-from onceward.store.redis.shard import Shard
+from onceward.store.redis.shard import Script, Shard
 from onceward.store.redis.signals import Subscription
+from onceward.store.shared import FREE, PERMIT_HINT_MS
+
+_OPEN = Script("permissions", "open", durable=True)
+_PING = Script("ping")
+_COMMIT = Script("records", "due", "queues", "commit", durable=True, token=True)
+_INTAKE = Script("records", "due", "queues", "commit", durable=True, token=True, when_full=_COMMIT)
+_CLAIM = Script("records", "due", "claim", durable=True, token=True)
+_RENEW = Script("records", "renew")  # A forgotten renewal only ends a lease early.
+_LOAD = Script("records", "load", durable=True)
+_SCAN = Script("scan")
+_COUNT = Script("count")
+_HISTOGRAM = Script("histogram")
+_DEPTH = Script("depth")
+_READ_FACTS = Script("read_facts", durable=True)
+_SET_FACT = Script("set_fact", durable=True, token=True)
+_LEAD = Script("lead")
+_READ_OUTBOX = Script("read_outbox", durable=True)
+_ADVANCE_OUTBOX = Script("advance_outbox", durable=True)  # Or a running relay could repeat it.
+_TAKE_PERMIT = Script("take_permit", token=True)
+_RETURN_PERMIT = Script("return_permit")
 
 T = TypeVar("T")
+_decode_events = msgpack.Decoder(list[list[OutboxEvent]]).decode
+_ARRAY_32 = b"\xdd"
 _is_id = re.compile("[0-9a-f]{24}").fullmatch
+
+
+class _Meta(NamedTuple):
+    identity: str
+    epoch: int
+    shards: int
+    creating: bool
+
+
+async def _open_shard(shard: Shard, *, identity: str, create: bool, finish: bool = False) -> _Meta:
+    first = shard.number == 0
+    denied, found, epoch, shards, creating = await shard.run(
+        _OPEN, {"identity": identity, "first": first, "create": create, "finish": finish}
+    )
+    if denied:
+        raise shard.denied(b", ".join(denied).decode())
+    return _Meta(found.decode(), epoch, shards, bool(creating))
 
 
 class RedisStore:
@@ -69,14 +122,13 @@ class RedisStore:
 
     async def _open_shards(self) -> None:
         first = self._shards[0]
-        meta = await scripts.open_shard(first, identity=secrets.token_hex(8), create=True)
+        meta = await _open_shard(first, identity=secrets.token_hex(8), create=True)
         others = [Shard(self._servers, self._namespace, n) for n in range(1, meta.shards)]
         metas = await together(
-            scripts.open_shard(shard, identity=meta.identity, create=meta.creating)
-            for shard in others
+            _open_shard(shard, identity=meta.identity, create=meta.creating) for shard in others
         )
         if meta.creating:
-            await scripts.open_shard(first, identity=meta.identity, create=False, finish=True)
+            await _open_shard(first, identity=meta.identity, create=False, finish=True)
         self._shards, self.shards = [first, *others], meta.shards
         for shard, found in zip(self._shards, [meta, *metas], strict=True):
             shard.identity, shard.epoch = found.identity, found.epoch
@@ -87,38 +139,59 @@ class RedisStore:
             await subscription.close()
 
     async def ping(self) -> None:
-        await together(scripts.ping(shard) for shard in self._shards)
+        await self._on_each(_PING, {})
         self.reading = self._shards[0].reading
 
+    async def _on_each(self, script: Script, args: dict[str, Any]) -> list[Any]:
+        return await together(shard.run(script, args) for shard in self._shards)
+
     async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
-        outcomes = await scripts.commit(self._shards[shard], writes=writes)
-        self.reading = self._shards[shard].reading
+        ids: list[str] = []
+        rows: list[tuple[Any, ...]] = []
+        blobs: list[bytes] = []
+        parts: list[bytes] = []
+        flatten(writes, ids, rows, blobs, parts)
+        on, args = self._shards[shard], {"shard": shard, "writes": rows}
+        script = _INTAKE if any(write.intake for write in writes) else _COMMIT
+        headers, refused = await on.run(script, args, join_ids(ids), *blobs, *parts)
+        self.reading = on.reading
+        ok = Verdict.OK
+        outcomes = [Outcome(ok, stamp) for stamp in read_stamps(headers)]
+        for position, verdict, value in refused:
+            current = read_record(writes[position].id, value) if value else None
+            stamp = current.stamp if current else FREE
+            outcomes[position] = Outcome(Verdict(verdict.decode()), stamp, current)
         return outcomes
 
     async def claim(
         self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
     ) -> Claimed:
-        claimed = await scripts.claim(
-            self._shards[shard], lanes=lanes, lease_ms=lease_ms, claimer=claimer
-        )
+        wanted = [(lane, max(count, 0)) for lane, count in lanes.items()]
+        args = {"shard": shard, "lanes": wanted, "lease_ms": lease_ms, "claimer": claimer}
+        ids, values, times = await self._shards[shard].run(_CLAIM, args)
         self.reading = self._shards[shard].reading
-        return claimed
+        due_ms = {lane: ms for lane, ms in zip(lanes, times, strict=True) if ms is not None}
+        return Claimed(list(map(read_record, split_ids(ids), values)), due_ms)
 
     async def renew(
         self, shard: int, leases: Sequence[tuple[str, str, Stamp]], lease_ms: int
     ) -> list[bool]:
-        extended = await scripts.renew(self._shards[shard], leases=leases, lease_ms=lease_ms)
+        held = [(lane, stamp.epoch, stamp.fence) for _, lane, stamp in leases]
+        ids = join_ids([lease[0] for lease in leases])
+        args = {"leases": held, "lease_ms": lease_ms}
+        extended = await self._shards[shard].run(_RENEW, args, ids)
         self.reading = self._shards[shard].reading
-        return extended
+        return list(map(bool, extended))
 
     async def load(self, ids: Sequence[str]) -> list[Stored | None]:
         by_shard = defaultdict(list)
         for action_id in filter(_is_id, ids):
             by_shard[shard_of(action_id, self.shards)].append(action_id)
-        parts = await together(
-            scripts.load(self._shards[n], ids=part) for n, part in by_shard.items()
+        answers = await together(
+            self._shards[n].run(_LOAD, {}, join_ids(asked)) for n, asked in by_shard.items()
         )
-        found = {record.id: record for record in chain(*parts)}
+        pairs = zip(chain(*by_shard.values()), chain(*answers), strict=True)
+        found = {id_: read_record(id_, value) for id_, value in pairs if value}
         return [found.get(action_id) for action_id in ids]
 
     async def scan(
@@ -126,72 +199,83 @@ class RedisStore:
     ) -> list[Position]:
         if limit <= 0:
             return []
-        pages = await together(
-            scripts.scan(shard, index=index, after=after, limit=limit, reverse=reverse)
-            for shard in self._shards
-        )
-        return sorted(chain(*pages), reverse=reverse)[:limit]
+        start = {"score": after.score, "id": after.id} if after else {}
+        args = {"index": index, "limit": limit, "reverse": reverse, **start}
+        flat = list(chain(*await self._on_each(_SCAN, args)))
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        found = [Position(int(float(score)), id_.hex()) for id_, score in pairs]
+        return sorted(found, reverse=reverse)[:limit]
 
     async def count(self, indexes: Sequence[str]) -> list[int]:
-        parts = await together(scripts.count(shard, indexes=indexes) for shard in self._shards)
-        return [sum(sizes) for sizes in zip(*parts, strict=True)]
+        return _totals(await self._on_each(_COUNT, {"indexes": list(indexes)}))
 
     async def histogram(self, indexes: Sequence[str], edges: Sequence[int]) -> list[int]:
-        parts = await together(
-            scripts.histogram(shard, indexes=indexes, edges=edges) for shard in self._shards
-        )
-        return [sum(sizes) for sizes in zip(*parts, strict=True)]
+        args = {"indexes": list(indexes), "edges": list(edges)}
+        return _totals(await self._on_each(_HISTOGRAM, args))
 
     async def depth(self, lanes: Sequence[str]) -> Depth:
-        parts = await together(scripts.depth(shard, lanes=lanes) for shard in self._shards)
-        return Depth(
-            due={lane: sum(part.due[lane] for part in parts) for lane in lanes},
-            outbox=sum(part.outbox for part in parts),
-            outbox_age_ms=max(part.outbox_age_ms for part in parts),
+        due, outbox, ages_ms = zip(
+            *await self._on_each(_DEPTH, {"lanes": list(lanes)}), strict=True
         )
+        return Depth(dict(zip(lanes, _totals(due), strict=True)), sum(outbox), max(ages_ms))
 
     async def facts(self, shard: int, names: Sequence[str]) -> list[Fact]:
-        return await scripts.read_facts(self._shards[shard], names=names)
+        _, facts = await self._shards[shard].run(_READ_FACTS, {"names": list(names)})
+        return list(map(read_fact, facts))
 
     async def list_facts(self, prefix: str) -> dict[str, Fact]:
-        return await scripts.list_facts(self._shards[0], prefix=prefix)
+        names, facts = await self._shards[0].run(_READ_FACTS, {"start": prefix})
+        return {name.decode(): read_fact(it) for name, it in sorted(zip(names, facts, strict=True))}
 
     async def set_fact(self, name: str, expect_version: int, value: bytes) -> tuple[bool, Fact]:
         first, *others = self._shards
-        wanted = Fact(expect_version + 1, value)
-        was_set, fact = await scripts.set_fact(first, name=name, fact=wanted, copy=False)
+        was_set, fact = await _set_fact(first, name, Fact(expect_version + 1, value), copy=False)
         if fact.version:  # Also when it was not set: whoever set it may have died before copying.
-            await together(
-                scripts.set_fact(shard, name=name, fact=fact, copy=True) for shard in others
-            )
+            await together(_set_fact(shard, name, fact, copy=True) for shard in others)
         return was_set, fact
 
     async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
-        return await scripts.lead(self._shards[0], duty=duty, holder=holder, lease_ms=lease_ms)
+        args = {"duty": duty, "holder": holder, "lease_ms": lease_ms}
+        return bool(await self._shards[0].run(_LEAD, args))
 
     async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
-        events, last = await scripts.read_outbox(self._shards[shard], limit=limit)
-        return OutboxBatch(events, f"{self._life(shard)}/{last}")
+        """The cursor ends with the stream id of the events' last commit."""
+        last, commits, pieces = await self._shards[shard].run(_READ_OUTBOX, {"limit": limit})
+        lists = _decode_events(b"".join([_ARRAY_32, commits.to_bytes(4), *pieces]))
+        return OutboxBatch(list(chain(*lists)), f"{self._life(shard)}/{last.decode()}")
 
     async def advance_outbox(self, shard: int, cursor: str) -> None:
         life, _, last = cursor.partition("/")
         if life == self._life(shard) and re.fullmatch("[0-9]+-[0-9]+", last):
-            await scripts.advance_outbox(self._shards[shard], last=last)
+            written_ms, _, sequence = last.partition("-")
+            keep_from = f"{written_ms}-{int(sequence) + 1}"
+            await self._shards[shard].run(_ADVANCE_OUTBOX, {"keep_from": keep_from})
 
     def _life(self, shard: int) -> str:
         """The prelude checks that the identity and epoch known here are still the shard's."""
         return f"{self._shards[shard].identity}.{self._shards[shard].epoch}.{shard}"
 
     async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
-        first = self._shards[0]
-        return await scripts.take_permit(first, holder=holder, limits=limits, hold_ms=hold_ms)
+        rows = [(it.name, it.interval_us, it.burst, it.concurrency) for it in limits]
+        args = {"holder": holder, "limits": rows, "hold_ms": hold_ms, "hint_ms": PERMIT_HINT_MS}
+        return int(await self._shards[0].run(_TAKE_PERMIT, args))
 
     async def return_permit(self, holder: str, limits: Sequence[Limit]) -> None:
         if names := [limit.name for limit in limits if limit.concurrency]:
-            await scripts.return_permit(self._shards[0], holder=holder, names=names)
+            await self._shards[0].run(_RETURN_PERMIT, {"holder": holder, "names": names})
 
     def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
         return self._subscriptions[signal].listen()
+
+
+async def _set_fact(shard: Shard, name: str, fact: Fact, *, copy: bool) -> tuple[bool, Fact]:
+    args = {"name": name, "version": fact.version, "copy": copy}
+    was_set, stored = await shard.run(_SET_FACT, args, fact.value)
+    return bool(was_set), read_fact(stored)
+
+
+def _totals(by_shard: Iterable[Sequence[int]]) -> list[int]:
+    return [sum(sizes) for sizes in zip(*by_shard, strict=True)]
 
 
 async def together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

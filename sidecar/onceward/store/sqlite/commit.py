@@ -6,7 +6,7 @@ from msgspec import Struct, msgpack
 
 from onceward.core.stamp import Stamp
 from onceward.store.protocol import Lease, OutboxEvent, Outcome, Retire, Stored, Verdict, Write
-from onceward.store.shared import BURIED, FREE, check_retirement
+from onceward.store.shared import FREE, TOMBSTONE_STAMP, check_retirement
 from onceward.store.sqlite import due
 
 COLUMNS = (
@@ -169,7 +169,7 @@ class Commit:
         self._db.execute(
             _REPLACE, (write.id, 1, 0, 0, 0, 0, 0, 0, 0, 1, "", None, None, write.body, "")
         )
-        return BURIED
+        return TOMBSTONE_STAMP
 
     def _join(self, queue: str, row: Row) -> None:
         db = self._db

@@ -1,6 +1,6 @@
 -- Apply a batch of writes in order, each whole or not at all.
 --
--- args     {shard, writes}. Each write is followed by its descendants. See `scripts.commit`.
+-- args     {shard, writes}. Each write is followed by its descendants. See `records.flatten`.
 -- ARGV[3]  the ids of the writes, joined
 -- ARGV[4…] for each write, its body and its events; then the new parts of all
 -- result   {headers, refused}: the joined header that each top-level write produced, and for each
