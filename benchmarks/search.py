@@ -55,7 +55,7 @@ def lived(policy: Policy, ending: State) -> Record:
     admission.admit(change, proposal, admission.Delivery("actions/0/1", "/agent", "e" * 32), True)
     change = Change(change.id, change.record, 1, policy)
     fence, terms = change.record.fence, Terms(1000, 1000)
-    sends.intend(change, fence, sends.Intent("charge", "charge", "bank", terms, payload), None)
+    sends.intend(change, fence, sends.SendIntent("charge", "charge", "bank", terms, payload), None)
     if ending is State.SUCCEEDED:
         evidence.take_reply(change, fence, "charge", evidence.Reply(SendStatus.APPLIED, b"1"))
         attempts.succeed(change, fence, b"1")

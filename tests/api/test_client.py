@@ -169,16 +169,16 @@ async def test_it_gives_up_on_a_sidecar_that_never_answers(connect, lossy):
 def test_a_refused_credential_after_a_lost_reply_does_not_say_that_nothing_happened():
     flow = flows.submit(Connection(None, {}), "desk.low", {}, 0, "ended", {})
     next(flow)
-    flow.send(flows.Reply(0, b"timed out"))
+    flow.send(flows.HttpReply(0, b"timed out"))
     next(flow)
     with pytest.raises(Unavailable, match="no answer"):
-        flow.send(flows.Reply(401, b'{"code": "unauthorized", "detail": "no such token"}'))
+        flow.send(flows.HttpReply(401, b'{"code": "unauthorized", "detail": "no such token"}'))
 
 
 def test_it_pauses_as_long_as_it_is_asked_to():
     flow = flows.types(Connection(None, {}))
     request = next(flow)
-    assert flow.send(flows.Reply(429, b"", {"retry-after": "3"})) >= 3
+    assert flow.send(flows.HttpReply(429, b"", {"retry-after": "3"})) >= 3
     assert next(flow) == request
 
 

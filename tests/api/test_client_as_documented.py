@@ -39,7 +39,7 @@ def test_a_private_authority_is_trusted_only_through_ssl_cert_file(tmp_path, mon
 def test_a_right_that_is_withdrawn_after_a_lost_reply_leaves_the_call_unconfirmed():
     flow = flows.submit(Connection(None, {}), "desk.low", {}, 0, "ended", {})
     next(flow)
-    flow.send(flows.Reply(0, b"timed out"))
+    flow.send(flows.HttpReply(0, b"timed out"))
     next(flow)
     with pytest.raises(Unavailable, match="no answer"):
-        flow.send(flows.Reply(403, json.dumps({"code": "forbidden", "detail": "no"}).encode()))
+        flow.send(flows.HttpReply(403, json.dumps({"code": "forbidden", "detail": "no"}).encode()))

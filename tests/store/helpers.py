@@ -8,7 +8,15 @@ from onceward.core.policy import Policy
 from onceward.core.stamp import Stamp
 from onceward.settings.redis import RedisSettings
 from onceward.store.journal import Duties, JournalStore
-from onceward.store.protocol import Lease, Limit, OutboxEvent, Retire, Verdict, Write, shard_of
+from onceward.store.protocol import (
+    LeaseOp,
+    Limit,
+    OutboxEvent,
+    Retire,
+    Verdict,
+    Write,
+    shard_of,
+)
 from onceward.store.redis import RedisStore
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.transport.kafka.journal import KafkaLog
@@ -128,7 +136,7 @@ async def use_everything(store, action_id=A):
     await store.return_permit("me", limits)
     receipt = event(action_id, "receipt")
     stamp = await put(
-        store, action_id, record.stamp, terminal=1, lease=Lease.DROP, events=(receipt,)
+        store, action_id, record.stamp, terminal=1, lease=LeaseOp.DROP, events=(receipt,)
     )
     assert [position.id for position in await store.scan("all", limit=5)] == [action_id]
     assert await store.count(["all"]) == [1]

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from onceward.store.protocol import TOMBSTONE_BYTES, Lease, Retire
+from onceward.store.protocol import TOMBSTONE_BYTES, LeaseOp, Retire
 from tests.store.helpers import LONG_MS, claim_ids, event, ident, redis_store, use_everything, write
 
 
@@ -13,8 +13,13 @@ def commands(server):
 
 async def run_batch(store, ids):
     """An action's usual three commits."""
-    take = {"lease": Lease.TAKE, "lease_ms": LONG_MS, "index_add": (("open", 1),), "intake": True}
-    end = {"lease": Lease.DROP, "terminal": 1, "due_ms": 2**45, "index_remove": ("open",)}
+    take = {
+        "lease": LeaseOp.TAKE,
+        "lease_ms": LONG_MS,
+        "index_add": (("open", 1),),
+        "intake": True,
+    }
+    end = {"lease": LeaseOp.DROP, "terminal": 1, "due_ms": 2**45, "index_remove": ("open",)}
     stamps = [None] * len(ids)
     for fields in (take, {"needs_lease": True}, end):
         writes = [

@@ -14,7 +14,7 @@ from msgspec import msgpack
 from structlog.testing import capture_logs
 
 from onceward.errors import SetupError, Unavailable
-from onceward.store.protocol import Lease, Limit, Retire
+from onceward.store.protocol import LeaseOp, Limit, Retire
 from onceward.store.redis import servers
 from tests.store.helpers import (
     LONG_MS,
@@ -219,7 +219,7 @@ async def test_with_memory_full_only_intake_is_refused(start_redis, flavor):
         assert await store.renew(0, [(A, "lane", record.stamp)], LONG_MS) == [True]
         assert await store.take_permit("me", [Limit("psp", 1, 1, 1)], LONG_MS) == 0
         receipt = event(A, "receipt")
-        ending = write(A, record.stamp, terminal=1, lease=Lease.DROP, events=(receipt,))
+        ending = write(A, record.stamp, terminal=1, lease=LeaseOp.DROP, events=(receipt,))
         ending.children = (write(C),)
         outcomes = await store.commit(0, [write(B, intake=True), ending])
         assert [outcome.verdict for outcome in outcomes] == ["full", "ok"]

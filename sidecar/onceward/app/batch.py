@@ -80,7 +80,7 @@ class Batch:
                 for it in chunk
                 if isinstance(it, BadLine)
             ]
-            await node.intake.bury(letters)
+            await node.intake.publish_dead_letters(letters)
             taken = await node.intake.take([it for it in chunk if isinstance(it, Message)])
             records = [it.record for it in taken if isinstance(it, Admitted)]
             self._asked.update(record.id for record in records)

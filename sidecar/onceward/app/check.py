@@ -23,7 +23,7 @@ from onceward.store.redis.link import is_open_to_all
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.redis.safety import AFTER_A_LOSS
 from onceward.store.shared import FORMAT
-from onceward.transport.kafka.check import WILL_BE_CREATED, Finding, check_kafka
+from onceward.transport.kafka.check import WILL_BE_CREATED, CheckResult, check_kafka
 from onceward.transport.kafka.journal import KafkaLog
 from onceward.transport.signing import Keyring, SigningKey
 
@@ -36,9 +36,9 @@ class Checker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._catalog: Catalog | None = None
-        self._findings: list[Finding] = []
+        self._findings: list[CheckResult] = []
 
-    async def run(self) -> list[Finding]:
+    async def run(self) -> list[CheckResult]:
         settings = self._settings
         mode = "embedded" if settings.embedded else f"durability {settings.durability}"
         self._ok("settings", f"namespace {settings.namespace}, {mode}")
@@ -60,14 +60,14 @@ class Checker:
         return self._findings
 
     def _ok(self, what: str, detail: str) -> None:
-        self._findings.append(Finding(what, True, detail))
+        self._findings.append(CheckResult(what, True, detail))
 
     @contextmanager
     def _trying(self, what: str) -> Iterator[None]:
         try:
             yield
         except OncewardError as error:
-            self._findings.append(Finding(what, False, str(error)))
+            self._findings.append(CheckResult(what, False, str(error)))
 
     def _check_plugins(self) -> None:
         self._catalog = catalog = load_catalog(self._settings)
@@ -161,7 +161,7 @@ class Checker:
             return
         rules = [handler._rule for handler in self._catalog.handlers.values()]
         conflicts = await keyrules.conflicts(store, rules)
-        self._findings += [Finding("key rules", False, reason) for reason in conflicts]
+        self._findings += [CheckResult("key rules", False, reason) for reason in conflicts]
         if not conflicts:
             self._ok("key rules", "none has changed")
 

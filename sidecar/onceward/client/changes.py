@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from onceward.client.answers import Action
-from onceward.client.flows import Reply, Request, failure, read
+from onceward.client.flows import HttpReply, Request, failure, read
 from onceward.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def request(id: str | None, type: str | None) -> Request:
 def check(url: str, response: "httpx2.Response") -> None:
     """The body of a response that is no success must have been read."""
     if not response.is_success:
-        raise failure(url, Reply(response.status_code, response.content))
+        raise failure(url, HttpReply(response.status_code, response.content))
 
 
 @contextmanager

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from onceward.client import changes, flows
 from onceward.client.answers import Action, ActionType
 from onceward.client.connection import Connection, Options
-from onceward.client.flows import Attributes, Flow, Name, Reply, Request, Until
+from onceward.client.flows import Attributes, Flow, HttpReply, Name, Request, Until
 
 if TYPE_CHECKING:
     import httpx2
 
 T = TypeVar("T")
 
-_NOTHING = Reply(0, b"")
+_NOTHING = HttpReply(0, b"")
 _CONNECT_WITHIN_S = 5
 
 
@@ -218,9 +218,9 @@ def _arguments(to: Connection, request: Request) -> dict[str, Any]:
     }
 
 
-def _reply(response: "httpx2.Response") -> Reply:
-    return Reply(response.status_code, response.content, response.headers)
+def _reply(response: "httpx2.Response") -> HttpReply:
+    return HttpReply(response.status_code, response.content, response.headers)
 
 
-def _no_reply(error: Exception) -> Reply:
-    return Reply(0, f"{type(error).__name__}: {error}".encode(errors="replace"))
+def _no_reply(error: Exception) -> HttpReply:
+    return HttpReply(0, f"{type(error).__name__}: {error}".encode(errors="replace"))

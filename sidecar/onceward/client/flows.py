@@ -1,7 +1,7 @@
 """Each call of the client as the requests and pauses that it takes, with no I/O.
 
-A flow yields a `Request` and is sent its `Reply`, or yields seconds to pause. So the sync and the
-async client retry alike.
+A flow yields a `Request` and is sent its `HttpReply`, or yields seconds to pause. So the sync and
+the async client retry alike.
 """
 
 import random
@@ -67,14 +67,14 @@ class Request(Struct, frozen=True):
     timeout_s: float = ANSWER_WITHIN_S
 
 
-class Reply(Struct, frozen=True):
+class HttpReply(Struct, frozen=True):
     status: int
     """0 if there was no answer. Then `body` says why."""
     body: bytes
     headers: Mapping[str, str] = {}
 
 
-Flow = Generator[Request | float, Reply, T]
+Flow = Generator[Request | float, HttpReply, T]
 
 
 def submit(
@@ -171,7 +171,7 @@ def _follow(to: Connection, request: Request, wait: float, until: Until) -> Flow
 
 def _ask(
     to: Connection, request: Request, wait_until: float = 0, until: Until = "ended"
-) -> Flow[Reply]:
+) -> Flow[HttpReply]:
     give_up_at, pause_s, in_doubt = 0.0, 0.05, False
     while True:
         wait_s = round(min(wait_until - monotonic(), MAX_WAIT_S), 3)
@@ -199,7 +199,7 @@ def _ask(
         pause_s = min(2 * pause_s, _MAX_PAUSE_S)
 
 
-def failure(url: str, reply: Reply) -> Refused | Unavailable:
+def failure(url: str, reply: HttpReply) -> Refused | Unavailable:
     if reply.status in (0, 408, 429) or reply.status >= 500:
         return Unavailable(f"the sidecar at {url} is not available: {_trouble(reply)}")
     problem = read(reply.body, _Problem)
@@ -208,7 +208,7 @@ def failure(url: str, reply: Reply) -> Refused | Unavailable:
     return Refused(problem.code, problem.detail, reply.status)
 
 
-def _trouble(reply: Reply) -> str:
+def _trouble(reply: HttpReply) -> str:
     try:
         return read(reply.body, _Problem).detail
     except Unavailable:

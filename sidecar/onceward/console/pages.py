@@ -94,7 +94,7 @@ async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
         timeline=runs(history, seen),
         step=step,
         correctable=operator.correctable(record),
-        quiet_ms=reconciliation.quiet_at(policy, step) if step else 0,
+        quiet_ms=reconciliation.absence_is_proof_at(policy, step) if step else 0,
         approval=approvals.awaited(record) if record.state is State.AWAITING_APPROVAL else None,
         related=await visit.search.related(record),
     )

@@ -184,6 +184,6 @@ def _reference(record: Record, step: Step, policy: Policy) -> Reference:
         step=step.name,
         last_send=step.sends[-1].number,
         sent_at=[iso(send.at_ms) for send in step.sends],
-        quiet_at=iso(reconciliation.quiet_at(policy, step)),
+        quiet_at=iso(reconciliation.absence_is_proof_at(policy, step)),
         last_error=step.last_error,
     )

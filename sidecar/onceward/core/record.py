@@ -98,7 +98,7 @@ class Step(_Stored, frozen=True):
     """When the last lookup that gave an answer began."""
     last_error: str = ""
     rechecked_ms: int = 0
-    audited: bool = False
+    late_lookup_done: bool = False
     origin: str = ""
     """The module that declares its effect. Dropped with the request, and empty in format 1."""
 
@@ -125,11 +125,11 @@ class Step(_Stored, frozen=True):
         return named[-1] if named and self.terms.poll and not self.matches else None
 
     @property
-    def needs_audit(self) -> bool:
+    def needs_late_lookup(self) -> bool:
         """A send that was written off by "no match" may still land late (R3)."""
         return (
             self.terms.lookup
-            and not self.audited
+            and not self.late_lookup_done
             and any(send.status is SendStatus.ABSENT for send in self.sends)
         )
 

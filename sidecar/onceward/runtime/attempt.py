@@ -152,7 +152,7 @@ class Attempt:
         if not self._over:
             self._over = True
             reason = f"the handler ran for more than {limit_s:g} s"
-            self._lease.insist(lambda change: attempts.fail(change, self._fence, reason))
+            self._lease.commit_eventually(lambda change: attempts.fail(change, self._fence, reason))
         return True
 
     def perform(
@@ -169,7 +169,7 @@ class Attempt:
         async with self._turn:
             if self._over:
                 if self._returned:
-                    self._lease.insist(_step_came_late)
+                    self._lease.commit_eventually(_step_came_late)
                 raise AttemptOver
             try:
                 if asked > self._approvals:
@@ -214,7 +214,7 @@ class Attempt:
             steps.check_room(record, name)
             steps.check_size(record, self._unsaved, raw)
 
-        intent = sends.Intent(name, effect.name, effect.provider, effect._terms, raw, origin)
+        intent = sends.SendIntent(name, effect.name, effect.provider, effect._terms, raw, origin)
         reply = await self._send(effect, intent)
         if reply.status is SendStatus.APPLIED:
             if reply.reason:
@@ -232,7 +232,7 @@ class Attempt:
         step = change.require_lease(self._fence).step(name)
         return step.rejection if step and not step.open else None
 
-    async def _send(self, effect: Effect[Any, Any], intent: sends.Intent) -> evidence.Reply:
+    async def _send(self, effect: Effect[Any, Any], intent: sends.SendIntent) -> evidence.Reply:
         lease, engine = self._lease, self._engine
         key = external_key(lease.id, intent.step)
         # The effect is given what its lookup will be given: the request as it is stored.
@@ -260,7 +260,9 @@ class Attempt:
         finally:
             self._brakes.leave(permit, reply if started else None)
             if (seen := reply) is not None:
-                lease.insist(lambda it: evidence.take_reply(it, self._fence, intent.step, seen))
+                lease.commit_eventually(
+                    lambda it: evidence.take_reply(it, self._fence, intent.step, seen)
+                )
             if reply and reply.running and not background.lost_track:
                 self._await_ending(background, intent.step)
             else:
@@ -273,13 +275,15 @@ class Attempt:
         def report(_: object) -> None:
             engine.left_running.discard(ended)
             at_ms = engine.clock.latest_ms()
-            self._lease.insist(lambda it: evidence.take_ending(it, self._fence, step, at_ms))
+            self._lease.commit_eventually(
+                lambda it: evidence.take_ending(it, self._fence, step, at_ms)
+            )
 
         engine.left_running.add(ended)
         ended.add_done_callback(report)
 
     async def _intend(
-        self, effect: Effect[Any, Any], intent: sends.Intent, key: str
+        self, effect: Effect[Any, Any], intent: sends.SendIntent, key: str
     ) -> tuple[Send, sending.Deadline]:
         for _ in range(_MAX_FACT_ROUNDS):
             record = self._lease.record
@@ -297,7 +301,7 @@ class Attempt:
         raise RuntimeError("its dependencies kept changing")
 
     def _timed(
-        self, intent: sends.Intent, clearance: Clearance | None, change: Change
+        self, intent: sends.SendIntent, clearance: Clearance | None, change: Change
     ) -> tuple[Send | None, sending.Deadline]:
         deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)
         return sends.intend(change, self._fence, intent, clearance), deadline

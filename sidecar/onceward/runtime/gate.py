@@ -34,7 +34,7 @@ class Gate:
         record: Record,
         program: Program,
         effect: Effect[Any, Any],
-        intent: sends.Intent,
+        intent: sends.SendIntent,
         key: str,
     ) -> Clearance | None:
         """None for a send that has nothing to do with the gate, which then costs it nothing."""

@@ -136,13 +136,13 @@ class Intake:
                 taken.append(result if isinstance(result, Admitted) else None)
         if outage:
             raise outage
-        await self.bury([it for it in taken if isinstance(it, DeadLetter)])
+        await self.publish_dead_letters([it for it in taken if isinstance(it, DeadLetter)])
         for n in left:
             if isinstance(it := items[n], Arrival):
                 self._left.add(it.names.current.id)
         return taken
 
-    async def bury(self, letters: Sequence[DeadLetter]) -> None:
+    async def publish_dead_letters(self, letters: Sequence[DeadLetter]) -> None:
         if letters:
             await self._dead.put(letters)
         for letter in letters:

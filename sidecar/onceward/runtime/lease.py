@@ -40,8 +40,8 @@ class Lease:
         value, self.record = await self._engine.submit(self.id, partial(self._own, rule))
         return value
 
-    def insist(self, rule: Rule[None]) -> None:
-        """Commit what this worker saw, also after the lease is lost."""
+    def commit_eventually(self, rule: Rule[None]) -> None:
+        """Commit what this worker saw in the background, also after the lease is lost."""
         self._engine.committer.submit_until_stored(self.id, partial(self._own, rule))
 
     def _own(self, rule: Rule[T], change: Change) -> T:

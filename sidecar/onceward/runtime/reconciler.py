@@ -28,7 +28,9 @@ async def reconcile(engine: Engine, lease: Lease, program: Program) -> None:
     terms = effect._terms if effect else None
     if step and effect and effect._poll and (send := _due_for_a_poll(engine, step, effect)):
         answer, error = await _poll(engine, lease.record, step, send, effect)
-        lease.insist(partial(evidence.take_poll, step_name=name, answer=answer, error=error))
+        lease.commit_eventually(
+            partial(evidence.take_poll, step_name=name, answer=answer, error=error)
+        )
     elif step and effect and effect._lookup:
         lookup = await _look(engine, lease.record, step, effect)
 
@@ -36,16 +38,16 @@ async def reconcile(engine: Engine, lease: Lease, program: Program) -> None:
             reconciliation.adopt_terms(change, name, effect._terms)
             evidence.take_lookup(change, name, lookup)
 
-        lease.insist(take)
+        lease.commit_eventually(take)
     await lease.commit(lambda change: reconciliation.plan(change, lease.fence, name, terms))
 
 
-async def audit(engine: Engine, lease: Lease, program: Program) -> None:
+async def look_for_late_sends(engine: Engine, lease: Lease, program: Program) -> None:
     for step in lease.record.steps:
-        if step.needs_audit:
+        if step.needs_late_lookup:
             lookup = await _look(engine, lease.record, step, program.effect_of(step))
             await lease.commit(partial(evidence.take_lookup, step_name=step.name, lookup=lookup))
-    await lease.commit(lambda change: reconciliation.finish_audit(change, lease.fence))
+    await lease.commit(lambda change: reconciliation.finish_late_lookups(change, lease.fence))
 
 
 def _due_for_a_poll(engine: Engine, step: Step, effect: Effect[Any, Any]) -> Send | None:

@@ -167,8 +167,8 @@ class Worker:
         engine = self._engine
         if duty is Duty.RECONCILE:
             await reconciler.reconcile(engine, lease, program)
-        elif duty is Duty.AUDIT:
-            await reconciler.audit(engine, lease, program)
+        elif duty is Duty.LATE_LOOKUP:
+            await reconciler.look_for_late_sends(engine, lease, program)
         elif duty is Duty.RUN or await self._reviewer.review(lease, program):
             if program.renamer.can_rename and not await self._take_name(lease, program):
                 return

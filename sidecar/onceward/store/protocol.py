@@ -39,7 +39,7 @@ class OutboxEvent(Struct, frozen=True, gc=False, array_like=True):
     value: bytes
 
 
-class Lease(IntEnum):
+class LeaseOp(IntEnum):
     """What a write does to the lease."""
 
     KEEP = 0
@@ -77,7 +77,7 @@ class Write(Struct, kw_only=True, gc=False):
     """All that belong to the body, by name. A name always has the same value."""
     stored_parts: Collection[str] = ()
     """The names of those that the expected version has, which need not be sent again."""
-    lease: Lease = Lease.KEEP
+    lease: LeaseOp = LeaseOp.KEEP
     lease_ms: int = 0
 
     needs_lease: bool = False

@@ -10,10 +10,10 @@ from onceward.core.indexes import indexes_of, line_of, queue_of
 from onceward.core.record import Record
 from onceward.core.rules import erasure
 from onceward.core.states import TERMINAL
-from onceward.store.protocol import NO_PARTS, Lease, OutboxEvent, Retire, Write
+from onceward.store.protocol import NO_PARTS, LeaseOp, OutboxEvent, Retire, Write
 from onceward.store.records import pack, pack_tombstone
 
-_LEASES = {"keep": Lease.KEEP, "take": Lease.TAKE, "drop": Lease.DROP}
+_LEASES = {"keep": LeaseOp.KEEP, "take": LeaseOp.TAKE, "drop": LeaseOp.DROP}
 _json = msgspec.json.Encoder().encode
 
 

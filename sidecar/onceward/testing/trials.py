@@ -223,7 +223,9 @@ async def _final_count(rig: Rig, host: Host, witness: Witness) -> Counts:
     if rig.real_time and rig.count and sum(counts.values()) >= len(sent):
         return counts
     steps = [step for record in await host.records() for step in record.steps]
-    quiet_ms = max((reconciliation.quiet_at(host.policy, step) for step in steps), default=0)
+    quiet_ms = max(
+        (reconciliation.absence_is_proof_at(host.policy, step) for step in steps), default=0
+    )
     await host.advance(max(0.0, quiet_ms / 1000 - host.clock.now()))
     with host.clients():
         return await witness.count()

@@ -30,7 +30,7 @@ def _keep_bytes(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_KEEP_BYTES, _keep_bytes)
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     line: int
     indent: int
     text: str
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
         return self.line + len(re.findall(r"\r\n?|\n", self.text[: found.start()]))
 
 
-def split_entries(read: Callable[[int], bytes]) -> Iterator[Entry]:
+def split_entries(read: Callable[[int], bytes]) -> Iterator[FileEntry]:
     """Each line, pretty-printed object or element of a leading array, with its first line.
 
     `read` gives up to so many bytes, and none only at the end.
@@ -67,11 +67,11 @@ def split_entries(read: Callable[[int], bytes]) -> Iterator[Entry]:
         if ahead != "{" or _scan(text, nests_after="[" if first else ""):
             text.take(_REST_OF_LINE)
         first = False
-        yield Entry(line, indent, text.end(), text.encoding)
+        yield FileEntry(line, indent, text.end(), text.encoding)
 
 
-def _elements(text: "_Text") -> Iterator[Entry]:
-    opening = Entry(text.line, text.indent, "[", text.encoding, unclosed_array=True)
+def _elements(text: "_Text") -> Iterator[FileEntry]:
+    opening = FileEntry(text.line, text.indent, "[", text.encoding, unclosed_array=True)
     text.step()
     while ahead := text.skip_space():
         if ahead in ",]":
@@ -86,7 +86,7 @@ def _elements(text: "_Text") -> Iterator[Entry]:
             _skip_string(text)
         else:
             text.take(_BARE_WORD)
-        yield Entry(line, indent, text.end(), text.encoding)
+        yield FileEntry(line, indent, text.end(), text.encoding)
     yield opening
 
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from onceward.core import jsonvalue
 from onceward.errors import BadInput, SetupError
 from onceward.transport.cloudevents import STRUCTURED, complete
-from onceward.transport.entries import MAX_KEPT_CHARS, Entry, split_entries
+from onceward.transport.entries import MAX_KEPT_CHARS, FileEntry, split_entries
 from onceward.transport.message import Message
 
 FILE_SOURCE = "/onceward/file"
@@ -78,7 +78,7 @@ def _some_bytes(file: BinaryIO, on_pause: Callable[[], None], size: int) -> byte
 
 
 def _read(read: Callable[[int], bytes], name: str) -> Iterator[Message | BadLine]:
-    broken: Entry | None = None
+    broken: FileEntry | None = None
     for index, entry in enumerate(split_entries(read)):
         if index == 0 and entry.text.startswith(_PACKED):
             reason = "the file is a gzip or zip archive; unpack it first"
@@ -98,7 +98,7 @@ def _read(read: Callable[[int], bytes], name: str) -> Iterator[Message | BadLine
         yield item
 
 
-def _event(entry: Entry) -> bytes:
+def _event(entry: FileEntry) -> bytes:
     if entry.unclosed_array:
         raise _not_event("the array that starts here is never closed; is the file cut short?")
     if len(entry.text) >= MAX_KEPT_CHARS:

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from onceward.core.stamp import Stamp
-from onceward.store.protocol import Lease, Retire, Verdict
+from onceward.store.protocol import LeaseOp, Retire, Verdict
 from onceward.store.sqlite import SqliteStore
 from tests.store.helpers import LONG_MS, event, ident, opened, write
 
@@ -29,7 +29,7 @@ def random_write(rng, action_id, stamp, children=(), stored_parts=()):
         scope=["", "a", "b"][int(action_id, 16) % 3],
         parts={} if retire else {it: it.encode() for it in rng.sample("xyz", rng.randrange(3))},
         stored_parts=stored_parts,
-        lease=rng.choice(list(Lease)),
+        lease=rng.choice(list(LeaseOp)),
         lease_ms=rng.choice([0, LONG_MS]),
         needs_lease=sometimes(0.1, True, False),
         not_after_ms=sometimes(0.03, 1, 0),

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from onceward.core.stamp import Stamp
 from onceward.errors import Unavailable
-from onceward.store.protocol import TOMBSTONE_BYTES, Lease, Outcome, Retire, Stored, Verdict
+from onceward.store.protocol import TOMBSTONE_BYTES, LeaseOp, Outcome, Retire, Stored, Verdict
 from tests.store.helpers import (
     LONG_MS,
     A,
@@ -154,7 +154,7 @@ async def test_an_overlong_tombstone_is_a_programming_error_that_writes_nothing(
 
 
 async def test_a_deleted_id_is_free_again(store):
-    stamp = await put(store, A, terminal=1, lease=Lease.TAKE, lease_ms=LONG_MS)
+    stamp = await put(store, A, terminal=1, lease=LeaseOp.TAKE, lease_ms=LONG_MS)
     assert await put(store, A, stamp, terminal=1, retire=Retire.DELETE) == Stamp()
     assert (await store.claim(0, {"lane": 1}, 1)).next_due_ms is None
     assert (await put(store, A)).version == stamp.version + 1

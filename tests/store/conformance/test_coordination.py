@@ -2,7 +2,7 @@
 
 import asyncio
 
-from onceward.store.protocol import Due, Fact, Lease, Limit
+from onceward.store.protocol import Due, Fact, LeaseOp, Limit
 from tests.store.helpers import (
     LONG_MS,
     A,
@@ -92,11 +92,11 @@ async def test_a_refused_permit_uses_up_no_other_limit(store):
 
 async def test_only_an_unleased_record_with_a_due_time_signals_its_lane(store):
     async with listening(store, "due") as heard:
-        head = await put(store, A, lane="held", lease=Lease.TAKE, lease_ms=LONG_MS, queue="q")
+        head = await put(store, A, lane="held", lease=LeaseOp.TAKE, lease_ms=LONG_MS, queue="q")
         await put(store, B, lane="promoted", queue="q")
         await put(store, C, lane="due", due_ms=1)
         assert await heard() == [str(Due(0, 1, "", "due"))]
-        await put(store, A, head, lane="held", terminal=1, lease=Lease.DROP)
+        await put(store, A, head, lane="held", terminal=1, lease=LeaseOp.DROP)
         assert [Due.read(it).lane for it in await heard()] == ["promoted"]
 
 

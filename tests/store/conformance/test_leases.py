@@ -2,7 +2,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from onceward.store.protocol import Lease
+from onceward.store.protocol import LeaseOp
 from tests.store.helpers import (
     LONG_MS,
     A,
@@ -21,7 +21,7 @@ from tests.store.helpers import (
 
 
 async def take(store, action_id, lease_ms=LONG_MS):
-    return await put(store, action_id, lease=Lease.TAKE, lease_ms=lease_ms, due_ms=1)
+    return await put(store, action_id, lease=LeaseOp.TAKE, lease_ms=lease_ms, due_ms=1)
 
 
 async def idle_until(claim):
@@ -55,9 +55,9 @@ async def test_keep_revokes_a_lease_that_ran_out(store):
 
 
 async def test_drop_advances_the_fence_only_if_there_was_a_lease(store):
-    stamp = await put(store, A, await take(store, A), lease=Lease.DROP, due_ms=7)
+    stamp = await put(store, A, await take(store, A), lease=LeaseOp.DROP, due_ms=7)
     assert (stamp.fence, stamp.lease_until_ms) == (2, 0)
-    assert (await put(store, A, stamp, lease=Lease.DROP)).fence == 2
+    assert (await put(store, A, stamp, lease=LeaseOp.DROP)).fence == 2
     assert await idle_until(store.claim(0, {"lane": 1}, 1)) is None
 
 

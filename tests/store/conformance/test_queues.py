@@ -1,4 +1,4 @@
-from onceward.store.protocol import Lease
+from onceward.store.protocol import LeaseOp
 from tests.store.helpers import LONG_MS, A, B, C, D, claim_ids, get, now_ms, put, write
 
 
@@ -42,7 +42,7 @@ async def test_leaving_the_middle_promotes_nobody(store):
 
 async def test_a_promoted_record_keeps_its_live_lease(store):
     (head,) = await line_up(store, A)
-    leased = await put(store, B, queue="q", lease=Lease.TAKE, lease_ms=LONG_MS)
+    leased = await put(store, B, queue="q", lease=LeaseOp.TAKE, lease_ms=LONG_MS)
     await put(store, A, head, terminal=1)
     stamp = (await get(store, B)).stamp
     assert (stamp.version, stamp.fence, stamp.waiting) == (2, leased.fence, False)

@@ -1,6 +1,6 @@
 """The scopes of a lane take turns, and a record's parts are written once."""
 
-from onceward.store.protocol import Due, Lease, Retire
+from onceward.store.protocol import Due, LeaseOp, Retire
 from tests.store.helpers import (
     LONG_MS,
     A,
@@ -70,7 +70,7 @@ async def test_parts_come_with_every_reading_and_go_with_their_record(store):
     (claimed,) = (await store.claim(0, {"lane": 1}, LONG_MS)).records
     refused = (await attempt(store, A, stamp)).current
     assert [it.parts for it in (claimed, refused, await get(store, A))] == [both] * 3
-    ending = {"terminal": 1, "lease": Lease.DROP, "retire": Retire.DELETE}
+    ending = {"terminal": 1, "lease": LeaseOp.DROP, "retire": Retire.DELETE}
     await put(store, A, claimed.stamp, stored_parts=both, **ending)
     await put(store, A, parts={"c": b"new"})
     assert (await get(store, A)).parts == {"c": b"new"}

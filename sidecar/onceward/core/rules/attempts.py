@@ -19,7 +19,7 @@ class Duty(Enum):
     RUN = auto()
     RECONCILE = auto()
     REVIEW = auto()
-    AUDIT = auto()
+    LATE_LOOKUP = auto()
 
 
 class Brake(Struct, frozen=True):
@@ -36,7 +36,7 @@ def begin(change: Change, fence: Fence, predecessor: Record | None = None) -> Du
     """`predecessor` is an action that this one supersedes, and whose effect may yet be applied."""
     record = change.require_lease(fence)
     if record.terminal:
-        return Duty.AUDIT
+        return Duty.LATE_LOOKUP
     record.wait = None
     endings.notice_expiry(change)
     if record.state is State.RUNNING:

@@ -108,11 +108,11 @@ def end(change: Change, state: State, reason: str = "", who: str = "") -> None:
     record.payload, record.remembered, record.quarantine, record.wait = b"", {}, None, None
     record.steps = tuple(
         [
-            replace(s, lookups=0) if s.needs_audit else replace(s, request=b"", origin="")
+            replace(s, lookups=0) if s.needs_late_lookup else replace(s, request=b"", origin="")
             for s in record.steps
         ]
     )
-    waits = [s.terms.timeout_ms + s.terms.settle_ms for s in record.steps if s.needs_audit]
+    waits = [s.terms.timeout_ms + s.terms.settle_ms for s in record.steps if s.needs_late_lookup]
     record.due_ms = change.now_ms + max(waits) if waits else None
     change.lease = "drop"
     change.announce()

@@ -115,7 +115,7 @@ def _may_be_absent(step: Step) -> bool:
 
 def all_quiet(change: Change, step: Step, at_ms: int) -> bool:
     in_flight = step.sends[-1].status is SendStatus.IN_FLIGHT
-    return not in_flight and at_ms >= reconciliation.quiet_at(change.policy, step)
+    return not in_flight and at_ms >= reconciliation.absence_is_proof_at(change.policy, step)
 
 
 def take_poll(change: Change, step_name: str, answer: Callback, error: str = "") -> None:

@@ -173,7 +173,7 @@ def _check_negative(change: Change, step: Step, send: int | None) -> None:
     if send != last:
         raise BadInput("refused", f"name the last send, which is number {last}")
     if not evidence.all_quiet(change, step, change.now_ms):
-        until = iso(reconciliation.quiet_at(change.policy, step))
+        until = iso(reconciliation.absence_is_proof_at(change.policy, step))
         raise BadInput(
             "refused",
             f"send {last} may still take effect until {until}; look at the provider after that",

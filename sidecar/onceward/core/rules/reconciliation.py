@@ -8,7 +8,7 @@ from onceward.core.record import Fence, SendStatus, Step, Terms
 from onceward.core.rules import endings
 from onceward.core.states import State
 
-AUDIT_TRIES = 5
+LATE_LOOKUP_TRIES = 5
 
 
 def safest(then: Terms, now: Terms) -> Terms:
@@ -32,7 +32,7 @@ def _adopt(change: Change, step: Step, terms: Terms) -> Step:
     return step
 
 
-def quiet_at(policy: Policy, step: Step) -> int:
+def absence_is_proof_at(policy: Policy, step: Step) -> int:
     """From when finding nothing proves that nothing was applied.
 
     A send whose reply was lost may have been accepted, so any open one gets `callback_within`.
@@ -107,7 +107,7 @@ def missing(step: Step) -> str:
 
 def _next_look(change: Change, step: Step) -> int | None:
     now_ms, terms, last = change.now_ms, step.terms, step.sends[-1]
-    quiet_ms = quiet_at(change.policy, step)
+    quiet_ms = absence_is_proof_at(change.policy, step)
     retry_ms = now_ms + change.policy.backoff(change.id, step.lookups)
     budget_ms = max(quiet_ms, step.rechecked_ms) + change.policy.reconcile_budget_ms
     times = []
@@ -132,7 +132,7 @@ def _why_unknown(change: Change, step: Step) -> str:
         return "the effect started a task or a thread that was not seen to end, and may yet send"
     if step.polled:
         return f"no poll gave an outcome in time: {step.last_error or 'it is still under way'}"
-    if terms.lookup and step.looked_at_ms >= quiet_at(change.policy, step):
+    if terms.lookup and step.looked_at_ms >= absence_is_proof_at(change.policy, step):
         return "the lookup found nothing, which proves nothing at this provider"
     if terms.lookup:
         return f"no lookup gave an answer in time: {step.last_error}"
@@ -157,15 +157,15 @@ def go_on(change: Change, reason: str, who: str = "") -> None:
         change.announce()
 
 
-def finish_audit(change: Change, fence: Fence) -> None:
+def finish_late_lookups(change: Change, fence: Fence) -> None:
     """Close the later look for a late send, or try again where the lookup failed."""
     record = change.require_lease(fence)
     for step in record.steps:
-        if step.needs_audit and step.looked_at_ms <= record.since_ms:
-            if step.lookups < AUDIT_TRIES:
+        if step.needs_late_lookup and step.looked_at_ms <= record.since_ms:
+            if step.lookups < LATE_LOOKUP_TRIES:
                 continue
             change.note("audit_abandoned", step=step.name, error=step.last_error)
-        change.put(replace(step, audited=True, request=b"", origin=""))
-    tries = [step.lookups for step in record.steps if step.needs_audit]
+        change.put(replace(step, late_lookup_done=True, request=b"", origin=""))
+    tries = [step.lookups for step in record.steps if step.needs_late_lookup]
     record.due_ms = change.now_ms + change.policy.backoff(record.id, max(tries)) if tries else None
     change.lease = "drop"

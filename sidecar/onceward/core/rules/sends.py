@@ -8,7 +8,7 @@ from onceward.core.record import Fence, Send, Step, Terms
 from onceward.core.rules import endings, gate, reconciliation
 
 
-class Intent(Struct, frozen=True, gc=False):
+class SendIntent(Struct, frozen=True, gc=False):
     step: str
     effect: str
     provider: str
@@ -18,7 +18,7 @@ class Intent(Struct, frozen=True, gc=False):
 
 
 def intend(
-    change: Change, fence: Fence, intent: Intent, clearance: gate.Clearance | None
+    change: Change, fence: Fence, intent: SendIntent, clearance: gate.Clearance | None
 ) -> Send | None:
     """Record the send that may now start, or end the attempt and return None."""
     record = change.require_lease(fence)

@@ -9,7 +9,7 @@ from contextlib import aclosing, asynccontextmanager, closing
 from typing import TYPE_CHECKING
 
 from onceward.errors import SetupError, Unavailable
-from onceward.store.journal.frames import Entry, Form, Frame, decode_frame, event_key
+from onceward.store.journal.frames import Form, Frame, JournalEntry, decode_frame, event_key
 from onceward.store.journal.protocols import Log, Part
 from onceward.store.protocol import OutboxEvent
 from onceward.store.records import unpack
@@ -66,7 +66,7 @@ class Fold:
                 if kind == "receipt":
                     self._db.execute(_PUT_RECEIPT, (action_id, born_ms, True))
 
-    def _take_entry(self, entry: Entry, copied: bool) -> None:
+    def _take_entry(self, entry: JournalEntry, copied: bool) -> None:
         db, form, born_ms = self._db, entry.form, entry.born_ms
         if form is Form.FACT:
             db.execute(_PUT_FACT, (entry.id, entry.epoch, entry.version, entry.body))
@@ -98,7 +98,7 @@ class Fold:
         query = "SELECT count(*) FROM records WHERE form != ?"
         return int(self._db.execute(query, (Form.DELETED.value,)).fetchone()[0])
 
-    def records(self, least_turn: int = 0) -> Iterator[Entry]:
+    def records(self, least_turn: int = 0) -> Iterator[JournalEntry]:
         """Records and tombstones, by turn."""
         for id, form, *stamp, born_ms, body, names, published in self._db.execute(
             "SELECT id, form, epoch, version, fence, leased, turn, born, body, parts, published "
@@ -107,7 +107,7 @@ class Fold:
             (Form.DELETED.value, least_turn),
         ):
             epoch, version, fence, leased, turn = stamp
-            entry = Entry(id, Form(form), body, epoch, version, fence, bool(leased), turn)
+            entry = JournalEntry(id, Form(form), body, epoch, version, fence, bool(leased), turn)
             entry.born_ms, entry.published = born_ms, bool(published)
             entry.parts = {name: self._part(id, name) for name in names.split()}
             yield entry
@@ -118,32 +118,32 @@ class Fold:
             return bytes(found[0])
         raise SetupError(f"The journal lacks a part of action {id}, so it cannot be restored.")
 
-    def has_receipt(self, entry: Entry) -> bool:
+    def has_receipt(self, entry: JournalEntry) -> bool:
         query = "SELECT 1 FROM receipts WHERE id = ? AND born = ?"
         return entry.published or bool(
             self._db.execute(query, (entry.id, entry.born_ms)).fetchone()
         )
 
-    def facts(self) -> Iterator[Entry]:
+    def facts(self) -> Iterator[JournalEntry]:
         for name, epoch, version, value in self._db.execute("SELECT * FROM facts"):
-            yield Entry(name, Form.FACT, value, epoch, version)
+            yield JournalEntry(name, Form.FACT, value, epoch, version)
 
-    def unpublished(self) -> Iterator[Entry]:
+    def unpublished(self) -> Iterator[JournalEntry]:
         """One entry for each event, in each action's own order."""
         for id, born_ms, version, kind, value in self._db.execute(
             "SELECT id, born, version, kind, value FROM events LEFT JOIN receipts USING (id, born) "
             "WHERE NOT (kind = 'receipt' AND published IS 1) ORDER BY version, events.rowid"
         ):
             events = (OutboxEvent(id, kind, value),)
-            yield Entry(id, Form.EVENTS, version=version, events=events, born_ms=born_ms)
+            yield JournalEntry(id, Form.EVENTS, version=version, events=events, born_ms=born_ms)
 
-    def new_deletions(self) -> Iterator[Entry]:
+    def new_deletions(self) -> Iterator[JournalEntry]:
         """These and `new_marks` outlive one checkpoint, to cancel an entry that arrives late."""
         for id, epoch, version, born_ms in self._db.execute(
             "SELECT id, epoch, version, born FROM records WHERE form = ? AND NOT copied",
             (Form.DELETED.value,),
         ):
-            yield Entry(id, Form.DELETED, b"", epoch, version, born_ms=born_ms)
+            yield JournalEntry(id, Form.DELETED, b"", epoch, version, born_ms=born_ms)
 
     def new_marks(self) -> Iterator[list[bytes]]:
         rows = self._db.execute("SELECT key FROM marks WHERE NOT copied")

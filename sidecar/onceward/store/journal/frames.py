@@ -24,7 +24,7 @@ class Form(IntEnum):
     """Only its events count."""
 
 
-class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
+class JournalEntry(Struct, array_like=True, omit_defaults=True, gc=False):
     """One state of one action or fact. Whatever their order in the log, the newest one counts."""
 
     id: str
@@ -36,7 +36,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     leased: bool = False
     turn: int = 0
     events: tuple[OutboxEvent, ...] = ()
-    related: tuple["Entry", ...] = ()
+    related: tuple["JournalEntry", ...] = ()
     """Records that were created in one commit with it, and so must survive with it."""
     born_ms: int = 0
     """Tells apart the lives of an id that was deleted and used again. 0: see the body."""
@@ -59,7 +59,7 @@ class Frame(Struct, array_like=True, omit_defaults=True, gc=False):
     """One record of the log. It is void if a frame of a later epoch lies before it."""
 
     epoch: int
-    entries: Sequence[Entry] = ()
+    entries: Sequence[JournalEntry] = ()
     marks: Sequence[bytes] = ()
     """The keys of events that were published. These are never void."""
     copied: bool = False
@@ -96,22 +96,26 @@ def decode_frame(offset: int, value: bytes) -> Frame:
         ) from None
 
 
-def record_entry(stored: Stored, born_ms: int, events: tuple[OutboxEvent, ...] = ()) -> Entry:
+def record_entry(
+    stored: Stored, born_ms: int, events: tuple[OutboxEvent, ...] = ()
+) -> JournalEntry:
     if stored.tombstone:
-        return Entry(stored.id, Form.TOMBSTONE, stored.body)
+        return JournalEntry(stored.id, Form.TOMBSTONE, stored.body)
     stamp = stored.stamp
     place = stamp.epoch, stamp.version, stamp.fence, stamp.lease_until_ms != 0, stamp.turn
     parts = dict(stored.parts)
-    return Entry(stored.id, Form.RECORD, stored.body, *place, events, born_ms=born_ms, parts=parts)
+    return JournalEntry(
+        stored.id, Form.RECORD, stored.body, *place, events, born_ms=born_ms, parts=parts
+    )
 
 
-def fact_entry(name: str, fact: Fact, epoch: int) -> Entry:
-    return Entry(name, Form.FACT, fact.value, epoch, fact.version)
+def fact_entry(name: str, fact: Fact, epoch: int) -> JournalEntry:
+    return JournalEntry(name, Form.FACT, fact.value, epoch, fact.version)
 
 
-def batches_of(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def batches_of(entries: Iterable[JournalEntry]) -> Iterator[list[JournalEntry]]:
     """Split entries into the contents of frames."""
-    batch: list[Entry] = []
+    batch: list[JournalEntry] = []
     size = 0
     for entry in entries:
         batch.append(entry)

@@ -15,9 +15,9 @@ from onceward.core.stamp import Stamp
 from onceward.core.states import State
 from onceward.store.journal.fold import Fold, folded
 from onceward.store.journal.frames import (
-    Entry,
     Form,
     Frame,
+    JournalEntry,
     Marker,
     batches_of,
     encode,
@@ -155,7 +155,9 @@ async def _overtaken(fold: Fold) -> set[str]:
     return overtaken
 
 
-def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Policy) -> Change:
+def _void(
+    entry: JournalEntry, has_receipt: bool, epoch: int, now_ms: int, policy: Policy
+) -> Change:
     """A change from nothing to the record, so that its write has all of its indexes."""
     change = Change(entry.id, None, now_ms, policy)
     stamp = Stamp(epoch, entry.version, entry.fence, 0, entry.turn)
@@ -173,7 +175,7 @@ def _void(entry: Entry, has_receipt: bool, epoch: int, now_ms: int, policy: Poli
     return change
 
 
-def _place(entry: Entry, change: Change, write: Write, queues: set[str]) -> Restored:
+def _place(entry: JournalEntry, change: Change, write: Write, queues: set[str]) -> Restored:
     """Entries must come by turn. `queues` gathers those that have a head."""
     if write.terminal:
         write.queue = ""
@@ -188,7 +190,7 @@ def _place(entry: Entry, change: Change, write: Write, queues: set[str]) -> Rest
     return Restored(Stamp(epoch, entry.version + 1, entry.fence, 0, entry.turn, waiting), write)
 
 
-def _tombstone(entry: Entry) -> Restored:
+def _tombstone(entry: JournalEntry) -> Restored:
     write = Write(id=entry.id, expect=TOMBSTONE_STAMP, body=entry.body, lane="", due_ms=None)
     write.retire = Retire.TOMBSTONE
     return Restored(TOMBSTONE_STAMP, write)

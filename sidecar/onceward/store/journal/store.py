@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from onceward.core.stamp import Stamp
 from onceward.errors import StoreLost
-from onceward.store.journal.frames import Entry, Form, fact_entry, record_entry
+from onceward.store.journal.frames import Form, JournalEntry, fact_entry, record_entry
 from onceward.store.journal.keeper import Keeper
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties
@@ -142,19 +142,19 @@ class JournalStore:
             found = await self._store.load(list(unsure)) if unsure else []
             for (action_id, events), stored in zip(unsure.items(), found, strict=True):
                 entries.append(
-                    (stored and await self._entry(stored)) or Entry(action_id, Form.EVENTS)
+                    (stored and await self._entry(stored)) or JournalEntry(action_id, Form.EVENTS)
                 )
                 entries[-1].events, entries[-1].oldest = tuple(events), True
             await writer.write(entries)
             await writer.confirm_epoch()
             return batch
 
-    async def _news(self, writer: Writer, found: Sequence[Stored | None]) -> list[Entry]:
+    async def _news(self, writer: Writer, found: Sequence[Stored | None]) -> list[JournalEntry]:
         """Whoever wrote what was just read may have died before journaling it."""
         news = [it for it in found if it and not writer.has(it.id, it.body)]
         return [entry for stored in news if (entry := await self._entry(stored))]
 
-    async def _entry(self, stored: Stored) -> Entry | None:
+    async def _entry(self, stored: Stored) -> JournalEntry | None:
         """An unreadable record justifies nothing, and in the journal would stop every recovery."""
         try:
             record = unpack(stored)
@@ -164,7 +164,7 @@ class JournalStore:
         entry.related = await self._related(stored.id, related_to(record))
         return entry
 
-    async def _related(self, id: str, ids: Sequence[str]) -> tuple[Entry, ...]:
+    async def _related(self, id: str, ids: Sequence[str]) -> tuple[JournalEntry, ...]:
         """An ending and its compensations are one commit, so none is journaled without the rest."""
         entries, seen = [], {id}
         while wanted := [it for it in ids if it not in seen]:
@@ -232,7 +232,7 @@ class JournalStore:
         return self._store.listen(signal)
 
 
-def _written(writer: Writer, write: Write, stamp: Stamp) -> Entry:
+def _written(writer: Writer, write: Write, stamp: Stamp) -> JournalEntry:
     """Parts are left out only where this process has itself journaled the version before."""
     stored = Stored(write.id, stamp, write.body, parts=write.parts)
     entry = record_entry(stored, write.created_ms, write.events)
@@ -241,8 +241,10 @@ def _written(writer: Writer, write: Write, stamp: Stamp) -> Entry:
     return entry
 
 
-def _retirement(write: Write) -> Entry:
+def _retirement(write: Write) -> JournalEntry:
     if write.retire is Retire.TOMBSTONE:
-        return Entry(write.id, Form.TOMBSTONE, write.body, events=write.events)
+        return JournalEntry(write.id, Form.TOMBSTONE, write.body, events=write.events)
     place = write.expect.epoch, write.expect.version + 1
-    return Entry(write.id, Form.DELETED, b"", *place, events=write.events, born_ms=write.created_ms)
+    return JournalEntry(
+        write.id, Form.DELETED, b"", *place, events=write.events, born_ms=write.created_ms
+    )

@@ -10,7 +10,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from onceward.errors import SetupError, StoreLost, Unavailable
-from onceward.store.journal.frames import Entry, Form, Frame, batches_of, encode
+from onceward.store.journal.frames import Form, Frame, JournalEntry, batches_of, encode
 from onceward.store.journal.protocols import Log, Part
 from onceward.store.protocol import OutboxEvent
 
@@ -29,7 +29,7 @@ class Writer:
         self._looked_at = float("-inf")
         """When the latest look began that found no newer marker."""
         self._look: _Result | None = None
-        self._waiting: list[Entry] | None = None
+        self._waiting: list[JournalEntry] | None = None
         self._flush: _Result | None = None
         self._tasks: dict[_Result, None] = {}
         self._bodies: dict[str, tuple[int, int]] = {}
@@ -46,7 +46,7 @@ class Writer:
     def has_event(self, event: OutboxEvent) -> bool:
         return hash(event.value) in self._events
 
-    async def write(self, entries: Sequence[Entry]) -> None:
+    async def write(self, entries: Sequence[JournalEntry]) -> None:
         """All entries that wait at the same moment share one append."""
         if not entries:
             return
@@ -95,7 +95,9 @@ class Writer:
         self._looked_at = began
         return None
 
-    async def _flush_after(self, last: _Result | None, entries: list[Entry]) -> Unavailable | None:
+    async def _flush_after(
+        self, last: _Result | None, entries: list[JournalEntry]
+    ) -> Unavailable | None:
         if last and not last.done():
             await asyncio.wait([last])
         self._waiting = None
@@ -106,7 +108,7 @@ class Writer:
         self._remember(entries)
         return None
 
-    def _remember(self, entries: Sequence[Entry]) -> None:
+    def _remember(self, entries: Sequence[JournalEntry]) -> None:
         bodies, events = self._bodies, self._events
         if len(bodies) > _REMEMBERED or len(events) > _REMEMBERED:
             bodies.clear()

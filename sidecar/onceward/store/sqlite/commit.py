@@ -5,7 +5,15 @@ import sqlite3
 from msgspec import Struct, msgpack
 
 from onceward.core.stamp import Stamp
-from onceward.store.protocol import Lease, OutboxEvent, Outcome, Retire, Stored, Verdict, Write
+from onceward.store.protocol import (
+    LeaseOp,
+    OutboxEvent,
+    Outcome,
+    Retire,
+    Stored,
+    Verdict,
+    Write,
+)
 from onceward.store.shared import FREE, TOMBSTONE_STAMP, check_retirement
 from onceward.store.sqlite import due
 
@@ -131,10 +139,10 @@ class Commit:
         if not row.version:
             (row.version,) = self._db.execute("SELECT deleted_version FROM meta").fetchone()
         row.version += 1
-        if write.lease is Lease.TAKE:
+        if write.lease is LeaseOp.TAKE:
             row.fence += 1
             row.due_ms = row.lease_until_ms = self._now_ms + write.lease_ms
-        elif write.lease is Lease.KEEP and row.lease_until_ms > self._now_ms:
+        elif write.lease is LeaseOp.KEEP and row.lease_until_ms > self._now_ms:
             row.due_ms = row.lease_until_ms
         else:
             if row.lease_until_ms:

@@ -27,7 +27,7 @@ WILL_BE_CREATED = "will be created"
 _OPERATION_BITS = {"Read": 1 << 3, "Write": 1 << 4, "Delete": 1 << 6}
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     what: str
     ok: bool
     detail: str
@@ -35,26 +35,26 @@ class Finding(NamedTuple):
 
 async def check_kafka(
     settings: KafkaSettings, names: Iterable[str], *, checkpoints: bool = False
-) -> list[Finding]:
+) -> list[CheckResult]:
     """One finding for each thing tested, the named topics among them."""
     wanted = list(names)
     findings = []
     try:
         async with administer(settings) as admin:
             found = await describe(admin, wanted)
-            findings.append(Finding("Kafka", *await _judge_brokers(settings, admin)))
+            findings.append(CheckResult("Kafka", *await _judge_brokers(settings, admin)))
             for name in wanted:
                 verdict = await _judge_topic(settings, admin, name, found[name], checkpoints)
-                findings.append(Finding(f"topic {name}", *verdict))
+                findings.append(CheckResult(f"topic {name}", *verdict))
             relay = relay_id(settings, 0)
             for what, kind, name in (
                 ("group", CoordinationType.GROUP, settings.group),
                 ("group", CoordinationType.GROUP, relay),
                 ("transactional id", CoordinationType.TRANSACTION, relay),
             ):
-                findings.append(Finding(f"{what} {name}", *await _judge_id(admin, kind, name)))
+                findings.append(CheckResult(f"{what} {name}", *await _judge_id(admin, kind, name)))
     except OncewardError as error:
-        findings.append(Finding("Kafka", False, str(error)))
+        findings.append(CheckResult("Kafka", False, str(error)))
     return findings
 
 
