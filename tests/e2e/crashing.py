@@ -100,7 +100,7 @@ def after_offset_commit():
 
 
 async def crash_once_all_are_in(_, offsets):
-    if sum(offsets.values()) == ACTIONS:
+    if sum(getattr(it, "offset", it) for it in offsets.values()) == ACTIONS:
         crash()
 
 
@@ -156,11 +156,11 @@ def after_verification():
 
 
 def after_release():
-    async def once_released(worker, lease, begun):
-        if lease.record.release:
+    async def once_released(attempt):
+        if attempt._lease.record.release:
             await crash_with_the_last()
 
-    wrap(Worker, "_serve", before=once_released)
+    wrap(Attempt, "run", before=once_released)
 
 
 if __name__ == "__main__":

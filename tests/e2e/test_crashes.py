@@ -41,7 +41,7 @@ KILLS = {
     "after_publication": ("succeeded", 1, ONCE, ONCE, ONCE),
     "after_repair": ("quarantined", 0, ONCE, ONCE, ONCE),
     "after_verification": ("quarantined", 0, ONCE, ONCE, ONCE),
-    "after_release": ("pending", 0, ONCE, ONCE, ONCE),
+    "after_release": ("running", 0, ONCE, ONCE, ONCE),
 }
 # What the woken worker saw is evidence, and settles what was unknown while it was frozen.
 FREEZES = {

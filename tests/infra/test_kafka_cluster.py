@@ -1,7 +1,7 @@
 """Three brokers, with three replicas of everything and two that must have each write."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
@@ -10,7 +10,7 @@ from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.record.memory_records import MemoryRecords
 
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka import DeadTopic, check_kafka, ensure_topics
+from onceward.transport.kafka import DeadTopic, check_kafka, ensure_topics, internals
 from tests.support.kafka_clients import consuming, create_topic, until, with_topics, write
 from tests.support.kafka_server import KafkaCluster
 from tests.support.sidecars import wait_for
@@ -111,9 +111,12 @@ def kill_each_role_in_turn(cluster, fleet, load):
 async def test_a_broker_that_is_not_the_coordinator_does_not_rewind_the_group(cluster, namespace):
     settings = await with_topics(cluster.bootstrap, namespace)
     place = TopicPartition(settings.topics.actions, 0)
-    async with AIOKafkaConsumer(
+    consumer = AIOKafkaConsumer(
         bootstrap_servers=cluster.bootstrap, group_id=settings.group, enable_auto_commit=False
-    ) as consumer:
+    )
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(consumer.stop)
+        await internals.start_without_creating(consumer)
         consumer.assign([place])
         await consumer.commit({place: 7})
         # As when the group has moved, and no heartbeat has found that out yet.

@@ -40,7 +40,7 @@ def proxy_in_a_thread(port):
 def test_each_scripts_reply_dropped_once(deploy, forgetful_redis, provider):
     found = vars(store) | vars(restorable)
     # Only the console, commands and `fsync` run these. The store's own tests drop their replies.
-    unused = {"_HISTOGRAM", "_ACCEPT_LOSS", "_OPEN"}
+    unused = {"_HISTOGRAM", "_ACCEPT_LOSS", "_OPEN", "_MIGRATE", "_PEEK_FACTS"}
     every = {n: it for n, it in found.items() if isinstance(it, Script) and n not in unused}
     with proxy_in_a_thread(forgetful_redis.port) as proxy:
         for script in every.values():

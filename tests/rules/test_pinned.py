@@ -127,6 +127,9 @@ async def test_a_rollback_of_a_key_rule_forgets_no_key(fleet, bank):
     await ended(new := await fleet.deploy(), await send(new, ID.upper()))
     old = await fleet.deploy(create_model("Untyped", order=str))
     assert (await send(old, ID.upper())).answer == "duplicate"
+    other = ID.replace("6", "a")
+    answers = [(await send(old, it)).answer for it in (other.upper(), other)]
+    assert answers == ["accepted", "duplicate"]
 
 
 @pytest.mark.parametrize("first", [{}, {"actionscope": "acme"}])

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from onceward import effect, handler
+from onceward.runtime.brakes import ProviderLimits
 from onceward.runtime.scheduler import Slots
 from tests.speed.pods import numbered, send
 from tests.support.kafka_clients import until
@@ -138,3 +139,16 @@ async def test_an_ending_leaves_no_part_of_a_payload_or_a_request(pods, bank):
     await send(await pods.start(run), "t", {"k": 1, "text": "x" * 100_000})
     await until(lambda: asyncio.sleep(0, pods.entries["succeeded"]))
     assert pods.redis.call("KEYS", "*+*") == []
+
+
+async def test_a_providers_limit_is_shared_among_the_scopes_that_wait_for_it(pods):
+    provider, limits = Provider(), {"*": ProviderLimits(concurrency=1)}
+    worker = await pods.start(provider.handler("t", scope="who"), limits=limits)
+    await send(worker, "t", *numbered(50, who="flood"))
+    await provider.reached(1)
+    await send(worker, "t", {"k": 1, "who": "quiet"})
+    await pods.until("running", 51)
+    for started in range(2, 5):
+        provider.gate.release()
+        await provider.reached(started)
+    assert "quiet" in [it["who"] for it in provider.started]

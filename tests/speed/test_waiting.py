@@ -12,6 +12,8 @@ from onceward.core.rules.operator import Decision
 from onceward.plugins.verifiers import ASPECTS
 from onceward.runtime.brakes import ProviderLimits
 from onceward.runtime.engine import Engine
+from onceward.store.protocol import Write
+from onceward.testing import Sidecar
 from tests.rules.bank import lost
 from tests.speed.pods import numbered, send
 from tests.support.kafka_clients import until
@@ -173,3 +175,35 @@ async def test_a_held_action_whose_dependencies_cannot_be_named_says_so_and_goes
     await until(needs)
     broken.clear()
     await pods.until("succeeded", 1)
+
+
+async def test_a_limits_list_empties_once_the_limit_is_gone_even_past_a_damaged_record(pods, bank):
+    limited = charging(bank.effect("charge"), scope="who")
+    first = await pods.start(limited, limits={"*": ProviderLimits(scope_rate=0.5)})
+    await send(first, "t", *numbered(50, who="one"))
+    await all_wait(first, 49)
+    await first.stop(1)
+    store = first.engine.store
+    (any_one,) = await store.scan(indexes.WAITING, limit=1)
+    name, _ = indexes.wait_list((await first.engine.record(any_one.id)).wait)
+    head = await first.engine.record((await store.scan(name, limit=1))[0].id)
+    await store.commit(0, [Write(id=head.id, expect=head.stamp, body=b"?", lane="t", due_ms=None)])
+    await (await pods.start(limited)).waker.sweep()  # Its own next sweep is 20 minutes away.
+    await pods.until("succeeded", 49)
+
+
+async def test_one_incident_makes_one_list_whatever_else_its_actions_depend_on(pods, bank):
+    gated = charging(bank.effect("charge"), depends_on=lambda it: ["crm", f"customer:{it['k']}"])
+    worker = await pods.start(gated)
+    await incident(worker, "open")
+    await send(worker, "t", *numbered(50))
+    await all_wait(worker, 50)
+    await costs_nothing(pods, worker)
+
+
+async def test_the_test_kit_stops_waiting_for_a_provider_that_stays_down(bank):
+    charge = bank.effect("charge", *[NotApplied("down")] * 1000)
+    async with Sidecar(charging(charge)) as sidecar:
+        actions = [await sidecar.submit("t", payload) for payload in numbered(2)]
+        assert "breaker is open" in (await sidecar.run(actions[1])).reason
+    assert bank.sends < 30

@@ -126,7 +126,11 @@ class Batch:
 
     def _will_move(self, record: Record) -> bool:
         node, at_ms = self.sidecar.node, waits.moves_at(record)
-        if at_ms is None or record.lane not in node.lanes():
+        if (
+            at_ms is None
+            or record.lane not in node.lanes()
+            or node.brakes.waits_out_an_outage(record)
+        ):
             return False
         return at_ms < node.engine.clock.now_ms() + HORIZON_MS
 

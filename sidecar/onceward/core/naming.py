@@ -232,7 +232,10 @@ class Naming(Struct, frozen=True, kw_only=True):
             return (payload,)
         normal = rule.normalize(payload)
         former = [old.normalize(payload) for old in self.former]
-        spelled = [normal, payload, *former, *(_respelled(rule, normal) if self.former else ())]
+        spelled = [normal, payload, *former]
+        # After a rollback, the former rule is the one that knows which spellings are one key.
+        for typed in (rule, *self.former) if self.former else ():
+            spelled += _respelled(typed, typed.normalize(payload))
         return tuple([it for n, it in enumerate(spelled) if it not in spelled[:n]])
 
     def _as_format_1_had(self, text: str, other: str | None = None) -> list[str]:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -58,6 +59,8 @@ class _Health:
         self.good_at = float("-inf")
         """When the latest send that the provider answered began."""
         self.line = asyncio.Lock()
+        self.turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.probed = False
         self.returned = asyncio.Event()
 
 
@@ -103,6 +106,17 @@ class Brakes:
             return _breaker(provider, until_ms)
         return None
 
+    def waits_out_an_outage(self, record: Record) -> bool:
+        """Whether its breaker is at its longest cooldown, after a probe of this process.
+
+        Probes go on for as long as the outage does, so whoever waits for the action should stop.
+        """
+        if record.wait is None or record.wait.kind != "breaker":
+            return False
+        cooldown_ms = self.halts.cooldowns.get(record.wait.name, 0)
+        probed = self._health[record.wait.name].probed
+        return probed and cooldown_ms >= self._engine.policy.max_backoff_ms
+
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
         """Wait for room under the provider's limits. A permit must be given to `leave`."""
         provider = effect.provider
@@ -141,7 +155,7 @@ class Brakes:
         if not limits:
             return None
         health, wait = self._health[provider], Wait("limit", limits[-1].name)
-        async with self._place(health, None if limits == own else scoped[0]) as until:
+        async with self._place(health, record, None if limits == own else scoped[0]) as until:
             while wait_ms := await self._take(permit, limits, hold_ms):
                 by_rate = not any(limit.concurrency for limit in limits)
                 wait_s = wait_ms / 1000 if by_rate else min(wait_ms / 1000, _POLL_S)
@@ -155,11 +169,16 @@ class Brakes:
         return None
 
     @asynccontextmanager
-    async def _place(self, health: _Health, scoped: Limit | None) -> AsyncIterator[float]:
+    async def _place(
+        self, health: _Health, record: Record, scoped: Limit | None
+    ) -> AsyncIterator[float]:
         """A place among those who ask for a permit. Yields the time until which it may wait."""
         now = self._engine.clock.monotonic()
         if scoped is None:
-            async with health.line:  # They all wait for the same thing, so one asks at a time.
+            # They all wait for the same thing, so one asks at a time. Each scope, or each type that
+            # has none, has one action in that line, so a flood does not fill it.
+            turn = health.turns.setdefault(record.scope or record.type, asyncio.Lock())
+            async with turn, health.line:
                 yield now + _PROVIDER_WAIT_S
             return
         self._waiters[scoped.name] += 1
@@ -186,6 +205,7 @@ class Brakes:
 
     def _judge(self, permit: Permit, reply: Reply) -> Callable[[], Awaitable[None]] | None:
         provider, health = permit.provider, self._health[permit.provider]
+        health.probed |= permit.probe
         if reply.status not in (SendStatus.AMBIGUOUS, SendStatus.REFUSED):
             health.failures, health.good_at = 0, max(health.good_at, permit.began_at)
             return (lambda: self._set_breaker(provider, None)) if permit.probe else None

@@ -21,7 +21,7 @@ from onceward.runtime.paging import load, load_named
 from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.telemetry import Observer, Observers, log
 from onceward.store.protocol import Position, Store
-from onceward.store.records import unpack
+from onceward.store.records import Unreadable, unpack
 from onceward.store.writes import Encoder
 
 _LONGEST_COMMIT_MS = 60_000
@@ -128,7 +128,14 @@ class Engine:
 
     async def apply_to_index(self, index: str, rule: Rule[None]) -> None:
         async for page in self.pages(index):
-            await asyncio.gather(*[self.submit(position.id, rule) for position in page])
+            await self.apply_to(page, rule)
+
+    async def apply_to(self, page: Sequence[Position], rule: Rule[None]) -> None:
+        """An unreadable record raises an alarm, and does not hold up the others."""
+        changes = [self.submit(position.id, rule) for position in page]
+        for outcome in await asyncio.gather(*changes, return_exceptions=True):
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Unreadable):
+                raise outcome
 
     async def update_fact(self, name: str, update: Callable[[bytes], bytes]) -> None:
         await update_fact(self.store, name, update)

@@ -5,11 +5,12 @@ for, and all that wait for the same thing are on one wait list. A list is an ind
 in the record's own commit and comes back with it after a recovery.
 
 Waking compares what a list waits for with what is true now, and so needs no memory of what has
-happened. Whoever ends a wait or joins a list does that at once. One worker also goes over all lists
-every few seconds, which catches what a process left undone when it died.
+happened. Whoever ends a wait or joins a list does that at once. One worker also keeps going round
+the lists, which catches what a process left undone when it died.
 """
 
 import asyncio
+from contextlib import suppress
 
 from onceward.core import indexes
 from onceward.core.change import Change
@@ -21,10 +22,14 @@ from onceward.runtime.engine import Engine
 from onceward.runtime.paging import load
 from onceward.runtime.telemetry import Observer
 from onceward.store.protocol import Position
+from onceward.store.records import Unreadable
 
 _LAST_ID = "f" * 24
-_REST_FACTOR = 50
-"""After going over many lists, a worker rests this many times as long as that took."""
+_LISTS_A_TURN = 50
+"""So that sweeping takes a bounded share of a worker's time, however many lists there are."""
+_HEAD = 8
+"""A list's first actions, of which the first readable one is tried."""
+_NEXT_TRY_MS = 20
 
 
 async def wake_all(engine: Engine, wait: Wait) -> None:
@@ -85,34 +90,42 @@ class Waker(Observer):
         return min(self._timers.values(), default=None)
 
     async def keep_sweeping(self) -> None:
-        engine, clock = self._engine, asyncio.get_running_loop().time
-        lease_ms, took_s = engine.policy.lease_ms, 0.0
+        engine, after = self._engine, None
         while True:
-            await asyncio.sleep(max(lease_ms / 3000, min(_REST_FACTOR * took_s, lease_ms / 1200)))
+            await asyncio.sleep(engine.policy.lease_ms / 3000)
             (waiting,) = await engine.store.count([indexes.WAITING])
-            began = clock()
-            if waiting and await engine.store.lead("wake", self._me, lease_ms):
-                await self.sweep()
-            took_s = clock() - began
+            if waiting and await engine.store.lead("wake", self._me, engine.policy.lease_ms):
+                after = await self._sweep_some(after)
 
     async def sweep(self) -> None:
-        """Look at every list. One action of each says what the list waits for."""
-        store, after = self._engine.store, None
-        while first := await store.scan(indexes.WAITING, after=after, limit=1):
+        """Look at every list."""
+        after = None
+        while after := await self._sweep_some(after):
+            pass
+
+    async def _sweep_some(self, after: Position | None) -> Position | None:
+        """One action of each list says what the list waits for. Returns where to go on from."""
+        store = self._engine.store
+        for _ in range(_LISTS_A_TURN):
+            first = await store.scan(indexes.WAITING, after=after, limit=1)
+            if not first:
+                return None
             page = await load(store, [first[0].id])
             wait = page.records[0].wait if page.records else None
             if wait:
                 await self._look(wait.listed)
             after = Position(first[0].score, _LAST_ID) if wait else first[0]
+        return after
 
     async def _look(self, wait: Wait) -> None:
         engine = self._engine
         if wait.kind == "change":
             names, ids = [name for name, _ in wait.facts], [id for id, _ in wait.actions]
             versions = [it.version for it in await engine.store.facts(0, names)] if names else []
-            records = dict(zip(ids, await engine.records(ids), strict=True)) if ids else {}
-            if waits.has_changed(wait, dict(zip(names, versions, strict=True)), records):
-                await wake_all(engine, wait)
+            with suppress(Unreadable):  # It has its own alarm, and the other lists must go on.
+                records = dict(zip(ids, await engine.records(ids), strict=True)) if ids else {}
+                if waits.has_changed(wait, dict(zip(names, versions, strict=True)), records):
+                    await wake_all(engine, wait)
             return
         if wait.kind == "limit":
             await self._try_first(wait, 0)
@@ -126,15 +139,17 @@ class Waker(Observer):
     async def _try_first(self, wait: Wait, from_ms: int) -> None:
         """Only a send can find out whether there is a permit, or whether a provider is back."""
         engine = self._engine
-        first = await engine.store.scan(indexes.wait_list(wait)[0], limit=1)
-        for record in (await load(engine.store, [it.id for it in first])).records:
+        first = await engine.store.scan(indexes.wait_list(wait)[0], limit=_HEAD)
+        for record in (await load(engine.store, [it.id for it in first])).records[:1]:
             at_ms = max(from_ms, record.wait.until_ms if record.wait else 0)
             if at_ms > engine.clock.now_ms():
                 self.look_at(wait, at_ms)
             else:
                 await engine.submit(record.id, waits.wake)
+                # It may not get as far as a send. If it has to wait again, it is first again.
+                self.look_at(wait, engine.clock.now_ms() + _NEXT_TRY_MS)
 
     async def _wake_first(self, wait: Wait, count: int) -> None:
         engine = self._engine
         first = await engine.store.scan(indexes.wait_list(wait)[0], limit=count)
-        await asyncio.gather(*[engine.submit(it.id, waits.wake) for it in first])
+        await engine.apply_to(first, waits.wake)

@@ -163,7 +163,8 @@ class Host:
             records = await self.records()
             if not any(it.id == id and (it.stamp.waiting or it.wait) for it in records):
                 records = [it for it in records if it.id == id or it.kind != "action"]
-            if not any(map(_will_move, records)):
+            outage = self.node.brakes.waits_out_an_outage
+            if not any(_will_move(it) and not outage(it) for it in records):
                 return
             await self.wait_until(due)
 

@@ -23,6 +23,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.change import Change, clip
+from onceward.core.incidents import fact_name
 from onceward.core.record import Fence, Hold, Quarantine, Record, Release, Standing, Wait
 from onceward.core.rules import approvals, attempts, endings, waits
 from onceward.core.states import State
@@ -261,7 +262,10 @@ def conclude_review(
         due_ms = change.now_ms + change.policy.backoff(record.id, before.reviews + 1)
     repairs = [it.repair for it in reviews if it.repair and not it.repair.terminal]
     actions = tuple([(it.id, waits.progress_of(it)) for it in repairs])
-    wait = Wait("change", facts=clearance.facts, actions=actions)
+    # Only the dependencies that hold it, so that actions which differ in others share one list.
+    held_on = {fact_name(hold.dependency) for hold in holds}
+    facts = tuple([fact for fact in clearance.facts if fact[0] in held_on])
+    wait = Wait("change", facts=facts, actions=actions)
     if wait.facts or wait.actions:
         waits.join(change, State.QUARANTINED, holds[0].reason, wait, due_ms)
     else:  # Only a check holds it, and it asks that check again.

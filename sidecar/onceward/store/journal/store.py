@@ -211,7 +211,10 @@ class JournalStore:
     ) -> Claimed:
         with self._epoch() as writer:
             await writer.confirm_epoch()  # Else an attempt would be used up, and never journaled.
-            return await self._store.claim(shard, lanes, lease_ms, claimer)
+            claimed = await self._store.claim(shard, lanes, lease_ms, claimer)
+            for stored in claimed.records:
+                writer.note_claim(stored)
+            return claimed
 
     async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
         with self._epoch() as writer:

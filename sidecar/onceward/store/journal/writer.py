@@ -12,7 +12,7 @@ from typing import Any
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.store.journal.frames import Form, Frame, JournalEntry, batches_of, encode
 from onceward.store.journal.protocols import Log, Part
-from onceward.store.protocol import OutboxEvent
+from onceward.store.protocol import OutboxEvent, Stored
 
 _REMEMBERED = 20_000
 
@@ -39,6 +39,11 @@ class Writer:
     def has(self, id: str, body: bytes) -> bool:
         """Whether this process lately journaled the same."""
         return id in self._bodies and self._bodies[id][1] == hash(body)
+
+    def note_claim(self, claimed: Stored) -> None:
+        """A claim raises a record's version, and leaves its body and its parts as they were."""
+        if self.has(claimed.id, claimed.body):
+            self._bodies[claimed.id] = claimed.stamp.version, hash(claimed.body)
 
     def has_version(self, id: str, version: int) -> bool:
         return id in self._bodies and self._bodies[id][0] == version
