@@ -20,11 +20,10 @@ from msgspec.structs import replace
 
 from onceward.app.backend import Backend
 from onceward.console.app import build_console
-from onceward.core.change import Change
+from onceward.core.change import Change, Policy
 from onceward.core.identity import KeyRule, action_id, external_key
-from onceward.core.policy import Policy
 from onceward.core.record import Record, SendStatus, Terms
-from onceward.core.rules import admission, attempts, evidence, reconciliation, sends
+from onceward.core.rules import admission, attempts, reconciliation, sends
 from onceward.core.states import State
 from onceward.runtime.keyrules import ActionType
 from onceward.runtime.search import Query, Search
@@ -57,13 +56,13 @@ def lived(policy: Policy, ending: State) -> Record:
     fence, terms = change.record.fence, Terms(1000, 1000)
     sends.intend(change, fence, sends.SendIntent("charge", "charge", "bank", terms, payload), None)
     if ending is State.SUCCEEDED:
-        evidence.take_reply(change, fence, "charge", evidence.Reply(SendStatus.APPLIED, b"1"))
+        sends.take_reply(change, fence, "charge", sends.Reply(SendStatus.APPLIED, b"1"))
         attempts.succeed(change, fence, b"1")
     elif ending is State.FAILED:
-        evidence.take_reply(change, fence, "charge", evidence.Reply(SendStatus.REJECTED))
+        sends.take_reply(change, fence, "charge", sends.Reply(SendStatus.REJECTED))
         attempts.reject(change, fence, "the card was declined")
     else:
-        evidence.take_reply(change, fence, "charge", evidence.Reply(SendStatus.AMBIGUOUS))
+        sends.take_reply(change, fence, "charge", sends.Reply(SendStatus.AMBIGUOUS))
         attempts.fail(change, fence, "timeout")
         change = Change(change.id, change.record, 1, policy)
         reconciliation.plan(change, fence, "charge", terms)

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onceward.plugins.configured import plugin
-    from onceward.plugins.context import Context
     from onceward.plugins.effects import Effect, current_send, effect
-    from onceward.plugins.handlers import Handler, handler
+    from onceward.plugins.handlers import Context, Handler, handler
     from onceward.plugins.receivers import Incoming, Receiver, Report, receiver
     from onceward.plugins.resources import Resource, resource
     from onceward.plugins.signals import (

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from onceward.core.rules.gate import Finding
-from onceward.plugins.evidence import digest_of
+from onceward.plugins.effects import digest_of
 from onceward.plugins.verifiers import ASPECTS
 
 __all__ = [

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from onceward.cli.main import main
 from onceward.client import Client, wording
-from onceward.core.policy import Policy
+from onceward.core.change import Policy
 from onceward.core.record import Record
 from onceward.core.states import State
 from onceward.core.view import view_of

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from onceward.core import indexes
 from onceward.core.identity import external_key
 from onceward.core.record import Record
-from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Decision
+from onceward.core.rules.sends import Callback
 from onceward.runtime.admit import Conflict
 from onceward.transport.files import read_events
 from onceward.transport.message import DeadLetter

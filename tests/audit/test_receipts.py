@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from onceward.audit import seals
-from onceward.core.policy import MAX_TEXT_CHARS
+from onceward.core.change import MAX_TEXT_CHARS
 from onceward.transport.signing import SigningKey
 from tests.audit import bank
 

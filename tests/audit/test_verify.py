@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from onceward.app.folder import STORE_FILE
 from onceward.core.history import history_of, pack_entry
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.store.protocol import Stored
 from onceward.store.records import pack, unpack
 from onceward.transport.signing import SigningKey

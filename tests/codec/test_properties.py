@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from onceward.core.jsonvalue import canonical, dumps, fingerprint, loads
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import BadInput, SetupError
 from onceward.settings.yamlfile import parse_yaml
 from onceward.shapes import Shape

@@ -5,7 +5,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec.structs import replace
 
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import BadInput, SetupError
 from onceward.transport.cloudevents import decode, decode_http, encode
 from onceward.transport.message import Event, Message

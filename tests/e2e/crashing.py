@@ -14,8 +14,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from onceward.cli.main import main
 from onceward.runtime import sending
 from onceward.runtime.attempt import Attempt
+from onceward.runtime.gate import Reviewer
 from onceward.runtime.relay import Relay
-from onceward.runtime.review import Reviewer
 from onceward.runtime.telemetry import Observers
 from onceward.runtime.worker import Worker
 from onceward.transport.kafka import KafkaPublisher

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from onceward.core.explanation import explain
-from onceward.core.policy import Policy
+from onceward.core.change import Policy
+from onceward.core.view import explain
 from tests.e2e.judge import entries, judge, records
 from tests.support.provider import Act, Hold
 from tests.support.sidecars_topics import order

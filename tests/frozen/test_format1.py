@@ -11,8 +11,8 @@ import pytest
 from onceward.core.history import history_of
 from onceward.core.identity import external_key
 from onceward.core.rules import approvals
-from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Answer
+from onceward.core.rules.sends import Callback
 from onceward.core.states import State
 from onceward.errors import SetupError
 from onceward.store.journal.protocols import Part

@@ -8,8 +8,8 @@ import pytest
 from onceward import Accepted, NotApplied, Rejected, Report, handler
 from onceward.audit.erasing import erase_scope
 from onceward.core import indexes
-from onceward.core.explanation import explain
 from onceward.core.rules.operator import Decision
+from onceward.core.view import explain
 from onceward.errors import BadInput
 from onceward.runtime import retention
 from onceward.testing import Sidecar

@@ -1,8 +1,8 @@
 import pytest
 
 from onceward import handler
+from onceward.core.change import MAX_CONTENT_BYTES
 from onceward.core.jsonvalue import MAX_BYTES
-from onceward.core.policy import MAX_CONTENT_BYTES
 from onceward.core.rules import admission
 from onceward.errors import BadInput
 from onceward.testing import Sidecar

@@ -19,7 +19,7 @@ def _in(file):
 admission = _in("core/rules/admission.py")
 approvals = _in("core/rules/approvals.py")
 endings = _in("core/rules/endings.py")
-evidence = _in("core/rules/evidence.py")
+evidence = _in("core/rules/sends.py")
 gate = _in("core/rules/gate.py")
 operator = _in("core/rules/operator.py")
 reconciliation = _in("core/rules/reconciliation.py")
@@ -30,7 +30,6 @@ control = _in("runtime/control.py")
 intake = _in("runtime/intake.py")
 relay = _in("runtime/relay.py")
 sending = _in("runtime/sending.py")
-steps = _in("runtime/steps.py")
 attempts = _in("core/rules/attempts.py")
 waits = _in("core/rules/waits.py")
 indexes = _in("core/indexes.py")
@@ -103,7 +102,7 @@ MUTATIONS = [
     operator(
         "R5",
         "an operator's negative counts at once",
-        "if not evidence.all_quiet(change, step, change.now_ms):",
+        "if not sends.all_quiet(change, step, change.now_ms):",
         "if False:",
     ),
     attempt(
@@ -112,7 +111,7 @@ MUTATIONS = [
         "if known.rejection is not None and not known.open:",
         "if False:",
     ),
-    steps(
+    attempts(
         "R6",
         "a renamed step is no divergence",
         "if step.name not in performed and not step.void:",

@@ -8,11 +8,11 @@ import json
 import re
 from collections import Counter, defaultdict
 
+from onceward.core import pauses
 from onceward.core.change import due_at
 from onceward.core.history import history_of
 from onceward.core.incidents import fact_name, read_dependency
-from onceward.core.stamp import Stamp
-from onceward.runtime import pauses
+from onceward.core.record import Stamp
 from onceward.store.protocol import Stored, Verdict
 from onceward.store.records import unpack
 from onceward.transport.message import DeadLetter
@@ -197,7 +197,8 @@ class Watch:
 
     def _is_over(self, wait):
         if wait.kind == "pause":
-            return wait.name not in at_once(pauses.load_halts(self._world.store)).pauses
+            (fact,) = at_once(self._world.store.facts(0, [pauses.FACT]))
+            return wait.name not in pauses.read_halts(fact.value).pauses
         return any(id in self.records and self.records[id].terminal for id, _ in wait.actions)
 
     def _note_parts(self, pod, write):

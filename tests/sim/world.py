@@ -14,9 +14,9 @@ from random import Random
 
 from msgspec.structs import replace
 
+from onceward.core.change import Policy
 from onceward.core.identity import action_id
-from onceward.core.policy import Policy
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import Unavailable
 from onceward.runtime import calls, committer
 from onceward.runtime.operations import Operations

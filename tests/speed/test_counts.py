@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from onceward import Context, effect, handler
 from onceward.app.backend import Backend
 from onceward.core.states import State
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import intake, retention, scheduler
 from onceward.runtime.node import Node, Options

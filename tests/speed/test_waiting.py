@@ -7,8 +7,8 @@ import pytest
 from onceward import NotApplied, handler, verifier, verify
 from onceward.core import indexes
 from onceward.core.control import IncidentData, RepairData
-from onceward.core.explanation import explain
 from onceward.core.rules.operator import Decision
+from onceward.core.view import explain
 from onceward.plugins.verifiers import ASPECTS
 from onceward.runtime.brakes import ProviderLimits
 from onceward.runtime.engine import Engine

@@ -4,8 +4,8 @@ import asyncio
 import secrets
 from contextlib import aclosing, asynccontextmanager
 
-from onceward.core.policy import Policy
-from onceward.core.stamp import Stamp
+from onceward.core.change import Policy
+from onceward.core.record import Stamp
 from onceward.settings.redis import RedisSettings
 from onceward.store.journal import Duties, JournalStore
 from onceward.store.protocol import (

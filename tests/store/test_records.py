@@ -8,8 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.facts import encode_over
-from onceward.core.record import Quarantine, Record, Send, SendStatus, Standing, Step, Terms
-from onceward.core.stamp import Stamp
+from onceward.core.record import Quarantine, Record, Send, SendStatus, Stamp, Standing, Step, Terms
 from onceward.core.states import State
 from onceward.store.protocol import Stored
 from onceward.store.records import Unreadable, pack, pack_tombstone, unpack

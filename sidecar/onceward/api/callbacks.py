@@ -12,7 +12,7 @@ from onceward.core import jsonvalue
 from onceward.core.control import CallbackData
 from onceward.errors import BadInput, Unavailable
 from onceward.plugins import resources
-from onceward.plugins.evidence import ANYTHING
+from onceward.plugins.effects import ANYTHING
 from onceward.plugins.receivers import Incoming, Receiver, Report
 from onceward.runtime import calls
 from onceward.runtime.operations import callback_of

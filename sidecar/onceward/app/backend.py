@@ -8,7 +8,7 @@ from functools import cached_property
 from onceward.app.folder import DEAD_FILE, require_usual_place, was_used
 from onceward.app.stores import make_store
 from onceward.audit.notary import Notary
-from onceward.core.policy import Policy
+from onceward.core.change import Policy
 from onceward.errors import SetupError
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.configured import Configuration

@@ -11,11 +11,11 @@ from onceward.app.receipts import Receipts
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
 from onceward.core.change import Change
-from onceward.core.explanation import explain
-from onceward.core.printable import printable
 from onceward.core.record import Record
 from onceward.core.rules import waits
 from onceward.core.states import TRANSITIONS, State
+from onceward.core.text import printable
+from onceward.core.view import explain
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.admit import Admitted
 from onceward.runtime.telemetry import Observer

@@ -18,14 +18,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from onceward.core import indexes
+from onceward.core import indexes, pauses
 from onceward.core.change import Change
 from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule
 from onceward.core.record import Record, SendStatus
 from onceward.core.states import State
 from onceward.errors import SetupError, Unavailable
-from onceward.runtime import keyrules, pauses
+from onceward.runtime import keyrules
 from onceward.runtime.engine import Engine
 from onceward.runtime.paging import MAX_PAGE, load
 from onceward.runtime.pinned import update_fact

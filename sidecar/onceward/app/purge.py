@@ -10,8 +10,8 @@ from typing import NamedTuple, cast
 
 from onceward.app.backend import Backend
 from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
-from onceward.core.chain import action_secret, keyed
 from onceward.core.encoding import detect_encoding
+from onceward.core.history import action_secret, keyed
 from onceward.core.identity import KeyRule, fields_text
 from onceward.core.naming import Spellings
 from onceward.core.record import UNDO_SUFFIX

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, cast
 
 from onceward.app.folder import was_used
 from onceward.app.migration import let_sends_end
+from onceward.core.change import Policy
 from onceward.core.identity import KeyRule
-from onceward.core.policy import Policy
 from onceward.errors import SetupError
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from onceward.audit import seals, trails
 from onceward.core import jsonvalue
-from onceward.core.chain import Chained
+from onceward.core.history import Chained
 from onceward.core.states import TERMINAL
 from onceward.errors import BadInput
 from onceward.transport.cloudevents import parse_time

@@ -10,13 +10,13 @@ from msgspec import Struct
 from onceward.audit.notary import Notary
 from onceward.audit.seals import seal
 from onceward.core import indexes
-from onceward.core.chain import Chained, action_secret, chain_of
+from onceward.core.history import Chained, action_secret, chain_of
 from onceward.core.identity import is_action_id
 from onceward.core.naming import Spellings
 from onceward.core.outbox import Intent, event_id, payload_digest
 from onceward.core.record import UNDO_SUFFIX, Record
 from onceward.core.states import TERMINAL, TRANSITIONS, State
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.core.view import ActionView, view_of
 from onceward.errors import BadInput
 from onceward.runtime.committer import MAX_BATCH

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 
 from onceward.core import jsonvalue
+from onceward.core.change import MAX_STEPS
 from onceward.core.identity import external_key
 from onceward.core.naming import Naming
-from onceward.core.policy import MAX_STEPS
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.effects import Effect

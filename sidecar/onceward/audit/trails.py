@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from onceward.core.chain import WITHHELD, Chained, canonical, keyed, next_hash
+from onceward.core.history import WITHHELD, Chained, canonical, keyed, next_hash
 
 _MARK_DIGITS = 32
 

@@ -13,11 +13,10 @@ from onceward.app.backend import Backend, connect, load_catalog
 from onceward.cli.options import CONNECTION, Command, with_settings
 from onceward.cli.output import print_json, say
 from onceward.core import jsonvalue
-from onceward.core.explanation import explain
 from onceward.core.identity import action_of, key_text
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision
-from onceward.core.view import view_of
+from onceward.core.view import explain, view_of
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.operations import as_name

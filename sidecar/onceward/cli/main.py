@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from onceward.app import status
-from onceward.core.printable import printable
+from onceward.core.text import printable
 from onceward.errors import BadInput, OncewardError, SetupError
 
 _MODULE_OF = {

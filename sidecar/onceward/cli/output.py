@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from onceward.core.printable import printable
+from onceward.core.text import printable
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 

@@ -23,7 +23,7 @@ from onceward.settings.model import Settings
 
 
 class Loop(uvloop.Loop):
-    """`runtime.background` knows a pool's job by the frame of this call, and uvloop has none."""
+    """`runtime.calls` knows a pool's job by the frame of this call, and uvloop has none."""
 
     def run_in_executor(self, executor: Executor | None, func: Any, *args: Any) -> Any:  # type: ignore[override]
         return super().run_in_executor(executor, func, *args)

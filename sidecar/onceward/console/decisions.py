@@ -10,9 +10,9 @@ from starlette.responses import Response
 from onceward.app.redrive import redrive as redrive_letter
 from onceward.console import pages
 from onceward.console.visit import Visit, whole_number
-from onceward.core import jsonvalue
+from onceward.core import jsonvalue, pauses
+from onceward.core.change import MAX_TEXT_CHARS
 from onceward.core.identity import is_action_id
-from onceward.core.policy import MAX_TEXT_CHARS
 from onceward.core.record import Record
 from onceward.core.rules.operator import (
     COMMANDS,
@@ -28,7 +28,6 @@ from onceward.core.rules.operator import (
 )
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
-from onceward.runtime import pauses
 from onceward.runtime.operations import resolution
 from onceward.runtime.paging import MAX_PAGE
 

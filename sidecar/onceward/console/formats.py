@@ -9,11 +9,10 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
-from onceward.core.explanation import tombstone_summary
 from onceward.core.history import Entry
-from onceward.core.printable import printable
 from onceward.core.record import Record, SendStatus, Step
-from onceward.core.times import iso
+from onceward.core.text import iso, printable
+from onceward.core.view import tombstone_summary
 
 _MAX_INDENTED_BYTES = 4_000_000
 

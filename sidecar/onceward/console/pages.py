@@ -7,14 +7,14 @@ from starlette.responses import Response
 from onceward.console import plots
 from onceward.console.formats import runs
 from onceward.console.visit import Visit, whole_number
-from onceward.core.explanation import explain
 from onceward.core.history import history_of
 from onceward.core.rules import approvals, operator, reconciliation
 from onceward.core.states import TERMINAL, State
+from onceward.core.view import explain
 from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.runtime.operations import pause_targets
 from onceward.runtime.paging import Page
 from onceward.runtime.search import NEEDS, Query
-from onceward.runtime.targets import pause_targets
 from onceward.transport.message import DeadLetter
 
 PAGE = 50

@@ -18,9 +18,9 @@ from onceward.console.sessions import Session
 from onceward.core.identity import external_key
 from onceward.core.narration import narrate
 from onceward.core.outbox import event_id
+from onceward.core.pauses import Halts
 from onceward.core.record import Record
 from onceward.errors import BadInput
-from onceward.runtime.pauses import Halts
 from onceward.runtime.search import Search, waiting_since_ms
 
 MAX_FORM_BYTES = 1024 * 1024

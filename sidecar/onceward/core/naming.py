@@ -25,7 +25,7 @@ from onceward.core.change import Change, RulesChanged
 from onceward.core.identity import KeyRule, action_id, digest, fields_text, key_text
 from onceward.core.record import Record
 from onceward.core.states import State
-from onceward.core.times import unless_unset
+from onceward.core.text import unless_unset
 from onceward.errors import BadInput
 
 _MAX_SPELLINGS = 81

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onceward.core.history import Entry
-from onceward.core.times import iso
+from onceward.core.text import iso
 
 Detail = dict[str, Any]
 

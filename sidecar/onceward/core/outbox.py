@@ -6,13 +6,22 @@ from typing import Generic, Literal, TypeVar
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from onceward.core.chain import Chained, action_secret, canonical, chain_of, keyed
-from onceward.core.explanation import Explanation, explain, is_partial
-from onceward.core.policy import Policy
+from onceward.core.change import Policy
+from onceward.core.history import Chained, action_secret, canonical, chain_of, keyed
 from onceward.core.record import Record
 from onceward.core.states import State
-from onceward.core.times import iso
-from onceward.core.view import ActionName, EffectView, Link, effects_of, links_of, name_of
+from onceward.core.text import iso
+from onceward.core.view import (
+    ActionName,
+    EffectView,
+    Explanation,
+    Link,
+    effects_of,
+    explain,
+    is_partial,
+    links_of,
+    name_of,
+)
 
 # With a handler's result, all of these together fit in a Kafka record.
 MAX_EFFECT_RESULTS_BYTES = 256 * 1024

@@ -12,12 +12,31 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.identity import Kind
-from onceward.core.stamp import Stamp
 from onceward.core.states import TERMINAL, State
 
 Fence = tuple[int, int]
 """(epoch, n): names one lease."""
 Progress = Literal["moving", "needs a person", "ended"]
+UNDO_SUFFIX = ".undo"
+DEFAULTS = "\0defaults"
+"""Among the remembered values: the defaults that the payload's type filled in."""
+
+
+class Stamp(Struct, frozen=True, array_like=True, gc=False):
+    """Where a record stands in the store. Version 0 means that it was never stored."""
+
+    epoch: int = 0
+    """Rises when a store that lost data is recovered."""
+    version: int = 0
+    """Rises with every commit, claim and promotion. A renewal leaves it alone."""
+    fence: int = 0
+    """Rises whenever a lease is granted or revoked. (epoch, fence) names one attempt."""
+    lease_until_ms: int = 0
+    """On the store's clock; 0 when nobody holds a lease."""
+    turn: int = 0
+    """The place in its scope's queue; 0 for an action that is not ordered."""
+    waiting: bool = False
+    """True while an earlier action of its queue has not ended."""
 
 
 class _Stored(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
@@ -344,8 +363,3 @@ class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, 
             if step.name == name:
                 return step
         return None
-
-
-UNDO_SUFFIX = ".undo"
-DEFAULTS = "\0defaults"
-"""Among the remembered values: the defaults that the payload's type filled in."""

@@ -1,13 +1,194 @@
-"""An action as users see it, in events, over HTTP and on the command line."""
+"""An action as users see it, in events, over HTTP and on the command line.
+
+Each view holds the same explanation: where the action stands, who must act, and what is needed.
+"""
 
 from msgspec import Raw, Struct
 
-from onceward.core.explanation import Explanation, explain, is_partial, since_of
+from onceward.core.change import Policy
 from onceward.core.identity import Kind, external_key
-from onceward.core.policy import Policy
-from onceward.core.record import EffectState, Record
+from onceward.core.record import EffectState, Hold, Record, Step
+from onceward.core.rules import approvals, reconciliation
 from onceward.core.states import State
-from onceward.core.times import iso
+from onceward.core.text import iso
+
+_KEPT_EFFECTS = {
+    True: "At least one effect was applied.",
+    False: "No effect was applied.",
+    None: "Whether any effect was applied is not known.",
+}
+_MEANWHILE = {
+    "repair": "what waits for this repair stays held",
+    "compensation": "an applied effect is not undone",
+}
+_OPENINGS = {
+    State.PENDING: "It waits for a worker",
+    State.AWAITING_APPROVAL: "It waits for an approval",
+    State.QUARANTINED: "It is held",
+    State.RUNNING: "A worker is running it",
+    State.RECONCILING: "An effect is open, and is being settled",
+    State.UNKNOWN: "Its outcome is unknown",
+    State.STALLED: "It has stalled",
+}
+_OWNERS = {
+    State.PENDING: "sidecar",
+    State.AWAITING_APPROVAL: "approver",
+    State.QUARANTINED: "gate",
+    State.RUNNING: "worker",
+    State.RECONCILING: "sidecar",
+    State.UNKNOWN: "operator",
+    State.STALLED: "operator",
+}
+
+
+class Blocker(Struct):
+    dependency: str
+    incident: str
+    generation: int
+    reason: str
+    repair: str
+    """The id of the repair action, if there is one."""
+    repair_state: str
+    needs: str
+
+
+class Reference(Struct):
+    """What to look up at the provider."""
+
+    provider: str
+    key: str
+    step: str
+    last_send: int
+    sent_at: list[str]
+    quiet_at: str
+    """Finding nothing before this time proves nothing."""
+    last_error: str
+
+
+class ApprovalRequest(Struct):
+    summary: str
+    digest: str
+    version: int
+    expires_at: str
+
+
+class Explanation(Struct, omit_defaults=True):
+    summary: str
+    owner: str
+    """Who moves it on: sidecar, worker, gate, approver, operator, a named owner, or nobody."""
+    next: str = ""
+    blockers: list[Blocker] = []
+    look_up: Reference | None = None
+    approval: ApprovalRequest | None = None
+    released_by: str = ""
+
+
+def explain(record: Record, policy: Policy) -> Explanation:
+    told = Explanation(_summary(record), _owner(record), released_by=record.last_release)
+    if record.quarantine:
+        told.blockers = [_blocker(hold) for hold in record.quarantine.holds]
+    if record.state is State.PENDING and record.stamp.waiting:
+        told.next = (
+            "the end of every earlier ordered action of its scope; one that is unknown, stalled or "
+            "awaits an approval holds it until a person acts, and a list of the scope's actions "
+            "shows it"
+        )
+    if record.state is State.QUARANTINED:
+        told.next = "; ".join(f"{b.dependency}: {b.needs}" for b in told.blockers)
+    if record.state is State.AWAITING_APPROVAL and (asked := approvals.awaited(record)):
+        expires_at = iso(asked.expires_ms)
+        told.approval = ApprovalRequest(asked.summary, asked.digest, record.version, expires_at)
+        told.next = f"an approval or a denial before {expires_at}"
+    if record.state is not State.RUNNING and (step := record.open_step):
+        told.look_up = reference = _reference(record, step, policy)
+        told.next = f"whether {reference.provider} has the external key {reference.key}"
+    elif record.state is State.STALLED:
+        told.next = "fix the cause and retry it, which goes on from its stored steps, or cancel it"
+        if record.kind in _MEANWHILE:
+            told.next += f"; until it succeeds, {_MEANWHILE[record.kind]}"
+    elif record.state is State.UNKNOWN:
+        told.next = "deploy the handler that began it and recheck it, or cancel it"
+        if record.applied:
+            told.next += "; if a result does not fit, resolve it as applied with one that does"
+    return told
+
+
+def _summary(record: Record) -> str:
+    if record.tombstone:
+        return tombstone_summary(record)
+    if record.stop and record.unarrived:
+        return (
+            "No such action is known: it has not arrived, or it ended more than `retention` ago. "
+            f"If it arrives, it is {record.stop.state} and sends nothing."
+        )
+    if record.state is State.PENDING and record.stamp.waiting:
+        return "It waits for its turn: an earlier action of its scope has not ended."
+    if record.state is State.PENDING and record.due_ms and record.due_ms > record.since_ms:
+        opening = f"It waits until {iso(record.due_ms)}"
+    elif record.terminal:
+        partly = " after some of its effects were applied" if is_partial(record) else ""
+        opening = f"It ended as {record.state}{partly}"
+    else:
+        opening = _OPENINGS[record.state]
+    stopping = record.stop and not record.terminal
+    tail = f" Nothing more is sent: it is to be {record.stop.state}." if record.stop else ""
+    said = f"{opening}: {record.reason.rstrip('.')}." if record.reason else f"{opening}."
+    return said + (tail if stopping else "")
+
+
+def tombstone_summary(record: Record) -> str:
+    return (
+        f"It ended as {record.state} on {since_of(record)}. {_KEPT_EFFECTS[record.had_effects]} "
+        "Its retention has passed, and no more is kept."
+    )
+
+
+def since_of(record: Record) -> str:
+    """A tombstone knows only the day."""
+    return iso(record.since_ms)[:10] if record.tombstone else iso(record.since_ms)
+
+
+def _owner(record: Record) -> str:
+    if record.unarrived:
+        return "nobody"
+    if record.state is State.QUARANTINED and record.quarantine:
+        named = sorted({hold.owner for hold in record.quarantine.holds if hold.owner})
+        return ", ".join(named) or "gate"
+    return _OWNERS.get(record.state, "operator" if record.alarms else "nobody")
+
+
+def needs_a_person(record: Record) -> bool:
+    return _owner(record) not in ("sidecar", "worker", "gate", "nobody")
+
+
+def is_partial(record: Record) -> bool:
+    applied = bool(record.applied or record.had_effects)
+    return record.terminal and record.state is not State.SUCCEEDED and applied
+
+
+def _blocker(hold: Hold) -> Blocker:
+    needs = hold.needs or "a first review"
+    return Blocker(
+        hold.dependency,
+        hold.incident,
+        hold.generation,
+        hold.reason,
+        hold.repair_id,
+        hold.repair_state,
+        needs,
+    )
+
+
+def _reference(record: Record, step: Step, policy: Policy) -> Reference:
+    return Reference(
+        provider=step.provider,
+        key=external_key(record.id, step.name),
+        step=step.name,
+        last_send=step.sends[-1].number,
+        sent_at=[iso(send.at_ms) for send in step.sends],
+        quiet_at=iso(reconciliation.absence_is_proof_at(policy, step)),
+        last_error=step.last_error,
+    )
 
 
 class ActionName(Struct, gc=False):

@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from onceward.core.printable import printable
+from onceward.core.text import printable
 from onceward.secrets import scrub
 from onceward.settings.observe import ObserveSettings
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar, get_type_hints, overload
 import msgspec
 from msgspec.structs import replace
 
+from onceward.core import jsonvalue
 from onceward.core.record import Terms
 from onceward.plugins.signals import Duration, require_type, to_ms
 from onceward.shapes import Shape
@@ -17,6 +18,7 @@ from onceward.shapes import Shape
 Request = TypeVar("Request")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
+ANYTHING: Shape[Any] = Shape(Any)
 
 
 @dataclass(frozen=True)
@@ -267,3 +269,10 @@ def effect(
         return Effect(send, effect_name, provider or effect_name, terms, moved_from=modules)
 
     return declare
+
+
+def digest_of(evidence: Any) -> str:
+    """Enough to tell later what was seen, without keeping it."""
+    if evidence is None:
+        return ""
+    return jsonvalue.fingerprint(jsonvalue.loads(ANYTHING.dump(evidence))).hex()

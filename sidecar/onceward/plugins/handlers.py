@@ -1,27 +1,74 @@
-"""Handlers: what to do for one type of action."""
+"""Handlers: what to do for one type of action, and the `ctx` to do it with."""
 
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from pydantic import PydanticUserError
 
 from onceward.core.identity import KeyRule
 from onceward.core.record import UNDO_SUFFIX
 from onceward.outline import Outline, form_of, outline_of
-from onceward.plugins.context import Context
-from onceward.plugins.effects import annotations_of, is_async
+from onceward.plugins.effects import Effect, Request, Result, annotations_of, is_async
 from onceward.plugins.renaming import Renamer
-from onceward.plugins.signals import require_type
+from onceward.plugins.signals import Duration, require_type
 from onceward.shapes import Shape
 
+Value = TypeVar("Value")
 MAX_DEPENDENCIES = 16
 _TYPE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,199}")
+Dependencies = Sequence[str] | Callable[[Any], Iterable[str]]
+
+
+class Context(Protocol):
+    """One attempt at one action.
+
+    A handler may run many times. Each run must perform the same steps with the same requests,
+    so anything that varies (a time, a random id, a model's draft) goes through `remember`.
+    """
+
+    @property
+    def action_id(self) -> str: ...
+
+    @property
+    def key(self) -> str:
+        """The action's logical key."""
+
+    @property
+    def scope(self) -> str: ...
+
+    async def perform(
+        self, effect: Effect[Request, Result], request: Request, *, step: str | None = None
+    ) -> Result:
+        """Apply an effect once, or return what it gave when it was applied.
+
+        Raises `Rejected` if the provider refused for good. Any other failure ends the attempt and
+        cannot be handled. Steps run one at a time; name them with `step` to perform one effect
+        several times.
+        """
+
+    @overload
+    async def remember(self, name: str, compute: Callable[[], Awaitable[Value]]) -> Value: ...
+    @overload
+    async def remember(self, name: str, compute: Callable[[], Value]) -> Value: ...
+    async def remember(self, name: str, compute: Callable[[], object]) -> object:
+        """Compute a value once, and get the same one on every replay.
+
+        It passes through JSON, as the return annotation of `compute` if there is one. `compute`
+        must change nothing: it may run again until the next send has been recorded.
+        """
+
+    async def approval(self, summary: str, *, expires: Duration) -> str:
+        """Wait, without holding a worker, until a person approves the next step. Returns who.
+
+        A denial ends the action as `canceled`. If the step has not been sent within `expires`
+        of the request, the action ends as `expired`.
+        """
+
 
 HandlerFunction = Callable[[Context, Any], Awaitable[Any]]
-Dependencies = Sequence[str] | Callable[[Any], Iterable[str]]
 
 
 class Handler:

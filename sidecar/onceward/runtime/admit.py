@@ -22,7 +22,7 @@ from onceward.core.record import Record, Stop
 from onceward.core.rules import admission
 from onceward.core.rules.admission import Answer, Delivery, Proposal
 from onceward.core.states import State
-from onceward.core.times import unless_unset
+from onceward.core.text import unless_unset
 from onceward.errors import BadInput, OncewardError
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Committed

@@ -9,24 +9,22 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from onceward.core.change import Change, FactsChanged, LeaseLost, clip
+from onceward.core.change import MAX_STEPS, Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
-from onceward.core.policy import MAX_STEPS
 from onceward.core.record import Record, Send, SendStatus
-from onceward.core.rules import approvals, attempts, evidence, reconciliation, sends
+from onceward.core.rules import approvals, attempts, reconciliation, sends
 from onceward.core.rules.gate import Clearance
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
 from onceward.plugins.effects import Effect
 from onceward.plugins.signals import Duration, Rejected, to_ms
-from onceward.runtime import sending, steps
-from onceward.runtime.background import Background
+from onceward.runtime import sending
 from onceward.runtime.brakes import Brakes
+from onceward.runtime.calls import Background
 from onceward.runtime.committer import Rule
-from onceward.runtime.engine import Engine
-from onceward.runtime.gate import Gate
-from onceward.runtime.lease import Lease
-from onceward.runtime.program import Program, UnreadablePayload
+from onceward.runtime.engine import Engine, Lease
+from onceward.runtime.gate import MAX_FACT_ROUNDS, Gate
+from onceward.runtime.program import Program, UnreadablePayload, same_request, shape_returned_by
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe, scrub
 
@@ -34,7 +32,6 @@ T = TypeVar("T")
 
 LATE_STEP = "ctx.perform was called after the handler had returned, and that step was not sent"
 
-_MAX_FACT_ROUNDS = 10
 _UNCONFIRMED = sending.never_started("its intent was not confirmed")
 
 
@@ -140,7 +137,7 @@ class Attempt:
         return "the sidecar stopped" if self._lease.abandoned else describe(error)
 
     def _unless_diverged(self, ending: Callable[..., None], outcome: Any, change: Change) -> None:
-        if skipped := steps.skipped(change.require_lease(self._fence).steps, self._performed):
+        if skipped := attempts.skipped(change.require_lease(self._fence).steps, self._performed):
             attempts.diverge(change, self._fence, skipped)
         else:
             ending(change, self._fence, outcome)
@@ -195,12 +192,12 @@ class Attempt:
         self._performed.add(name)
         raw = effect._request.dump(request)
         if effect._undoes is None:  # An undo's is a request and a result, each within its limit.
-            steps.within_limit(raw, "the request of", name)
+            attempts.within_limit(raw, "the request of", name)
 
         record = self._lease.record
         known = record.step(name)
         if known and not known.void:
-            if known.effect != effect.name or not steps.same_request(effect, known.request, raw):
+            if known.effect != effect.name or not same_request(effect, known.request, raw):
                 await self._end(attempts.diverge, f"the step {name!r} has another request now")
             if known.open and self._program.effect_of(known) is not effect:
                 await self._end(attempts.diverge, reconciliation.missing(known))
@@ -208,11 +205,11 @@ class Attempt:
                 return await self._result(effect, name, known.result)
             if known.rejection is not None and not known.open:
                 raise Rejected(known.rejection)
-        if skipped := steps.skipped(record.steps, self._performed):
+        if skipped := attempts.skipped(record.steps, self._performed):
             await self._end(attempts.diverge, skipped)
         if known is None:
-            steps.check_room(record, name)
-            steps.check_size(record, self._unsaved, raw)
+            attempts.check_room(record, name)
+            attempts.check_size(record, self._unsaved, raw)
 
         intent = sends.SendIntent(name, effect.name, effect.provider, effect._terms, raw, origin)
         reply = await self._send(effect, intent)
@@ -232,7 +229,7 @@ class Attempt:
         step = change.require_lease(self._fence).step(name)
         return step.rejection if step and not step.open else None
 
-    async def _send(self, effect: Effect[Any, Any], intent: sends.SendIntent) -> evidence.Reply:
+    async def _send(self, effect: Effect[Any, Any], intent: sends.SendIntent) -> sends.Reply:
         lease, engine = self._lease, self._engine
         key = external_key(lease.id, intent.step)
         # The effect is given what its lookup will be given: the request as it is stored.
@@ -241,7 +238,7 @@ class Attempt:
         if isinstance(permit, attempts.Brake):
             await self._end(attempts.postpone, permit)
         self._probed = permit.probe
-        reply: evidence.Reply | None = _UNCONFIRMED
+        reply: sends.Reply | None = _UNCONFIRMED
         started, background = False, Background(effect._send)
         try:
             send, deadline = await self._intend(effect, intent, key)
@@ -261,7 +258,7 @@ class Attempt:
             self._brakes.leave(permit, reply if started else None)
             if (seen := reply) is not None:
                 lease.commit_eventually(
-                    lambda it: evidence.take_reply(it, self._fence, intent.step, seen)
+                    lambda it: sends.take_reply(it, self._fence, intent.step, seen)
                 )
             if reply and reply.running and not background.lost_track:
                 self._await_ending(background, intent.step)
@@ -276,7 +273,7 @@ class Attempt:
             engine.left_running.discard(ended)
             at_ms = engine.clock.latest_ms()
             self._lease.commit_eventually(
-                lambda it: evidence.take_ending(it, self._fence, step, at_ms)
+                lambda it: sends.take_ending(it, self._fence, step, at_ms)
             )
 
         engine.left_running.add(ended)
@@ -285,7 +282,7 @@ class Attempt:
     async def _intend(
         self, effect: Effect[Any, Any], intent: sends.SendIntent, key: str
     ) -> tuple[Send, sending.Deadline]:
-        for _ in range(_MAX_FACT_ROUNDS):
+        for _ in range(MAX_FACT_ROUNDS):
             record = self._lease.record
             clearance = await self._gate.inspect(record, self._program, effect, intent, key)
             if brake := self._brakes.halt(record.handler_type, effect.provider):
@@ -321,14 +318,14 @@ class Attempt:
         if not isinstance(name, str) or len(name) > 200 or len(self._recalled) >= MAX_STEPS:
             raise ValueError(f"remember takes {MAX_STEPS} names of up to 200 characters")
         self._recalled.add(name)
-        shape = steps.shape_returned_by(compute)
+        shape = shape_returned_by(compute)
         raw = self._lease.record.remembered.get(name)
         if raw is None:
             try:
                 value = compute()
                 value = await value if inspect.isawaitable(value) else value
-                raw = steps.within_limit(shape.dump(value), "the value", name)
-                steps.check_size(self._lease.record, self._unsaved, raw)
+                raw = attempts.within_limit(shape.dump(value), "the value", name)
+                attempts.check_size(self._lease.record, self._unsaved, raw)
                 self._unsaved[name] = raw
             except BaseException:
                 self._recalled.discard(name)  # The handler may try again.

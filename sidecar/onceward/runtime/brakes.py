@@ -4,20 +4,20 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.core.facts import encode_over
+from onceward.core import pauses
 from onceward.core.identity import digest
 from onceward.core.record import Record, SendStatus, Wait
 from onceward.core.rules.attempts import Brake
-from onceward.core.rules.evidence import Reply
+from onceward.core.rules.sends import Reply
 from onceward.errors import Unavailable
 from onceward.plugins.effects import Effect
-from onceward.runtime import pauses
 from onceward.runtime.clock import wait_for
 from onceward.runtime.engine import Engine
 from onceward.runtime.telemetry import log
@@ -77,7 +77,7 @@ class Brakes:
         self.draining = False
 
     async def refresh(self) -> None:
-        self.halts = await pauses.load_halts(self._engine.store)
+        self.halts = await self._engine.halts()
 
     async def follow(self) -> None:
         async for names in self._engine.store.listen("facts"):
@@ -92,19 +92,12 @@ class Brakes:
         """What forbids a send right now, if anything."""
         if self.draining:
             return Brake("draining", provider, "its sidecar is shutting down")
-        clock, halts = self._engine.clock, self.halts
+        clock = self._engine.clock
         if (skew_ms := clock.skew_ms()) > self._engine.policy.max_skew_ms:
             reason = f"the clocks of {self._engine.policy.where} and the store disagree"
             log.error("sends are stopped by clock skew", skew_ms=skew_ms)
             return Brake("skew", provider, reason)
-        if halts.pauses:
-            for name in pauses.targets_of(type, provider):
-                if pause := halts.pauses.get(name):
-                    reason = f"{pause.by} paused {name}: {pause.why}"
-                    return Brake("paused", provider, reason, Wait("pause", name))
-        if halts.breakers and (until_ms := halts.breakers.get(provider, 0)) > clock.now_ms():
-            return _breaker(provider, until_ms)
-        return None
+        return pauses.brake(self.halts, type, provider, clock.now_ms())
 
     def waits_out_an_outage(self, record: Record) -> bool:
         """Whether its breaker is at its longest cooldown, after a probe of this process.
@@ -145,7 +138,8 @@ class Brakes:
         hold_ms = 2 * timeout_ms + self._engine.policy.lease_ms
         if provider in self.halts.breakers:
             if await self._take(permit, [Limit(f"probe/{provider}", concurrency=1)], hold_ms):
-                return _breaker(provider, clock.now_ms() + self._engine.policy.lease_ms // 3)
+                until_ms = clock.now_ms() + self._engine.policy.lease_ms // 3
+                return pauses.open_breaker(provider, until_ms)
             permit.probe = True
 
         own = _limit(provider, given.rate, given.burst, given.concurrency)
@@ -234,14 +228,7 @@ class Brakes:
                 self._health[permit.provider].returned.set()
 
     async def _set_breaker(self, provider: str, until_ms: int | None, cooldown_ms: int = 0) -> None:
-        def update(value: bytes) -> bytes:
-            halts = pauses.read_halts(value)
-            halts.breakers.pop(provider, None)
-            halts.cooldowns.pop(provider, None)
-            if until_ms:
-                halts.breakers[provider], halts.cooldowns[provider] = until_ms, cooldown_ms
-            return encode_over(value, halts)
-
+        update = partial(pauses.set_breaker, provider, until_ms, cooldown_ms)
         log.warning("breaker opened" if until_ms else "breaker closed", provider=provider)
         await self._engine.update_fact(pauses.FACT, update)
         if until_ms is None:
@@ -250,11 +237,6 @@ class Brakes:
 
     def _limits_of(self, provider: str) -> ProviderLimits:
         return self._limits.get(provider, self._default)
-
-
-def _breaker(provider: str, until_ms: int) -> Brake:
-    wait = Wait("breaker", provider, until_ms=until_ms)
-    return Brake("breaker", provider, f"{provider} is failing, so its breaker is open", wait)
 
 
 def _limit(name: str, rate: float, burst: int, concurrency: int) -> list[Limit]:

@@ -1,21 +1,21 @@
-"""What every part of the runtime works with: the store, its clock and the commit path."""
+"""What every part of the runtime works with: the store, its clock, the commit path and leases."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
-from onceward.core import indexes
-from onceward.core.change import RulesChanged
+from onceward.core import indexes, pauses
+from onceward.core.change import Change, LeaseLost, Policy, RulesChanged
 from onceward.core.identity import is_action_id
 from onceward.core.naming import Name, Names, Naming, alias
-from onceward.core.policy import Policy
 from onceward.core.record import Record
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.clock import Clock
-from onceward.runtime.committer import MAX_BATCH, Committer, Rule
+from onceward.runtime.committer import MAX_BATCH, Committed, Committer, Rule
 from onceward.runtime.keyrules import KeyRules, Rename
 from onceward.runtime.paging import load, load_named
 from onceward.runtime.pinned import Pinned, update_fact
@@ -26,6 +26,7 @@ from onceward.store.writes import Encoder
 
 _LONGEST_COMMIT_MS = 60_000
 """A move is timed when it is decided, and shows in an index when it is stored."""
+T = TypeVar("T")
 
 
 class Engine:
@@ -137,5 +138,51 @@ class Engine:
             if isinstance(outcome, BaseException) and not isinstance(outcome, Unreadable):
                 raise outcome
 
+    async def halts(self) -> pauses.Halts:
+        (fact,) = await self.store.facts(0, [pauses.FACT])
+        return pauses.read_halts(fact.value)
+
     async def update_fact(self, name: str, update: Callable[[bytes], bytes]) -> None:
         await update_fact(self.store, name, update)
+
+
+class Lease:
+    """One worker's hold on one action."""
+
+    lost = False
+    """The store refused to renew it."""
+    abandoned = False
+    """The sidecar is exiting, and waits no longer."""
+
+    def __init__(self, engine: Engine, record: Record) -> None:
+        self._engine = engine
+        self.record = record
+        """As of this worker's last commit."""
+        self.id = record.id
+        self.fence = record.fence
+        self.lane = record.lane
+        self.stamp = record.stamp
+
+    def begin_with(self, rule: Rule[T]) -> None:
+        """Submit a rule without waiting for it. If it fails, nothing more is committed."""
+
+        def check(future: Committed[T]) -> None:
+            self.lost |= future.cancelled() or future.exception() is not None
+
+        self._engine.submit(self.id, partial(self._own, rule)).add_done_callback(check)
+
+    async def commit(self, rule: Rule[T]) -> T:
+        if self.lost:
+            raise LeaseLost
+        value, self.record = await self._engine.submit(self.id, partial(self._own, rule))
+        return value
+
+    def commit_eventually(self, rule: Rule[None]) -> None:
+        """Commit what this worker saw in the background, also after the lease is lost."""
+        self._engine.committer.submit_until_stored(self.id, partial(self._own, rule))
+
+    def _own(self, rule: Rule[T], change: Change) -> T:
+        """An id that was deleted and used again is another action, whose fences begin anew."""
+        if change.after is None or change.after.created_ms != self.record.created_ms:
+            raise LeaseLost
+        return rule(change)

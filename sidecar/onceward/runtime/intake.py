@@ -4,11 +4,11 @@ On Kafka, an action for which there is no room is left on its partition instead.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Sequence
 
 from onceward.errors import BadInput, OncewardError, StoreFull, Unavailable
 from onceward.runtime.admit import Admitted, Admitter, Arrival
-from onceward.runtime.backlog import Backlog
 from onceward.runtime.control import Controller
 from onceward.runtime.engine import Engine
 from onceward.runtime.stops import Stopping
@@ -18,16 +18,61 @@ from onceward.transport.cloudevents import decode
 from onceward.transport.message import DeadLetter, DeadLetters, Event, Message
 from onceward.transport.stretches import Reading, Stretches
 
+_PERIOD_S = 0.5
+_MAX_LANES = 1000
 Taken = Admitted | DeadLetter | None
 """What became of a message. None is a control event that was carried out, or an action left."""
-
 _PATIENCE_S = 0.25
 """How long a batch may wait for busy workers in all, before the rest is left to be claimed."""
 _FULL_FOR_S = 2
 """How long no action is offered to a store that was full."""
-
 _Item = Arrival | Stopping | Event | Exception | None
 """An action, a cancel, another control event, a refusal, or nothing to do."""
+
+
+class Backlog:
+    """Whether there is room for more actions of a type."""
+
+    def __init__(self, engine: Engine, admitter: Admitter, max_due: int, max_outbox: int) -> None:
+        self._engine = engine
+        self._admitter = admitter
+        self._max_due = max_due
+        self._max_outbox = max_outbox
+        self._flooding: dict[str, str] = {}
+        self._outbox = ""
+
+    @property
+    def overload(self) -> bool:
+        """Some type is refused."""
+        return bool(self._flooding or self._outbox)
+
+    def refusal(self, type: str) -> str:
+        """Why no new action of this type is admitted, or empty."""
+        return self._flooding.get(type) or self._outbox
+
+    async def watch(self) -> None:
+        """Asks the store only while work comes in or is refused, so an idle sidecar is silent."""
+        types: dict[str, str] = {}  # By lane, with the fullest first.
+        while True:
+            await asyncio.sleep(_PERIOD_S)
+            if not (self._admitter.lanes or self.overload):
+                continue
+            types |= self._admitter.lanes
+            self._admitter.lanes.clear()
+            depth = await self._engine.store.depth(list(types)[: 2 * _MAX_LANES])
+            fullest = Counter(depth.due).most_common(_MAX_LANES)
+            types = {lane: types[lane] for lane, count in fullest if count}
+            due: Counter[str] = Counter()
+            for lane, type in types.items():
+                due[type] += depth.due[lane]
+            self._flooding = {
+                type: f"{count} actions of {type} wait for a worker, and max_backlog is reached"
+                for type, count in due.items()
+                if count >= self._max_due
+            }
+            self._outbox = ""
+            if depth.outbox >= self._max_outbox:
+                self._outbox = f"{depth.outbox} events are unpublished, and max_outbox is reached"
 
 
 def via_of(message: Message) -> str:

@@ -15,10 +15,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core import indexes
+from onceward.core.change import Policy
 from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule, digest
 from onceward.core.naming import Naming, Spellings
-from onceward.core.policy import Policy
 from onceward.core.record import Record
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError

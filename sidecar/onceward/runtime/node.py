@@ -14,11 +14,10 @@ from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog
 from onceward.runtime import retention
 from onceward.runtime.admit import Admitter
-from onceward.runtime.backlog import Backlog
 from onceward.runtime.brakes import Brakes, ProviderLimits
 from onceward.runtime.control import Controller
 from onceward.runtime.engine import Engine
-from onceward.runtime.intake import Intake
+from onceward.runtime.intake import Backlog, Intake
 from onceward.runtime.keyrules import ActionType
 from onceward.runtime.operations import Operations
 from onceward.runtime.relay import Relay

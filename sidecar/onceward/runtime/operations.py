@@ -1,24 +1,25 @@
 """What agents, operators and providers can do to an action. Every way in calls these."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from msgspec.structs import replace
 
-from onceward.core import incidents, indexes, jsonvalue
+from onceward.core import incidents, indexes, jsonvalue, pauses
 from onceward.core.change import Change
 from onceward.core.control import CallbackData, IncidentData
 from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
 from onceward.core.record import Record, RepairRequest, Step, Wait
-from onceward.core.rules import endings, evidence, operator, waits
+from onceward.core.rules import endings, operator, sends, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.signatures import take_once
 from onceward.core.states import State
 from onceward.errors import BadInput, OncewardError
 from onceward.plugins.catalog import Catalog
-from onceward.runtime import pauses, targets
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
@@ -27,6 +28,7 @@ from onceward.runtime.waker import wake_all
 
 Signature = tuple[str, str]
 """(nonce, delivery) of the signed event that asks for an operation."""
+_MAX_LISTED = 10
 
 
 class Operations:
@@ -100,7 +102,7 @@ class Operations:
 
     async def report(
         self,
-        callback: evidence.Callback,
+        callback: sends.Callback,
         by: str,
         *,
         provider: str = "",
@@ -122,7 +124,7 @@ class Operations:
             if step and meant and provider in ("", step.provider) and not _may_be_refuted(step):
                 self._require_fit(record, step, callback.result)
         return await self._apply(
-            id, lambda change: evidence.take_callback(change, callback, by, provider), signature
+            id, lambda change: sends.take_callback(change, callback, by, provider), signature
         )
 
     async def report_incident(
@@ -135,7 +137,7 @@ class Operations:
     ) -> None:
         """Return once every shard has it, and the actions that it holds are due for review."""
         if not data.force:
-            await targets.require_dependency(self._engine, data.dependency)
+            await require_dependency(self._engine, data.dependency)
         repair = None
         if data.repair:
             await self._engine.key_rules.get(data.repair.type)
@@ -169,7 +171,7 @@ class Operations:
         return [incidents.read_dependency("", facts[name].value) for name in sorted(facts)]
 
     async def halts(self) -> pauses.Halts:
-        return await pauses.load_halts(self._engine.store)
+        return await self._engine.halts()
 
     async def pause(self, target: str, decision: Decision, *, force: bool = False) -> None:
         """Stop new sends across the fleet. `target` comes from `pauses.target`."""
@@ -177,7 +179,7 @@ class Operations:
         if len(target.partition(":")[2]) > 200:
             raise BadInput("too_large", "a type or a provider's name can have 200 characters")
         if not force:
-            await targets.require_pause_target(self._engine, target)
+            await require_pause_target(self._engine, target)
 
         def update(value: bytes) -> bytes:
             halts = pauses.read_halts(value)
@@ -252,9 +254,9 @@ def resolution(
     return Resolve(finding, stored_json(result, "the result"), send, step)
 
 
-def callback_of(data: CallbackData) -> evidence.Callback:
+def callback_of(data: CallbackData) -> sends.Callback:
     result = stored_json(data.result, "the result")
-    return evidence.Callback(data.key, data.outcome, data.send, result, data.reason, data.reference)
+    return sends.Callback(data.key, data.outcome, data.send, result, data.reason, data.reference)
 
 
 def stored_json(value: Any, what: str) -> bytes:
@@ -262,3 +264,53 @@ def stored_json(value: Any, what: str) -> bytes:
     if len(raw) > jsonvalue.MAX_BYTES:
         raise BadInput("too_large", f"{what} is larger than {jsonvalue.MAX_BYTES} bytes")
     return raw
+
+
+async def pause_targets(engine: Engine) -> set[str]:
+    """The names under which a pause can stop something. Any other is a typing error."""
+    types = await engine.key_rules.types()
+    return {
+        pauses.EVERYTHING,
+        *(pauses.target(type=it.rule.type) for it in types),
+        *(pauses.target(provider=name) for it in types for name in it.providers),
+    }
+
+
+async def require_pause_target(engine: Engine, target: str) -> None:
+    known = await pause_targets(engine)
+    if target not in known:
+        kind, _, name = target.partition(":")
+        names = [it.partition(":")[2] for it in known if it.startswith(f"{kind}:")]
+        raise _unknown(f"no handler has the {kind}", name, names)
+
+
+async def require_dependency(engine: Engine, name: str) -> None:
+    types = await engine.key_rules.types()
+    prefix = incidents.fact_name("")
+    known = {it.removeprefix(prefix) for it in await engine.store.list_facts(prefix)}
+    known.update(*[it.dependencies or () for it in types])
+    if name in known or any(await engine.store.count([indexes.held_on(name)])):
+        return
+    # A function can give any name, and to refuse a real one would let its actions through.
+    if any(it.dependencies is None for it in types):
+        known = {it for it in known if _folded(it) == _folded(name)}
+        if not known:
+            return
+    raise _unknown("no handler depends on", name, known)
+
+
+def _unknown(lead: str, name: str, known: Collection[str]) -> BadInput:
+    by_folded = {_folded(it): it for it in known}
+    if near := get_close_matches(_folded(name), by_folded):
+        hint = f"Did you mean {' or '.join(repr(by_folded[it]) for it in near)}?"
+    else:
+        hint = f"There are: {', '.join(sorted(known)[:_MAX_LISTED]) or 'none'}."
+    return BadInput(
+        "refused",
+        f"{lead} {name!r}, so this would stop nothing. {hint} "
+        "If the name is right, and its handler is yet to be deployed, say so with `force`.",
+    )
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())

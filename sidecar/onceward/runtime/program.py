@@ -1,16 +1,20 @@
 """The code behind one action: its handler, or for a compensation the undo of one effect."""
 
-from collections.abc import Awaitable
-from typing import Any
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import Any, get_type_hints
 
 from onceward.core import jsonvalue
 from onceward.core.record import DEFAULTS, Record, Step
 from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
-from onceward.plugins.context import Context
-from onceward.plugins.effects import Effect
-from onceward.plugins.evidence import ANYTHING
+from onceward.plugins.effects import ANYTHING, Effect
+from onceward.plugins.handlers import Context
 from onceward.runtime import defaults
+from onceward.shapes import Shape
+
+_shape_of: Callable[[Any], Shape[Any]] = lru_cache(maxsize=256)(Shape)
 
 
 class UnreadablePayload(Exception):
@@ -104,3 +108,22 @@ class Program:
     def clears(self, dependency: str) -> bool:
         """A repair never waits on the dependency that it is to clear (R12)."""
         return self._record.kind == "repair" and dependency == self._record.target
+
+
+def same_request(effect: Effect[Any, Any], stored: bytes, raw: bytes) -> bool:
+    """Both are read with today's model, so a field added with a default is no difference."""
+    if stored == raw:
+        return True
+    try:
+        both = [effect._request.dump(effect._request.load(it)) for it in (stored, raw)]
+    except BadInput:
+        return False
+    return len({jsonvalue.canonical(jsonvalue.loads(it)) for it in both}) == 1
+
+
+def shape_returned_by(compute: Callable[[], Any]) -> Shape[Any]:
+    try:
+        hints = get_type_hints(compute, include_extras=True) if inspect.isroutine(compute) else {}
+    except (NameError, TypeError):
+        hints = {}
+    return _shape_of(hints.get("return", Any))

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 from onceward.core.change import Change
 from onceward.core.identity import external_key
 from onceward.core.record import Record, Send, Step
-from onceward.core.rules import evidence, reconciliation
+from onceward.core.rules import reconciliation, sends
 from onceward.plugins.effects import Effect
 from onceward.plugins.receivers import Report
 from onceward.runtime import calls
-from onceward.runtime.engine import Engine
-from onceward.runtime.lease import Lease
+from onceward.runtime.engine import Engine, Lease
 from onceward.runtime.program import Program
 from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe, scrub
@@ -29,14 +28,14 @@ async def reconcile(engine: Engine, lease: Lease, program: Program) -> None:
     if step and effect and effect._poll and (send := _due_for_a_poll(engine, step, effect)):
         answer, error = await _poll(engine, lease.record, step, send, effect)
         lease.commit_eventually(
-            partial(evidence.take_poll, step_name=name, answer=answer, error=error)
+            partial(sends.take_poll, step_name=name, answer=answer, error=error)
         )
     elif step and effect and effect._lookup:
         lookup = await _look(engine, lease.record, step, effect)
 
         def take(change: Change) -> None:
             reconciliation.adopt_terms(change, name, effect._terms)
-            evidence.take_lookup(change, name, lookup)
+            sends.take_lookup(change, name, lookup)
 
         lease.commit_eventually(take)
     await lease.commit(lambda change: reconciliation.plan(change, lease.fence, name, terms))
@@ -46,7 +45,7 @@ async def look_for_late_sends(engine: Engine, lease: Lease, program: Program) ->
     for step in lease.record.steps:
         if step.needs_late_lookup:
             lookup = await _look(engine, lease.record, step, program.effect_of(step))
-            await lease.commit(partial(evidence.take_lookup, step_name=step.name, lookup=lookup))
+            await lease.commit(partial(sends.take_lookup, step_name=step.name, lookup=lookup))
     await lease.commit(lambda change: reconciliation.finish_late_lookups(change, lease.fence))
 
 
@@ -58,11 +57,11 @@ def _due_for_a_poll(engine: Engine, step: Step, effect: Effect[Any, Any]) -> Sen
 
 async def _poll(
     engine: Engine, record: Record, step: Step, send: Send, effect: Effect[Any, Any]
-) -> tuple[evidence.Callback, str]:
+) -> tuple[sends.Callback, str]:
     """The provider's answer, and the error if there was none."""
     assert effect._poll
     key = external_key(record.id, step.name)
-    pending = evidence.Callback(key, "accepted", send.number)
+    pending = sends.Callback(key, "accepted", send.number)
     try:
         with engine.observer.span("lookup", record, step=step.name, key=key):
             report = await calls.read(
@@ -89,7 +88,7 @@ def _timeout_ms(effect: Effect[Any, Any]) -> int:
 
 async def _look(
     engine: Engine, record: Record, step: Step, effect: Effect[Any, Any] | None
-) -> evidence.Lookup:
+) -> sends.Lookup:
     # The earlier of the two clocks, so that one that jumped ahead cannot make "no match" count.
     began_ms = min(engine.clock.now_ms(), engine.clock.wall_ms())
     key = external_key(record.id, step.name)
@@ -99,13 +98,13 @@ async def _look(
         with engine.observer.span("lookup", record, step=step.name, key=key):
             matches = await look_up(effect, key, step.request)
     except Exception as error:
-        return evidence.Lookup(began_ms, error=describe(error))
+        return sends.Lookup(began_ms, error=describe(error))
     if not matches:
-        return evidence.Lookup(began_ms)
+        return sends.Lookup(began_ms)
     result, problem = result_bytes(effect, matches[0])
     if problem and step.open:  # The handler would go on with null in its place.
-        return evidence.Lookup(began_ms, error=f"there is a match, but {problem}")
-    return evidence.Lookup(began_ms, len(matches), result)
+        return sends.Lookup(began_ms, error=f"there is a match, but {problem}")
+    return sends.Lookup(began_ms, len(matches), result)
 
 
 async def look_up(effect: Effect[Any, Any], key: str, request: bytes) -> list[Any]:

@@ -10,15 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
-from onceward.core.policy import MAX_DELAY_MS
+from onceward.core.change import MAX_DELAY_MS
 from onceward.core.record import Send, SendStatus
-from onceward.core.rules.evidence import Reply
+from onceward.core.rules.sends import Reply
 from onceward.errors import BadInput
-from onceward.plugins.effects import Effect, Sending, sending
-from onceward.plugins.evidence import ANYTHING
+from onceward.plugins.effects import ANYTHING, Effect, Sending, sending
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
-from onceward.runtime.background import Background
+from onceward.runtime.calls import Background
 from onceward.runtime.clock import Clock
 from onceward.secrets import describe, scrub
 

@@ -16,7 +16,6 @@ from onceward.core import indexes
 from onceward.core.change import Change
 from onceward.core.record import Wait
 from onceward.core.rules import waits
-from onceward.runtime import pauses
 from onceward.runtime.clock import wait_for
 from onceward.runtime.engine import Engine
 from onceward.runtime.paging import load
@@ -130,7 +129,7 @@ class Waker(Observer):
         if wait.kind == "limit":
             await self._try_first(wait, 0)
             return
-        current = await pauses.load_halts(engine.store)
+        current = await engine.halts()
         if wait.name not in (current.pauses if wait.kind == "pause" else current.breakers):
             await wake_all(engine, wait)
         elif wait.kind == "breaker":

@@ -14,11 +14,9 @@ from onceward.plugins.catalog import Catalog
 from onceward.runtime import reconciler
 from onceward.runtime.attempt import Attempt
 from onceward.runtime.brakes import Brakes
-from onceward.runtime.engine import Engine
-from onceward.runtime.gate import Gate
-from onceward.runtime.lease import Lease
+from onceward.runtime.engine import Engine, Lease
+from onceward.runtime.gate import Gate, Reviewer
 from onceward.runtime.program import Program
-from onceward.runtime.review import Reviewer
 from onceward.runtime.scheduler import Scheduler
 from onceward.runtime.telemetry import log
 from onceward.store.protocol import Stored, shard_of

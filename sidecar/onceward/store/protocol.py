@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 
 TOMBSTONE_BYTES = 20
 """The longest body that a tombstone may have."""

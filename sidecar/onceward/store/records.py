@@ -20,8 +20,7 @@ import msgspec
 from msgspec import Struct, inspect
 from msgspec.structs import replace
 
-from onceward.core.record import Record, Step
-from onceward.core.stamp import Stamp
+from onceward.core.record import Record, Stamp, Step
 from onceward.core.states import TERMINAL
 from onceward.errors import OncewardError
 from onceward.store.protocol import NO_PARTS, Stored

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.errors import SetupError
 from onceward.store.protocol import TOMBSTONE_BYTES, Retire, Write
 

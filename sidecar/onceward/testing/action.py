@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from onceward.core import jsonvalue
+from onceward.core.change import Policy
 from onceward.core.history import history_of
-from onceward.core.policy import Policy
 from onceward.core.record import Record
 from onceward.core.view import view_of
 

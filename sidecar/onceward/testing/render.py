@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from onceward.core.printable import printable
+from onceward.core.text import printable
 from onceward.testing.report import DrillReport, Outcome, Path, shown, told
 
 _STYLES = {"effect": "green", "no effect": "green", "unknown": "yellow", "duplicate": "bold red"}

@@ -8,12 +8,12 @@ from typing import Any, Literal, Self, get_args
 from onceward.core import jsonvalue
 from onceward.core.control import IncidentData, RepairData
 from onceward.core.rules import approvals
-from onceward.core.rules.evidence import Callback
 from onceward.core.rules.operator import Answer, Decision, Finding
+from onceward.core.rules.sends import Callback
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog, Declared
 from onceward.plugins.configured import Configuration
-from onceward.plugins.evidence import ANYTHING
+from onceward.plugins.effects import ANYTHING
 from onceward.plugins.handlers import Handler
 from onceward.plugins.loading import declared_in, load
 from onceward.plugins.receivers import Incoming, Report

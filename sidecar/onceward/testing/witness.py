@@ -13,7 +13,7 @@ from typing import Any, Literal
 from onceward.errors import SetupError
 from onceward.plugins.effects import Effect, current_send
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
-from onceward.runtime import background, calls
+from onceward.runtime import calls
 from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe
 from onceward.testing import answers
@@ -189,7 +189,7 @@ class Witness:
         return sent.value
 
     async def _left_work(self, sent: Sent) -> bool:
-        followed = background.current.get()
+        followed = calls.current.get()
         for it in followed.running() if followed else ():
             if not (
                 isinstance(it, asyncio.Task) and (it.cancelling() or it is asyncio.current_task())
@@ -206,7 +206,7 @@ class Witness:
             entry = next(
                 (it for it in frames if it.f_globals.get("__name__") not in _STARTERS), None
             )
-            if entry and background.is_own(entry, effect._send):
+            if entry and calls.is_own(entry, effect._send):
                 found.add(thread)
         return found - {self._loop_thread}
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 
 from onceward.core import jsonvalue
 from onceward.core.jsonvalue import MAX_BYTES, MAX_DEPTH
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import BadInput
 from onceward.transport.message import Event, Message
 

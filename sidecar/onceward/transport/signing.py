@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import BadInput, SetupError
 from onceward.settings.yamlfile import parse_yaml, read_limited, read_yaml
 from onceward.transport.cloudevents import parse_time

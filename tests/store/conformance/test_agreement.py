@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.store.protocol import LeaseOp, Retire, Verdict
 from onceward.store.sqlite import SqliteStore
 from tests.store.helpers import LONG_MS, event, ident, opened, write

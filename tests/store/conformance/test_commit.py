@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.errors import Unavailable
 from onceward.store.protocol import TOMBSTONE_BYTES, LeaseOp, Outcome, Retire, Stored, Verdict
 from tests.store.helpers import (

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import pytest
 
+from onceward.core.change import Policy
 from onceward.core.identity import KeyRule
-from onceward.core.policy import Policy
 from onceward.core.rules import admission, endings
 from onceward.core.states import State
 from onceward.errors import StoreLost, Unavailable

@@ -10,7 +10,7 @@ from onceward.app.redrive import redrive
 from onceward.cli.actions import on_backend, with_decision
 from onceward.cli.output import json_option, print_json, print_table, progress, say
 from onceward.core.rules.operator import Decision
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import BadInput
 from onceward.runtime.intake import via_of
 from onceward.transport.message import DeadLetter

@@ -6,7 +6,7 @@ from onceward.cli.actions import force_option, on_backend, parse_json, with_deci
 from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.core.control import IncidentData
 from onceward.core.rules.operator import Decision, require_author
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.runtime.search import Search
 
 command = click.Group("incident", help="Hold the actions that depend on something uncertain.")

@@ -9,8 +9,8 @@ from onceward.app.backend import Backend
 from onceward.cli.actions import force_option, on_backend, with_decision
 from onceward.cli.options import Command
 from onceward.cli.output import json_option, print_json, say
+from onceward.core import pauses
 from onceward.core.rules.operator import Decision
-from onceward.runtime import pauses
 
 
 def _with_target(command: Command) -> Command:

@@ -16,13 +16,12 @@ from onceward.cli.actions import (
     stored_text,
 )
 from onceward.cli.output import json_option, print_json, print_table, say
-from onceward.core.explanation import explain, since_of
 from onceward.core.history import history_of
 from onceward.core.narration import narrate
 from onceward.core.record import Record
 from onceward.core.states import State
-from onceward.core.times import iso
-from onceward.core.view import ActionView, view_of
+from onceward.core.text import iso
+from onceward.core.view import ActionView, explain, since_of, view_of
 from onceward.runtime.paging import MAX_PAGE, Page
 from onceward.runtime.search import Query, Search
 

@@ -8,9 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
-from onceward.core.change import Change, clip
+from onceward.core.change import MAX_ENTRIES_TO_REPLACE, Change, clip
 from onceward.core.identity import KeyRule, Kind
-from onceward.core.policy import MAX_ENTRIES_TO_REPLACE
 from onceward.core.record import Record
 from onceward.core.rules import attempts, endings
 from onceward.core.states import State

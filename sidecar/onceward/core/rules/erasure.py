@@ -2,9 +2,8 @@
 
 from msgspec.structs import replace
 
-from onceward.core import chain
 from onceward.core.change import Change, clip
-from onceward.core.history import history_of, pack_entry
+from onceward.core.history import action_secret, history_of, pack_entry, split
 from onceward.core.record import Record
 from onceward.core.rules import endings
 from onceward.core.rules.operator import Decision, require_author
@@ -60,8 +59,7 @@ def blank(record: Record, secret: bytes) -> None:
         )
         for step in record.steps
     )
-    own = chain.action_secret(secret, record.id)
+    own = action_secret(secret, record.id)
     record.history = b"".join(
-        pack_entry(replace(entry, detail=chain.split(entry, own)[0]))
-        for entry in history_of(record)
+        pack_entry(replace(entry, detail=split(entry, own)[0])) for entry in history_of(record)
     )

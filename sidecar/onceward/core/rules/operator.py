@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from onceward.core.change import Change, clip
 from onceward.core.history import history_of
 from onceward.core.record import Record, SendStatus, Step
-from onceward.core.rules import approvals, endings, evidence, gate, reconciliation
+from onceward.core.rules import approvals, endings, gate, reconciliation, sends
 from onceward.core.states import State
-from onceward.core.times import iso
+from onceward.core.text import iso
 from onceward.errors import BadInput
 
 Finding = Literal["applied", "not_applied", "unverifiable", "recheck"]
@@ -113,9 +113,9 @@ def _resolve(change: Change, decision: Decision, it: Resolve) -> None:
         endings.end(change, State.UNVERIFIABLE, decision.why, decision.by)
         return
     if step and finding == "applied":
-        evidence.apply(change, replace(step, result=it.result), it.result)
+        sends.apply(change, replace(step, result=it.result), it.result)
     elif step and finding == "not_applied":
-        evidence.refute(change, step, [s for s in step.sends if s.open], SendStatus.ABSENT)
+        sends.refute(change, step, [s for s in step.sends if s.open], SendStatus.ABSENT)
     elif step:
         change.put(replace(step, lookups=0, looked_at_ms=0, rechecked_ms=change.now_ms))
     reconciliation.go_on(change, f"{decision.by}: {finding.replace('_', ' ')}", decision.by)
@@ -172,7 +172,7 @@ def _check_negative(change: Change, step: Step, send: int | None) -> None:
     last = step.sends[-1].number
     if send != last:
         raise BadInput("refused", f"name the last send, which is number {last}")
-    if not evidence.all_quiet(change, step, change.now_ms):
+    if not sends.all_quiet(change, step, change.now_ms):
         until = iso(reconciliation.absence_is_proof_at(change.policy, step))
         raise BadInput(
             "refused",

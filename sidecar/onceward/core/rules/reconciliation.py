@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from onceward.core.change import Change
-from onceward.core.policy import Policy
+from onceward.core.change import Change, Policy
 from onceward.core.record import Fence, SendStatus, Step, Terms
 from onceward.core.rules import endings
 from onceward.core.states import State

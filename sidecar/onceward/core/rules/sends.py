@@ -1,11 +1,20 @@
-"""The intent that goes before every send (R1, R4, R9)."""
+"""The intent that goes before every send (R1, R4, R9), and the evidence that comes after it.
+
+Evidence is what replies, lookups, polls and callbacks prove (R2, R3, R5, R7, R8). It needs no
+lease: it is true whoever saw it, and however late. Taking the same evidence twice changes nothing.
+"""
+
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.core.change import Change
-from onceward.core.record import Fence, Send, Step, Terms
+from onceward.core.change import Change, clip
+from onceward.core.identity import external_key
+from onceward.core.record import Fence, Send, SendStatus, Step, Terms
 from onceward.core.rules import endings, gate, reconciliation
+from onceward.core.states import State
+from onceward.errors import BadInput
 
 
 class SendIntent(Struct, frozen=True, gc=False):
@@ -56,3 +65,212 @@ def intend(
         change.put(Step(*named, intent.terms, intent.request, sends, origin=intent.origin))
     change.note("intent", step=intent.step, send=send.number, **detail)
     return send
+
+
+class Reply(Struct, frozen=True, gc=False):
+    """How one send ended, as its worker saw it."""
+
+    status: SendStatus
+    result: bytes = b"null"
+    reason: str = ""
+    overran_ms: int = 0
+    """If it ended after its deadline, as a thread may: when, at the latest."""
+    retry_after_ms: int = 0
+    running: bool = False
+    """Work of the send goes on. `take_ending` is told when that is over."""
+    reference: str = ""
+
+
+class Lookup(Struct, frozen=True, gc=False):
+    began_ms: int
+    matches: int = 0
+    result: bytes = b"null"
+    error: str = ""
+
+
+class Callback(Struct, frozen=True, gc=False):
+    key: str
+    outcome: Literal["applied", "not_applied", "rejected", "accepted"]
+    send: int | None = None
+    result: bytes = b"null"
+    reason: str = ""
+    reference: str = ""
+
+
+def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> None:
+    record = change.record
+    step = record.step(step_name)
+    send = next((send for send in step.sends if send.fence == fence), None) if step else None
+    if step is None or send is None:
+        return
+    overran = reply.overran_ms > send.deadline_ms
+    if send.status is reply.status and not overran:
+        return
+    detail = {"reason": clip(reply.reason)} if reply.reason else {}
+    if record.fence != fence:
+        detail["late"] = "its worker had lost the lease"
+    change.note("reply", step=step.name, send=send.number, outcome=_word(reply.status), **detail)
+
+    if reply.status is SendStatus.APPLIED:
+        if record.fence == fence:  # The handler goes on with this result, so a replay must too.
+            step = replace(step, result=reply.result)
+        apply(change, step, reply.result, send=send)
+    elif reply.status in (SendStatus.REFUSED, SendStatus.REJECTED):
+        refute(change, step, [send], reply.status, reply.reason)
+    elif send.open or (
+        (overran or reply.running) and send.status is SendStatus.ABSENT and not record.terminal
+    ):
+        deadline_ms = max(send.deadline_ms, reply.overran_ms)
+        send = replace(send, status=reply.status, deadline_ms=deadline_ms, running=reply.running)
+        change.put(_with(step, replace(send, reference=reply.reference or send.reference)))
+    if record.fence != fence:
+        _ask_for_a_look(change)
+
+
+def take_ending(change: Change, fence: Fence, step_name: str, at_ms: int) -> None:
+    """The work that a send left running had ended by this time, which is its real deadline."""
+    step = change.record.step(step_name)
+    send = next((it for it in step.sends if it.fence == fence), None) if step else None
+    if step and send and send.running:
+        deadline_ms = max(send.deadline_ms, at_ms)
+        change.put(_with(step, replace(send, running=False, deadline_ms=deadline_ms)))
+        change.note("work_ended", step=step.name, send=send.number)
+        _ask_for_a_look(change)
+
+
+def take_lookup(change: Change, step_name: str, lookup: Lookup) -> None:
+    step = change.record.step(step_name)
+    if step is None:
+        return
+    step = replace(step, lookups=step.lookups + 1, last_error=clip(lookup.error))
+    if lookup.error:
+        change.put(step)
+        change.note_repeat("lookup", step=step.name, error=step.last_error)
+        return
+    step = replace(step, looked_at_ms=lookup.began_ms)
+    change.put(step)
+    if lookup.matches:
+        change.note("lookup", step=step.name, matches=lookup.matches)
+        apply(change, step, lookup.result, matches=lookup.matches)
+    elif _may_be_absent(step) and all_quiet(change, step, lookup.began_ms):
+        change.note("lookup", step=step.name, matches=0, conclusive=True)
+        refute(change, step, [send for send in step.sends if send.open], SendStatus.ABSENT)
+    else:
+        change.note_repeat("lookup", step=step.name, matches=0, conclusive=False)
+
+
+def _may_be_absent(step: Step) -> bool:
+    return step.open and step.terms.proves_absence and not (step.running or step.polled)
+
+
+def all_quiet(change: Change, step: Step, at_ms: int) -> bool:
+    in_flight = step.sends[-1].status is SendStatus.IN_FLIGHT
+    return not in_flight and at_ms >= reconciliation.absence_is_proof_at(change.policy, step)
+
+
+def take_poll(change: Change, step_name: str, answer: Callback, error: str = "") -> None:
+    """The provider's word on one send, which was asked for by its reference."""
+    step = change.record.step(step_name)
+    if step is None or answer.send is None:
+        return
+    step = replace(step, lookups=step.lookups + 1, last_error=clip(error))
+    change.put(step)
+    note = change.note_repeat if answer.outcome == "accepted" else change.note
+    told = {"error": step.last_error} if error else {"outcome": answer.outcome}
+    note("poll", step=step.name, send=answer.send, **told)
+    _take_outcome(change, step, step.sends[answer.send - 1], answer)
+
+
+def take_callback(change: Change, callback: Callback, who: str, provider: str = "") -> None:
+    """A sender that speaks for one `provider` can report on no other's effects."""
+    record = change.record
+    if record.tombstone:
+        raise BadInput("too_old", f"the action of {callback.key} ended, and its retention passed")
+    step = next((s for s in record.steps if external_key(record.id, s.name) == callback.key), None)
+    if step is None or provider not in ("", step.provider):
+        raise BadInput("not_found", f"no effect has the external key {callback.key}")
+    number = callback.send or (1 if len(step.sends) == 1 else None)
+    if number is not None and not 1 <= number <= len(step.sends):
+        raise BadInput("not_found", f"the effect {callback.key} has no send {number}")
+    send = step.sends[number - 1] if number else None
+
+    was_open = step.open
+    counts = callback.outcome == "applied" or send is not None
+    settles = was_open and counts and callback.outcome != "accepted"
+    note = change.note if settles else change.note_repeat
+    note("callback", who, step=step.name, send=number, outcome=callback.outcome, counts=counts)
+    _take_outcome(change, step, send, callback)
+    waiting = record.state in (State.RECONCILING, State.UNKNOWN)
+    if waiting and was_open and record.open_step is None:
+        reconciliation.go_on(change, "a callback settled its effect", who)
+    elif waiting and was_open and not step.polled and record.open_step and record.open_step.polled:
+        reconciliation.go_on(change, "a callback named the request, so it can be polled", who)
+    elif not was_open:
+        _ask_for_a_look(change)
+
+
+def _take_outcome(change: Change, step: Step, send: Send | None, told: Callback) -> None:
+    if told.outcome == "applied":
+        apply(change, step, told.result, send=send)
+    elif send is None:
+        return
+    elif told.outcome != "accepted":
+        status = SendStatus.REJECTED if told.outcome == "rejected" else SendStatus.REFUSED
+        refute(change, step, [send], status, told.reason or "the provider says so")
+    elif send.open and told.reference:
+        change.put(_with(step, replace(send, reference=told.reference)))
+
+
+def apply(
+    change: Change, step: Step, result: bytes, *, send: Send | None = None, matches: int = 1
+) -> None:
+    """The provider has it. That outweighs any refutation, but a contradiction is an alarm."""
+    record, known = change.record, step.matches
+    contradicts = not known and not step.open
+    if send is not None:
+        step = _with(step, replace(send, status=SendStatus.APPLIED))
+        if len(step.sends) > 1 and not step.terms.key_window_ms:
+            matches = sum(send.status is SendStatus.APPLIED for send in step.sends)
+    if known:
+        change.put(replace(step, matches=max(known, matches)))
+    else:
+        change.put(replace(step, matches=matches, result=result, void=False, rejection=None))
+        record.failures = 0
+    if contradicts:
+        reason = "the provider applied an effect that was recorded as not applied"
+        change.alarm("contradiction", reason, step=step.name)
+    if matches > max(known, 1):
+        reason = f"the provider holds {matches} objects under one key"
+        change.alarm("duplicate", reason, step=step.name)
+
+
+def refute(
+    change: Change, step: Step, sends: list[Send], status: SendStatus, reason: str = ""
+) -> None:
+    """These sends, and no others, applied nothing (R2)."""
+    for send in sends:
+        if send.status is SendStatus.APPLIED or (step.matches and len(step.sends) == 1):
+            why = "a send that was recorded as applied is said not to be"
+            change.alarm("contradiction", why, step=step.name)
+        elif send.open:
+            step = _with(step, replace(send, status=status))
+            if status is SendStatus.REJECTED and not step.matches:
+                step = replace(step, rejection=clip(reason))
+    change.put(step)
+
+
+def _ask_for_a_look(change: Change) -> None:
+    """Have a worker with a lease act on what was learnt."""
+    record = change.record
+    reopened = record.state is State.STALLED and record.open_step
+    if reopened or record.state in (State.RECONCILING, State.UNKNOWN):
+        record.due_ms = change.now_ms
+
+
+def _with(step: Step, send: Send) -> Step:
+    sends = step.sends
+    return replace(step, sends=(*sends[: send.number - 1], send, *sends[send.number :]))
+
+
+def _word(status: SendStatus) -> str:
+    return status.name.lower()

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 from msgspec import DecodeError, Struct, msgpack
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.errors import SetupError
 from onceward.store.protocol import Fact, OutboxEvent, Stored
 from onceward.store.shared import FORMAT, FREE

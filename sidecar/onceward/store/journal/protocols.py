@@ -9,7 +9,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.store.protocol import Fact, OutboxEvent, Store, Write
 from onceward.store.shared import FORMAT
 

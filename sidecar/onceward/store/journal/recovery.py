@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from onceward.core.change import Change
-from onceward.core.explanation import needs_a_person
+from onceward.core.change import Change, Policy
 from onceward.core.indexes import queue_of
-from onceward.core.policy import Policy
+from onceward.core.record import Stamp
 from onceward.core.rules import endings
-from onceward.core.stamp import Stamp
 from onceward.core.states import State
+from onceward.core.view import needs_a_person
 from onceward.store.journal.fold import Fold, folded
 from onceward.store.journal.frames import (
     Form,

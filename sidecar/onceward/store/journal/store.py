@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mappin
 from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.errors import StoreLost
 from onceward.store.journal.frames import Form, JournalEntry, fact_entry, record_entry
 from onceward.store.journal.keeper import Keeper

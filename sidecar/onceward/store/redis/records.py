@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.store.protocol import Fact, Stored, Write
 from onceward.store.shared import TOMBSTONE_STAMP, check_retirement
 

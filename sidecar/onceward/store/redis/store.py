@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from msgspec import msgpack
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.errors import SetupError
 from onceward.settings.redis import RedisSettings
 from onceward.store.protocol import (

@@ -4,7 +4,7 @@ import sqlite3
 
 from msgspec import Struct, msgpack
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.store.protocol import (
     LeaseOp,
     OutboxEvent,

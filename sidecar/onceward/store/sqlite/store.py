@@ -15,7 +15,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from onceward.core.stamp import Stamp
+from onceward.core.record import Stamp
 from onceward.errors import StoreFull, StoreLost, Unavailable
 from onceward.store.protocol import (
     Claimed,

@@ -1,5 +1,6 @@
-"""Times as people and events spell them."""
+"""Times as people and events spell them, and text that is safe to show."""
 
+import re
 from functools import lru_cache
 from time import gmtime, strftime
 
@@ -16,3 +17,12 @@ def iso(at_ms: int) -> str:
 def unless_unset(at_ms: int | None) -> int | None:
     """Producers write -1, 0 or the year 1, in any time zone, where they have no time."""
     return at_ms if at_ms is not None and at_ms > _DAY_MS else None
+
+
+# Controls, separators, marks that reorder the text around them, and what XML or UTF-8 cannot hold.
+_HIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Spell out what could move the cursor, forge a line or make 100 read as 001."""
+    return _HIDDEN.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
