@@ -17,7 +17,7 @@ from onceward.core import jsonvalue
 from onceward.core.record import DEFAULTS
 from onceward.core.rules import sends
 from onceward.plugins.catalog import Catalog
-from onceward.runtime import defaults
+from onceward.runtime.program import load_with_defaults
 from onceward.shapes import Shape
 from onceward.testing import Sidecar
 from tests.rules.bank import lost, whats
@@ -240,7 +240,7 @@ async def test_a_default_outlasts_a_deploy_but_not_a_higher_version(bank, versio
 
 
 def test_nothing_is_kept_of_a_payload_that_needs_no_default():
-    assert defaults.load(Shape(Address), b'{"Label":1}', b"")[1] == b""
+    assert load_with_defaults(Shape(Address), b'{"Label":1}', b"")[1] == b""
 
 
 class Login(BaseModel):
@@ -256,7 +256,7 @@ class Awkward(BaseModel):
 
 def test_a_default_that_would_come_back_wrong_is_not_put_in():
     shape, raw = Shape(Awkward), b'{"lines":[{"item":"a","id":"%b"},{"item":"b"}]}' % (b"1" * 32)
-    again, _ = defaults.load(shape, raw, defaults.load(shape, raw, b"")[1])
+    again, _ = load_with_defaults(shape, raw, load_with_defaults(shape, raw, b"")[1])
     assert (again.limit, again.login.token.get_secret_value()) == (float("inf"), "hidden")
     assert [line.id.hex == "1" * 32 for line in again.lines] == [False, True]
 

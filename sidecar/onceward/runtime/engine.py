@@ -24,8 +24,8 @@ from onceward.store.protocol import Position, Store
 from onceward.store.records import Unreadable, unpack
 from onceward.store.writes import Encoder
 
-_LONGEST_COMMIT_MS = 60_000
-"""A move is timed when it is decided, and shows in an index when it is stored."""
+LONGEST_COMMIT_MS = 60_000
+"""A move is timed when it is decided, and shows in an index or the outbox when it is stored."""
 T = TypeVar("T")
 
 
@@ -94,7 +94,7 @@ class Engine:
         lists = [indexes.UNARRIVED, *[indexes.by_state(it, type) for it in states]]
         log.info("giving stored actions their new names", type=type)
         while True:
-            began_ms, again = self.clock.now_ms() - _LONGEST_COMMIT_MS, not since_ms
+            began_ms, again = self.clock.now_ms() - LONGEST_COMMIT_MS, not since_ms
             async for page in self.pages(*lists, since_ms=since_ms):
                 records = (await load(self.store, [at.id for at in page])).records
                 wanted = [(name, it) for it in records if (name := self._new(naming, it, rename))]

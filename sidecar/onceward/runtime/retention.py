@@ -5,10 +5,7 @@ import asyncio
 from onceward.core import indexes
 from onceward.core.rules import endings
 from onceward.core.states import TERMINAL
-from onceward.runtime.engine import Engine
-
-_LONGEST_COMMIT_MS = 60_000
-"""An ending is timed when it is decided, and its receipt when it is stored."""
+from onceward.runtime.engine import LONGEST_COMMIT_MS, Engine
 
 
 async def keep_sweeping(engine: Engine, me: str) -> None:
@@ -45,4 +42,4 @@ async def _published_until_ms(engine: Engine) -> int:
     Until then a record is kept, since a recovery may have to write its receipt again.
     """
     now_ms, depth = engine.clock.now_ms(), await engine.store.depth([])
-    return now_ms - depth.outbox_age_ms - _LONGEST_COMMIT_MS if depth.outbox else now_ms
+    return now_ms - depth.outbox_age_ms - LONGEST_COMMIT_MS if depth.outbox else now_ms
