@@ -260,7 +260,8 @@ MUTATIONS = [
         "R19",
         "a second retry starts the action again",
         "        require_author(decision)\n        return\n",
-        '        change.note("retried")\n        return _try_again(change, decision.by)\n',
+        '        change.note("retried")\n'
+        '        return reconciliation.go_on(change, "retried", decision.by)\n',
     ),
     waits(
         "R20",
