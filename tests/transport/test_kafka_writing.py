@@ -18,9 +18,9 @@ from onceward.transport.kafka import (
     Producer,
     read_partition,
 )
-from onceward.transport.kafka.batches import enqueue, new_producer
 from onceward.transport.kafka.connection import administer, start
 from onceward.transport.kafka.internals import shut_down
+from onceward.transport.kafka.producer import enqueue, new_producer
 from onceward.transport.message import DeadLetter, Message
 from tests.support.kafka_clients import aiokafka_tasks, create_topic, read_all, with_topics, write
 

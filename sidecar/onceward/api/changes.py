@@ -1,8 +1,10 @@
 """The stream of changes, as server-sent events."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextlib import ExitStack
 
+from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onceward.api.models import Following
@@ -13,7 +15,7 @@ from onceward.core.record import Record
 MEDIA_TYPE = "text/event-stream"
 _HEARTBEAT_S = 15
 _SUBSCRIBE_S = 10
-_HEADERS = [(b"content-type", MEDIA_TYPE.encode()), (b"cache-control", b"no-store")]
+_HEADERS = {"content-type": MEDIA_TYPE, "cache-control": "no-store"}
 
 
 @route("GET", "/v1/changes", "read", {200: MEDIA_TYPE})
@@ -36,16 +38,15 @@ async def stream_changes(call: Call, query: Following) -> ASGIApp:
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         with seat, call.hanging_up_closes(follower):
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            await _stream(call, query, follower, first, send)
-            await send({"type": "http.response.body"})
+            events = _stream(call, query, follower, first)
+            await StreamingResponse(events, headers=_HEADERS).stream_response(send)
 
     return respond
 
 
 async def _stream(
-    call: Call, query: Following, follower: Follower, last: Record | None, send: Send
-) -> None:
+    call: Call, query: Following, follower: Follower, last: Record | None
+) -> AsyncIterator[bytes]:
     """`last` is what was last sent of the one action that is followed."""
     loop = asyncio.get_running_loop()
     until = float("inf") if query.wait is None else loop.time() + query.wait
@@ -60,8 +61,7 @@ async def _stream(
         if follower.missed:
             follower.missed = False
             events.insert(0, b"event: missed\ndata: {}\n\n")
-        body = b"".join(events) or b":\n\n"
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+        yield b"".join(events) or b":\n\n"
         if follower.closed or loop.time() >= until or (last and last.terminal):
             return
         records = await follower.take(min(until, loop.time() + _HEARTBEAT_S))

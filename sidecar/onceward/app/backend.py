@@ -29,9 +29,8 @@ class Backend:
         """With `catalog`, an operator's result is checked against its effect."""
         self.settings = settings
         self.notary = Notary(settings)
-        self.engine = Engine(
-            make_store(settings), policy_of(settings), [Logs(), *observers], encoder=self.notary
-        )
+        store, self.open_to_serve = make_store(settings)
+        self.engine = Engine(store, policy_of(settings), [Logs(), *observers], encoder=self.notary)
         self.operations = Operations(self.engine, catalog)
         self._stack = AsyncExitStack()
         self._stack.push_async_callback(self.engine.store.close)

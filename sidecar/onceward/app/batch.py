@@ -2,12 +2,12 @@
 
 import asyncio
 import sys
+import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from onceward.app import status
 from onceward.app.folder import OUTBOX_FILE
-from onceward.app.receipts import Receipts
 from onceward.app.sidecar import Sidecar
 from onceward.core import indexes
 from onceward.core.change import Change
@@ -20,9 +20,12 @@ from onceward.plugins.catalog import Catalog
 from onceward.runtime.admit import Admitted
 from onceward.runtime.telemetry import Observer
 from onceward.settings.model import Settings
+from onceward.store.protocol import OutboxEvent
 from onceward.transport.chunks import read_chunks
 from onceward.transport.files import BadLine
+from onceward.transport.linefile import LineFile, with_lock
 from onceward.transport.message import DeadLetter, Message
+from onceward.transport.outboxfile import published_in
 
 HORIZON_MS = 600_000
 """What is not due within this time is left for a later run."""
@@ -156,3 +159,46 @@ class _Retries(Observer):
 
 def _say(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+class Receipts:
+    """Prints each receipt once, in threads, so that a slow reader holds up no send in flight."""
+
+    def __init__(self, outbox: Path) -> None:
+        self.failure = ""
+        """Why standard output takes no more. The run goes on, and the outbox has every receipt."""
+        self._outbox = outbox
+        self._printed: set[str] = set()
+        self._lock = threading.Lock()
+
+    def print_new(self, event: OutboxEvent) -> None:
+        if event.kind == "receipt":
+            self._print(event.action_id, event.value)
+
+    async def print_earlier(self, ids: set[str]) -> set[str]:
+        """Returns those of which the outbox has no receipt."""
+
+        def print_wanted(outbox: LineFile) -> None:
+            # The last of each, since a low-consequence action's id can be used again.
+            places = {
+                event.subject: offset
+                for offset, event in published_in(outbox)
+                if event.type == "onceward.receipt" and event.subject in wanted
+            }
+            for id, offset in places.items():
+                self._print(id, next(outbox.lines(offset))[1])
+
+        if wanted := {id for id in ids if id not in self._printed}:
+            await with_lock(self._outbox, print_wanted)
+        return {id for id in wanted if id not in self._printed}
+
+    def _print(self, id: str, line: bytes) -> None:
+        with self._lock:
+            if id not in self._printed and not self.failure:
+                try:
+                    # A buffer of its own, or Python would try the failed write again at its exit.
+                    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+                        output.write(line + b"\n")
+                except OSError as error:
+                    self.failure = error.strerror or str(error)
+            self._printed.add(id)

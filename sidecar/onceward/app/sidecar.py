@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from onceward.app import migration
 from onceward.app.backend import Backend, require_kafka
 from onceward.app.folder import OUTBOX_FILE
-from onceward.app.stores import make_publisher, open_to_serve
+from onceward.app.stores import Serving, make_publisher
 from onceward.audit.notary import NO_KEY
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.observe.metrics import Metrics
@@ -94,8 +94,8 @@ class Sidecar:
                     from onceward.transport.kafka import ensure_topics
 
                     await ensure_topics(settings, topics_in_use(settings))
-                await open_to_serve(
-                    settings, engine.store, engine.policy, engine.observer.alarm, rules
+                await self.backend.open_to_serve(
+                    Serving(engine.policy, engine.observer.alarm, rules)
                 )
                 await self.backend.notary.open(engine, sidecar=True)
                 await migration.finish(engine)

@@ -1,8 +1,9 @@
 """Choosing the store, and what a sidecar does for it at each durability."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from onceward.app.folder import was_used
 from onceward.app.migration import let_sends_end
@@ -23,23 +24,37 @@ if TYPE_CHECKING:
     from onceward.store.redis.restorable import RestorableRedis
 
 
-def make_store(settings: Settings) -> Store:
+class Serving(NamedTuple):
+    """What a store's migration and recovery need of the sidecar."""
+
+    policy: Policy
+    alarm: Callable[[str, str], None]
+    rules: Sequence[KeyRule]
+
+
+Opener = Callable[[Serving], Awaitable[None]]
+"""A sidecar's way to open a store, which also migrates it and checks for a loss."""
+
+
+def make_store(settings: Settings) -> tuple[Store, Opener]:
     """It is not yet open. Missing settings never select the embedded store."""
     if settings.embedded:
         from onceward.app.folderstore import FolderStore
 
-        return FolderStore(settings.data_dir, settings.namespace)
+        folder = FolderStore(settings.data_dir, settings.namespace)
+        return folder, partial(_open_folder, settings, folder)
     redis = make_redis(settings)
     if settings.durability == "none":
         log.warning("durability is none: if Redis loses a write, an effect can be sent twice")
     if settings.durability != "journal":
-        return redis
+        return redis, partial(_open_redis, settings, redis)
     if settings.kafka is None:
         raise SetupError("the journal is a Kafka topic: pass --kafka HOST:PORT")
     from onceward.store.journal import JournalStore
     from onceward.transport.kafka.journal import KafkaLog
 
-    return JournalStore(redis, KafkaLog(settings))
+    journaled = JournalStore(redis, KafkaLog(settings))
+    return journaled, partial(_open_journal, settings, journaled)
 
 
 def make_redis(settings: Settings) -> "RestorableRedis":
@@ -50,20 +65,24 @@ def make_redis(settings: Settings) -> "RestorableRedis":
     return RestorableRedis(settings, settings.namespace, durability=settings.durability)
 
 
-async def open_to_serve(
-    settings: Settings,
-    store: Store,
-    policy: Policy,
-    alarm: Callable[[str, str], None],
-    rules: Sequence[KeyRule],
-) -> None:
-    """Open a store from `make_store` as a sidecar, which also migrates it and checks for a loss."""
-    if settings.embedded:
-        await _migrate_folder(settings, rules)
-        await store.open()
-        await cast("FolderStore", store).adopt(policy.where)
-        return
-    from onceward.store.journal import Duties
+async def _open_folder(settings: Settings, store: "FolderStore", serving: Serving) -> None:
+    from onceward.app.folderstore import FolderStore
+
+    if was_used(settings.data_dir):
+        old = FolderStore(settings.data_dir, settings.namespace, oldest_format=1)
+        try:
+            await old.open()
+            if await old.is_old():
+                await let_sends_end(old, old.is_old, serving.rules, settings.shutdown_timeout)
+                log.info("migrating the store", progress="indexing its actions")
+                await old.migrate()
+        finally:
+            await old.close()
+    await store.open()
+    await store.adopt(serving.policy.where)
+
+
+async def _open_redis(settings: Settings, store: "RestorableRedis", serving: Serving) -> None:
     from onceward.store.journal.markers import read_markers, switch_error
     from onceward.store.journal.witness import open_witnessed
     from onceward.transport.kafka.journal import KafkaLog
@@ -71,41 +90,38 @@ async def open_to_serve(
     witness = KafkaLog(settings)
     try:
         markers = await read_markers(witness)
-        if markers.durability == "journal" != settings.durability:
+        if markers.durability == "journal":
             raise switch_error("journal")
-        redis = cast("RestorableRedis", store)
-        if (markers if settings.durability == "journal" else await redis.inspect()).format < FORMAT:
-            await _migrate_redis(settings, markers, rules)
+        if (await store.inspect()).format < FORMAT:
+            await _migrate_redis(settings, markers, serving.rules)
         if settings.durability == "fsync":
-            await open_witnessed(redis, witness, policy.where)
-            return
+            await open_witnessed(store, witness, serving.policy.where)
+        else:
+            await store.open()
     finally:
         await witness.close()
-    if settings.durability == "journal":
-        cast("JournalStore", store).duties = Duties(
-            policy,
-            secrets.token_hex(8),
-            settings.journal_checkpoint if "relay" in settings.roles else 0,
-            lambda facts: _notarized(settings, facts),
-            alarm=alarm,
-        )
-    await store.open()
 
 
-async def _migrate_folder(settings: Settings, rules: Sequence[KeyRule]) -> None:
-    from onceward.app.folderstore import FolderStore
+async def _open_journal(settings: Settings, store: "JournalStore", serving: Serving) -> None:
+    from onceward.store.journal import Duties
+    from onceward.store.journal.markers import read_markers
+    from onceward.transport.kafka.journal import KafkaLog
 
-    if not was_used(settings.data_dir):
-        return
-    old = FolderStore(settings.data_dir, settings.namespace, oldest_format=1)
+    journal = KafkaLog(settings)
     try:
-        await old.open()
-        if await old.is_old():
-            await let_sends_end(old, old.is_old, rules, settings.shutdown_timeout)
-            log.info("migrating the store", progress="indexing its actions")
-            await old.migrate()
+        markers = await read_markers(journal)
     finally:
-        await old.close()
+        await journal.close()
+    if markers.format < FORMAT:
+        await _migrate_redis(settings, markers, serving.rules)
+    store.duties = Duties(
+        serving.policy,
+        secrets.token_hex(8),
+        settings.journal_checkpoint if "relay" in settings.roles else 0,
+        partial(_notarized, settings),
+        alarm=serving.alarm,
+    )
+    await store.open()
 
 
 async def _migrate_redis(settings: Settings, markers: "Markers", rules: Sequence[KeyRule]) -> None:

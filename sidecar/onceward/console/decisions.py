@@ -7,7 +7,7 @@ from typing import get_args
 
 from starlette.responses import Response
 
-from onceward.app.redrive import redrive as redrive_letter
+from onceward.app.inlet import redrive as redrive_letter
 from onceward.console import pages
 from onceward.console.visit import Visit, whole_number
 from onceward.core import jsonvalue, pauses

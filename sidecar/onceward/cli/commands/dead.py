@@ -6,7 +6,7 @@ import click
 
 from onceward.app import status
 from onceward.app.backend import Backend
-from onceward.app.redrive import redrive
+from onceward.app.inlet import redrive
 from onceward.cli.actions import on_backend, with_decision
 from onceward.cli.output import json_option, print_json, print_table, progress, say
 from onceward.core.rules.operator import Decision

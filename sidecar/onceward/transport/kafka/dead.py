@@ -13,8 +13,7 @@ import msgspec
 
 from onceward.errors import BadInput, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka.batches import BATCH_BYTES, Record
-from onceward.transport.kafka.producer import Producer
+from onceward.transport.kafka.producer import BATCH_BYTES, Producer, Record
 from onceward.transport.kafka.reader import read_partition
 from onceward.transport.kafka.topics import MAX_RECORD_BYTES
 from onceward.transport.message import DeadLetter, Message

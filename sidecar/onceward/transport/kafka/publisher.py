@@ -11,9 +11,9 @@ from aiokafka.client import CoordinationType
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.store.protocol import OutboxEvent
-from onceward.transport.kafka.batches import Record, enqueue, new_producer
 from onceward.transport.kafka.connection import FAILURES, explain, start
 from onceward.transport.kafka.internals import shut_down
+from onceward.transport.kafka.producer import Record, enqueue, new_producer
 from onceward.transport.kafka.wire import FetchStableOffset
 
 Extra = tuple[str, int, bytes | None, bytes | None]
