@@ -100,7 +100,7 @@ def after_offset_commit():
 
 
 async def crash_once_all_are_in(_, offsets):
-    if sum(getattr(it, "offset", it) for it in offsets.values()) == ACTIONS:
+    if sum(offset for offset, _note in offsets.values()) == ACTIONS:
         crash()
 
 

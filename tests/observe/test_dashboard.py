@@ -28,6 +28,7 @@ def test_a_real_prometheus_answers_every_query_about_real_sidecars(
     kafka, own_redis, namespace, tmp_path
 ):
     settings = {"handlers": ["tests.audit.bank", "tests.observe.stalling"], "max_skew": 30}
+    settings["kafka_partitions"] = 1  # The lag runs from the first event that is left on each.
     settings["limits"] = {"post": {"breaker_failures": 1, "breaker_cooldown": 600}}
     with Fleet(kafka, own_redis.url, namespace, tmp_path, **settings) as fleet:
         front = fleet.spawn(roles="consumer,relay", max_backlog=1)

@@ -139,8 +139,9 @@ class Intake:
         """After `Unavailable`, give the same batch again. Without a `reading`, nothing is left."""
         items, types, left = await self._sort(messages, reading)
         settled = await self._admitter.stop_first(items)
-        for outcome in settled.values():
-            if isinstance(error := outcome.exception(), Unavailable):
+        # Every error is fetched before one is raised, or asyncio would log the others as lost.
+        for error in [outcome.exception() for outcome in settled.values()]:
+            if isinstance(error, Unavailable):
                 if isinstance(error, StoreFull):
                     self._full_until = _now() + _FULL_FOR_S
                 raise error
