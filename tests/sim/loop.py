@@ -148,8 +148,9 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         for owner in self._tasks:
             call = owner.get_coro()
             while frame := getattr(call, "cr_frame", None):
-                if any(value is task for value in frame.f_locals.values()):
-                    return True
+                for value in frame.f_locals.values():
+                    if value is task or (type(value) is dict and task in value.values()):
+                        return True
                 call = call.cr_await
         return False
 

@@ -117,7 +117,7 @@ def test_every_rule_has_a_mutation_that_still_fits_the_code():
 
 
 @pytest.mark.parametrize(
-    "seed", [4542, 4632, 7985, 8005, 11373, 12127, 16544, 20890, 24531, 48585, 73589]
+    "seed", [1123, 4542, 4632, 7985, 8005, 11373, 12127, 16544, 20890, 24531, 48585, 73589]
 )
 def test_a_seed_that_once_failed(seed):
     assert Scenario(seed).play() == []
