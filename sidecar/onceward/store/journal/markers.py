@@ -50,8 +50,8 @@ async def read_markers(log: Log) -> Markers:
                 found += [_decode(value) for _, value in page]
     if end and not found:
         raise SetupError(
-            "The journal's topic has discarded its markers, so nothing shows that the store is whole. "
-            "Give it retention.ms=-1 and retention.bytes=-1, and start another namespace."
+            "The journal's topic has discarded its markers, so nothing shows that the store is "
+            "whole. Give it retention.ms=-1 and retention.bytes=-1, and start another namespace."
         )
     return Markers(found, end)
 
