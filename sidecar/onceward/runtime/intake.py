@@ -12,7 +12,8 @@ import msgspec
 
 from onceward.core.reach import Reach
 from onceward.errors import BadInput, OncewardError, StoreFull, Unavailable
-from onceward.runtime.admit import Admitted, Admitter, Arrival
+from onceward.runtime.admit import Admitted, Admitter
+from onceward.runtime.arrivals import Arrival
 from onceward.runtime.control import Controller
 from onceward.runtime.engine import Engine
 from onceward.runtime.stops import Stopping
@@ -225,7 +226,7 @@ class Intake:
                 else:
                     types[n] = event.type
                     via, at_ms = via_of(message), message.timestamp_ms
-                    item = await self._admitter.prepare(event, via, received_ms=at_ms)
+                    item = await self._admitter.checker.prepare(event, via, received_ms=at_ms)
             except Unavailable:
                 raise
             except Exception as error:
