@@ -120,7 +120,7 @@ FLEET_WIDE = [
     "POST /console/resume",
     "GET /console/dead",
     "GET /console/dead/{id}",
-    "POST /console/dead/{id}/redrive",
+    "POST /console/dead/{id}/{verb}",
 ]
 PUBLIC = [
     "GET /healthz",

@@ -12,7 +12,7 @@ from onceward.core.rules.operator import Decision
 from onceward.core.rules.sends import Callback
 from onceward.runtime.admit import Conflict
 from onceward.transport.files import read_events
-from onceward.transport.message import DeadLetter
+from onceward.transport.message import DeadLetter, Mark
 from tests.audit import bank
 
 PRIVATE = (b"dora", b"priv-")
@@ -207,12 +207,14 @@ async def test_only_the_scopes_own_dead_letters_are_removed(office, scope, their
         entries = read_events(io.BytesIO("\n".join(theirs + others).encode()))
         messages = [getattr(it, "message", it) for it in entries]
         await dead.put([DeadLetter(it, "refused", "", 1) for it in messages])
-        await dead.mark_redriven((await dead.page(limit=1))[0].id, by="ana", why="priv-reason")
+        await dead.mark(
+            [(await dead.page(limit=1))[0].id], Mark("dismissed", "ana", "priv-reason", 2)
+        )
         arguments = "erase", "--scope", scope, "--why", "T-7"
         assert "pass --yes" in (await asyncio.to_thread(office.command, *arguments)).stderr
         done = await asyncio.to_thread(office.command, *arguments, "--yes")
         assert f"dead.jsonl: {len(theirs)}." in done.stdout
-        left = await dead.page(limit=9, redriven=True)
+        left = await dead.page(limit=9, marked=True)
     assert [it.message.value for it in left] == [it.value for it in messages[len(theirs) :]]
     assert files_with(office, b"priv-reason") == []
 

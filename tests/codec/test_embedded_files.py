@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from onceward.errors import BadInput, Unavailable
 from onceward.store.protocol import OutboxEvent
 from onceward.transport.deadfile import DeadFile
-from onceward.transport.message import DeadLetter, Message, is_full
+from onceward.transport.message import DeadLetter, Mark, Message, is_full
 from onceward.transport.outboxfile import FilePublisher
 
 WRITER = """
 import asyncio, pathlib, sys
 from onceward.transport.deadfile import DeadFile
-from onceward.transport.message import DeadLetter, Message, is_full
+from onceward.transport.message import DeadLetter, Mark, Message, is_full
 
 async def main():
     dead = DeadFile(pathlib.Path(sys.argv[1]))
@@ -50,8 +50,7 @@ async def test_a_letter_is_kept_exactly_and_once(path):
     (kept,) = await DeadFile(path).page(limit=9)
     assert replace(kept.message, headers=tuple(kept.message.headers)) == letter(1).message
     assert (kept.reason, kept.at_ms) == ("why\nnot", 1)
-    assert await DeadFile(path).get(kept.id) == kept
-    assert await DeadFile(path).get("absent") is None
+    assert await DeadFile(path).get([kept.id, "absent"]) == [kept]
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -59,13 +58,35 @@ async def test_pages_leave_out_redriven_letters_until_they_fail_again(path):
     dead = DeadFile(path)
     await dead.put([letter(number) for number in range(4)])
     first, second = await dead.page(limit=2)
-    await DeadFile(path).mark_redriven(second.id, by="ops", why="fixed")
+    await DeadFile(path).mark([second.id], mark := Mark("redriven", "ops", "fixed", 7))
     assert [each.message.offset for each in await dead.page(after=first.id, limit=9)] == [2, 3]
-    assert [each.redriven for each in await dead.page(limit=2, redriven=True)] == [False, True]
+    assert [each.mark for each in await dead.page(limit=2, marked=True)] == [None, mark]
     await dead.put([letter(1, at_ms=2)])
     assert len(await dead.page(limit=9)) == 4
     with pytest.raises(BadInput, match="absent"):
-        await dead.mark_redriven("absent", by="ops", why="")
+        await dead.page(after="absent", limit=9)
+
+
+async def test_a_dismissed_letter_stays_so_when_its_file_is_run_again(path):
+    dead = DeadFile(path)
+    await dead.put([letter(1)])
+    (kept,) = await dead.page(limit=9)
+    await dead.mark([kept.id], mark := Mark("dismissed", "ops", "a test event", 7))
+    await dead.put([letter(1, at_ms=9)])
+    assert await DeadFile(path).page(limit=9) == []
+    assert await DeadFile(path).get([kept.id]) == [replace(kept, mark=mark)]
+
+
+async def test_a_letter_and_its_redrive_are_read_as_format_1_wrote_them(path):
+    path.parent.mkdir()
+    path.write_text(
+        '{"type":"letter","letter":{"message":{"topic":"t","partition":0,"offset":1,"value":"eA==",'
+        '"headers":[],"key":null,"timestamp_ms":null},"code":"refused","reason":"no","at_ms":1,'
+        '"id":"a1","redriven":false}}\n'
+        '{"type":"redriven","id":"a1","by":"ops","why":"fixed","at_ms":7}\n'
+    )
+    (kept,) = await DeadFile(path).get(["a1"])
+    assert (kept.message.value, kept.mark) == (b"x", Mark("redriven", "ops", "fixed", 7))
 
 
 async def test_a_torn_or_removed_file_takes_letters_again(path):

@@ -21,7 +21,7 @@ from onceward.transport.kafka import (
 from onceward.transport.kafka.connection import administer, start
 from onceward.transport.kafka.internals import shut_down
 from onceward.transport.kafka.producer import enqueue, new_producer
-from onceward.transport.message import DeadLetter, Message
+from onceward.transport.message import DeadLetter, Mark, Message
 from tests.support.kafka_clients import aiokafka_tasks, create_topic, read_all, with_topics, write
 
 
@@ -209,19 +209,17 @@ async def test_no_letter_is_too_large(settings, namespace, limit):
     assert limit or [one.id for one in kept[:3]] == ["0", "1", "2"]
 
 
-async def test_letters_are_paged_and_redriven_marks_outlive_the_process(settings, dead):
+async def test_letters_are_paged_and_their_marks_outlive_the_process(settings, dead):
     assert await dead.page(limit=5) == []
-    await dead.put([letter(b"%d" % n) for n in range(5)])
-    await dead.mark_redriven("1", by="ops", why="fixed the handler")
+    await dead.put([letter(b"%d" % n) for n in range(6)])
+    await dead.mark(["1", "5"], dismissed := Mark("dismissed", "ops", "a test event", 7))
+    await dead.mark(["1"], redriven := Mark("redriven", "ops", "fixed the handler", 8))
     fresh = DeadTopic(settings)
     assert [one.id for one in await fresh.page(limit=2)] == ["0", "2"]
     assert [one.id for one in await fresh.page(after="2", limit=9)] == ["3", "4"]
-    assert [one.redriven for one in await fresh.page(limit=2, redriven=True)] == [False, True]
-    assert (await fresh.get("1")).redriven
-    for absent in ("5", "999", "-1", "x", "", "9" * 30):
-        assert await fresh.get(absent) is None
-    with pytest.raises(BadInput):
-        await dead.mark_redriven("999", by="ops", why="typo")
+    assert [one.mark for one in await fresh.page(limit=2, marked=True)] == [None, redriven]
+    assert [one.mark for one in await fresh.get(["1", "5"])] == [redriven, dismissed]
+    assert await fresh.get(["6", "999", "-1", "x", "", "9" * 30]) == []
 
 
 async def test_letters_that_were_trimmed_away_are_simply_absent(settings, dead):
@@ -229,7 +227,7 @@ async def test_letters_that_were_trimmed_away_are_simply_absent(settings, dead):
     async with administer(settings) as admin:
         await admin.delete_records({TopicPartition(settings.topics.dead, 0): RecordsToDelete(2)})
     assert [one.id for one in await dead.page(limit=9)] == ["2"]
-    assert await dead.get("0") is None
+    assert await dead.get(["0"]) == []
 
 
 async def test_listing_a_missing_dead_topic_names_it(settings):

@@ -47,7 +47,7 @@ class Purge:
 
     async def finds_any(self) -> bool:
         belongs, after = await self._judge(), None
-        while letters := await self._dead.page(after=after, limit=_PAGE, redriven=True):
+        while letters := await self._dead.page(after=after, limit=_PAGE, marked=True):
             if any(map(belongs, letters)):
                 return True
             after = letters[-1].id

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from onceward.access import Denied, check_origin
 from onceward.app.backend import Backend
-from onceward.console import decisions, pages
+from onceward.console import budgets, decisions, inbox, letters, pages, pauses
 from onceward.console.sessions import LIFETIME_S, Session, Sessions
 from onceward.console.visit import Visit, read_form, status_of
 from onceward.errors import BadInput, OncewardError
@@ -37,7 +37,7 @@ def build_console(backend: Backend) -> Starlette:
     route = console.route
     return Starlette(
         routes=[
-            route("GET", "/", pages.inbox, tenants=True),
+            route("GET", "/", inbox.show, tenants=True),
             route("GET", "/overview", pages.overview, tenants=True),
             route("GET", "/actions", pages.actions, tenants=True),
             route("GET", "/actions/{id}", pages.action, tenants=True),
@@ -45,13 +45,13 @@ def build_console(backend: Backend) -> Starlette:
             route("POST", "/recheck", decisions.recheck, tenants=True),
             route("POST", "/retry", decisions.retry, tenants=True),
             route("GET", "/incidents", pages.incidents),
-            route("GET", "/budgets", pages.budgets),
-            route("GET", "/pauses", pages.pauses),
-            route("POST", "/pause", decisions.pause),
-            route("POST", "/resume", decisions.resume),
-            route("GET", "/dead", pages.letters),
-            route("GET", "/dead/{id}", pages.letter),
-            route("POST", "/dead/{id}/redrive", decisions.redrive),
+            route("GET", "/budgets", budgets.show),
+            route("GET", "/pauses", pauses.show),
+            route("POST", "/pause", pauses.pause),
+            route("POST", "/resume", pauses.resume),
+            route("GET", "/dead", letters.listing),
+            route("GET", "/dead/{id}", letters.show),
+            route("POST", "/dead/{id}/{verb}", letters.decide),
             route("POST", "/sign-in", console.sign_in, public=True),
             route("POST", "/sign-out", console.sign_out, tenants=True),
             route("GET", "/console.css", _asset("console.css", "text/css"), public=True),

@@ -7,10 +7,9 @@ from typing import get_args
 
 from starlette.responses import Response
 
-from onceward.app.inlet import redrive as redrive_letter
 from onceward.console import pages
 from onceward.console.visit import Visit, whole_number
-from onceward.core import jsonvalue, pauses
+from onceward.core import jsonvalue
 from onceward.core.change import MAX_TEXT_CHARS
 from onceward.core.identity import is_action_id
 from onceward.core.record import Record
@@ -116,51 +115,3 @@ async def _decide_ticked(visit: Visit, field: str, command: Command, doing: str)
     errors = await visit.backend.operations.decide_each(decisions, command)
     outcomes = [(record, str(errors.get(record.id, ""))) for record in records]
     return visit.page("decided", outcomes=outcomes, doing=doing)
-
-
-async def pause(visit: Visit) -> Response:
-    visit.caller.require("operate")
-    try:
-        target = visit.typed("target")
-        if target == "provider":
-            if not 1 <= len(name := visit.typed("provider")) <= 200:
-                raise BadInput("invalid_payload", "name the provider, in up to 200 characters")
-            target = pauses.target(provider=name)
-        elif target not in [pauses.target(type=it) for it in (None, *await visit.search.types())]:
-            raise BadInput("invalid_payload", "choose what to pause")
-        _require_reach(visit, target)
-        force = bool(visit.typed("force"))
-        await visit.backend.operations.pause(target, _decision(visit), force=force)
-    except BadInput as refusal:
-        return await pages.pauses(visit, refusal)
-    return visit.redirect("/pauses")
-
-
-async def resume(visit: Visit) -> Response:
-    visit.caller.require("operate")
-    try:
-        _require_reach(visit, target := visit.typed("paused"))
-        revision = whole_number(visit.typed("revision"), "the revision")
-        await visit.backend.operations.resume(target, _decision(visit, revision))
-    except BadInput as refusal:
-        return await pages.pauses(visit, refusal)
-    return visit.redirect("/pauses")
-
-
-def _require_reach(visit: Visit, target: str) -> None:
-    kind, _, name = target.partition(":")
-    if kind == "type":
-        visit.caller.require_type(name)
-    else:
-        visit.caller.require_every_type("this pause")
-
-
-async def redrive(visit: Visit) -> Response:
-    visit.caller.require("operate")
-    visit.caller.require_every_type("a dead letter")
-    letter_id = visit.request.path_params["id"]
-    try:
-        await redrive_letter(visit.backend, letter_id, _decision(visit))
-    except BadInput as refusal:
-        return await pages.letter(visit, refusal)
-    return visit.redirect(f"/dead/{letter_id}")

@@ -1,7 +1,5 @@
 """The pages that only read."""
 
-import asyncio
-
 from starlette.responses import Response
 
 from onceward.audit.periods import Period
@@ -13,45 +11,14 @@ from onceward.core.history import history_of
 from onceward.core.rules import approvals, operator, reconciliation
 from onceward.core.states import TERMINAL, State
 from onceward.core.view import explain
-from onceward.errors import BadInput, SetupError, Unavailable
-from onceward.runtime.operations import pause_targets
+from onceward.errors import BadInput
 from onceward.runtime.paging import MAX_EXAMINED, Page
-from onceward.runtime.search import NEEDS, Query
-from onceward.transport.message import DeadLetter, is_full
+from onceward.runtime.search import Query
 
 PAGE = 50
-_DEAD_WAIT_S = 3
 _HELD_SHOWN = 5
 _OPEN_WITH_ACTIONS = 20
 _CLOSED_SHOWN = 50
-
-
-async def inbox(visit: Visit) -> Response:
-    need = next((it for it in NEEDS if it == visit.asked("need")), None)
-    search = visit.search
-    page = await search.needing_a_person(need, cursor=visit.asked("cursor"), limit=_limit(visit))
-    letters, dead_trouble = await _oldest_letters(visit)
-    return visit.page(
-        "inbox",
-        need=need,
-        page=page,
-        counts=await search.counts(),
-        paused=() if visit.caller.scopes else (await visit.halts()).pauses,
-        letters=letters[:PAGE],
-        more_letters=is_full(letters, PAGE + 1),
-        dead_trouble=dead_trouble,
-    )
-
-
-async def _oldest_letters(visit: Visit) -> tuple[list[DeadLetter], str]:
-    """An outage of Kafka must not keep an operator from the actions."""
-    if visit.caller.limited:
-        return [], ""
-    try:
-        async with asyncio.timeout(_DEAD_WAIT_S):
-            return await visit.backend.dead.page(limit=PAGE + 1), ""
-    except (Unavailable, SetupError, TimeoutError) as error:
-        return [], str(error) or f"no answer came in {_DEAD_WAIT_S} seconds"
 
 
 async def actions(visit: Visit) -> Response:
@@ -126,40 +93,6 @@ async def incidents(visit: Visit) -> Response:
         closed=closed[:_CLOSED_SHOWN],
         quarantined=quarantined,
     )
-
-
-async def pauses(visit: Visit, refusal: BadInput | None = None) -> Response:
-    halts, types = await visit.halts(), await visit.search.types()
-    known = await pause_targets(visit.backend.engine)
-    breakers = [
-        it
-        for it in await visit.backend.operations.open_breakers()
-        if it.failed is None or visit.caller.covers(it.failed.handler_type)
-    ]
-    return visit.page("pauses", refusal, halts=halts, breakers=breakers, types=types, known=known)
-
-
-async def budgets(visit: Visit) -> Response:
-    visit.caller.require_every_type("a budget")
-    found = await visit.backend.engine.budgets.usage(visit.asked("name"), _limit(visit))
-    return visit.page("budgets", budgets=found)
-
-
-async def letters(visit: Visit) -> Response:
-    visit.caller.require_every_type("a dead letter")
-    found = await visit.backend.dead.page(
-        after=visit.asked("cursor") or None, limit=PAGE + 1, redriven=bool(visit.asked("redriven"))
-    )
-    cursor = found[:PAGE][-1].id if is_full(found, PAGE + 1) else ""
-    return visit.page("letters", letters=found[:PAGE], cursor=cursor)
-
-
-async def letter(visit: Visit, refusal: BadInput | None = None) -> Response:
-    visit.caller.require_every_type("a dead letter")
-    found = await visit.backend.dead.get(visit.request.path_params["id"])
-    if found is None:
-        raise BadInput("not_found", "no dead letter has that id; take one from the list")
-    return visit.page("letter", refusal, letter=found)
 
 
 async def overview(visit: Visit) -> Response:

@@ -312,3 +312,11 @@ def _marks(value: Any) -> dict[str, bytes]:
             item = _normal(item, _MAX_WRITTEN_DEPTH)
         marks[name] = (crc32(_encode_sorted((name, item))) & 0xFFFF).to_bytes(2)
     return marks
+
+
+def texts_in(value: Any) -> list[str]:
+    """Every string and number of a value, at any depth, as text."""
+    if isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+        return [text for it in members for text in texts_in(it)]
+    return [] if value is None or isinstance(value, bool) else [str(value)]

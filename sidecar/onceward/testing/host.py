@@ -28,7 +28,7 @@ from onceward.store.protocol import OutboxEvent, Write
 from onceward.store.sqlite import SqliteStore
 from onceward.store.writes import Encoder
 from onceward.testing.clock import Clock
-from onceward.transport.message import DeadLetter
+from onceward.transport.message import DeadLetter, Mark
 
 _STOP_S = 5
 _LEFT_RUNNING_S = 10
@@ -245,11 +245,11 @@ class _Outside:
     async def put(self, letters: Sequence[DeadLetter]) -> None: ...
 
     async def page(
-        self, *, after: str | None = None, limit: int, redriven: bool = False
+        self, *, after: str | None = None, limit: int, marked: bool = False
     ) -> list[DeadLetter]:
         return []
 
-    async def get(self, letter_id: str) -> DeadLetter | None:
-        return None
+    async def get(self, ids: Sequence[str]) -> list[DeadLetter]:
+        return []
 
-    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None: ...
+    async def mark(self, ids: Sequence[str], mark: Mark) -> None: ...

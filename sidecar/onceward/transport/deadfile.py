@@ -1,6 +1,5 @@
 """Dead letters in a JSON Lines file, for embedded mode."""
 
-import time
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 from itertools import dropwhile, islice
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from onceward.errors import BadInput, Unavailable
 from onceward.transport.linefile import LineFile, with_lock
-from onceward.transport.message import DeadLetter, is_full
+from onceward.transport.message import DeadLetter, Mark, MarkKind, is_full
 
 
 class _Kept(Struct, tag="letter"):
@@ -27,20 +26,24 @@ class _Redriven(Struct, tag="redriven"):
     at_ms: int
 
 
+class _Dismissed(_Redriven, tag="dismissed"):
+    pass
+
+
 class _Place(NamedTuple):
     offset: int
     at_ms: int
-    redriven: bool = False
+    mark: Mark | None = None
 
 
-_decode = msgspec.json.Decoder(_Kept | _Redriven).decode
+_decode = msgspec.json.Decoder(_Kept | _Redriven | _Dismissed).decode
 
 
 class DeadFile:
-    """Implements `DeadLetters`. A letter's bytes are in base64; a redrive is a line of its own.
+    """Implements `DeadLetters`. A letter's bytes are in base64; a mark is a line of its own.
 
     A message refused twice for one code is one letter. If it is refused again after its redrive,
-    that letter is listed again.
+    that letter is listed again. One that was dismissed stays so.
     """
 
     def __init__(self, path: Path) -> None:
@@ -55,7 +58,8 @@ class DeadFile:
             lines: dict[str, bytes] = {}
             for letter in map(_identified, letters):
                 place = self._places.get(letter.id)
-                if place is None or (place.redriven and place.at_ms != letter.at_ms):
+                redriven = place and place.mark and place.mark.kind == "redriven"
+                if place is None or (redriven and place.at_ms != letter.at_ms):
                     lines.setdefault(letter.id, msgspec.json.encode(_Kept(letter)))
             file.append(list(lines.values()))
 
@@ -63,16 +67,17 @@ class DeadFile:
             await with_lock(self._path, work)
 
     async def page(
-        self, *, after: str | None = None, limit: int, redriven: bool = False
+        self, *, after: str | None = None, limit: int, marked: bool = False
     ) -> list[DeadLetter]:
         def work(file: LineFile) -> list[DeadLetter]:
             self._catch_up(file)
             ids = iter(self._places)
             if after is not None:
-                self._require(after)
+                if after not in self._places:
+                    raise BadInput("not_found", f"no dead letter has the id {after[:60]!r}")
                 ids = islice(dropwhile(after.__ne__, ids), 1, None)
             letters: list[DeadLetter] = []
-            for each in (it for it in ids if redriven or not self._places[it].redriven):
+            for each in (it for it in ids if marked or not self._places[it].mark):
                 if is_full(letters, limit):
                     break
                 letters.append(self._letter(file, each))
@@ -80,24 +85,21 @@ class DeadFile:
 
         return await with_lock(self._path, work) if self._path.exists() else []
 
-    async def get(self, letter_id: str) -> DeadLetter | None:
-        def work(file: LineFile) -> DeadLetter | None:
+    async def get(self, ids: Sequence[str]) -> list[DeadLetter]:
+        def work(file: LineFile) -> list[DeadLetter]:
             self._catch_up(file)
-            return self._letter(file, letter_id) if letter_id in self._places else None
+            return [self._letter(file, id) for id in ids if id in self._places]
 
-        return await with_lock(self._path, work) if self._path.exists() else None
+        return await with_lock(self._path, work) if self._path.exists() else []
 
-    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None:
-        def work(file: LineFile) -> None:
-            self._catch_up(file)
-            self._require(letter_id)
-            mark = _Redriven(letter_id, _text(by), _text(why), time.time_ns() // 1_000_000)
-            file.append([msgspec.json.encode(mark)])
-
-        await with_lock(self._path, work)
+    async def mark(self, ids: Sequence[str], mark: Mark) -> None:
+        entry = _Dismissed if mark.kind == "dismissed" else _Redriven
+        marks = [entry(id, _text(mark.by), _text(mark.why), mark.at_ms) for id in ids]
+        if lines := [msgspec.json.encode(it) for it in marks]:
+            await with_lock(self._path, lambda file: file.append(lines))
 
     async def remove(self, unwanted: Callable[[DeadLetter], bool]) -> int:
-        """Take out these letters with the notes of their redrives, and count them."""
+        """Take out these letters with their marks, and count them."""
 
         def work(file: LineFile) -> int:
             self._catch_up(file)
@@ -126,17 +128,15 @@ class DeadFile:
             if isinstance(entry, _Kept):
                 self._places[entry.letter.id] = _Place(offset, entry.letter.at_ms)
             elif entry.id in self._places:
-                self._places[entry.id] = self._places[entry.id]._replace(redriven=True)
+                kind: MarkKind = "dismissed" if isinstance(entry, _Dismissed) else "redriven"
+                mark = Mark(kind, entry.by, entry.why, entry.at_ms)
+                self._places[entry.id] = self._places[entry.id]._replace(mark=mark)
         self._read_to = file.size
 
     def _letter(self, file: LineFile, letter_id: str) -> DeadLetter:
         place = self._places[letter_id]
         _, line = next(file.lines(place.offset))
-        return replace(msgspec.json.decode(line, type=_Kept).letter, redriven=place.redriven)
-
-    def _require(self, letter_id: str) -> None:
-        if letter_id not in self._places:
-            raise BadInput("not_found", f"no dead letter has the id {letter_id[:60]!r}")
+        return replace(msgspec.json.decode(line, type=_Kept).letter, mark=place.mark)
 
 
 def _id_in(line: bytes) -> str:

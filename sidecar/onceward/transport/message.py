@@ -1,7 +1,7 @@
 """What moves between a transport and the runtime."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -54,6 +54,18 @@ class Event(Struct, frozen=True, gc=False):
     """That of the credential or the topic by which it came. It is never read from the event."""
 
 
+MarkKind = Literal["redriven", "dismissed"]
+
+
+class Mark(Struct, frozen=True):
+    """A person's decision on a dead letter."""
+
+    kind: MarkKind
+    by: str
+    why: str
+    at_ms: int
+
+
 class DeadLetter(Struct, frozen=True, gc=False):
     message: Message
     code: str
@@ -61,7 +73,8 @@ class DeadLetter(Struct, frozen=True, gc=False):
     at_ms: int
     id: str = ""
     """Given by the place that keeps it."""
-    redriven: bool = False
+    mark: Mark | None = None
+    """The latest. A letter waits until it has one."""
 
 
 def is_full(page: Sequence[DeadLetter], limit: int) -> bool:
@@ -76,16 +89,18 @@ class DeadLetters(Protocol):
         """Return once all are durable, or raise `Unavailable`."""
 
     async def page(
-        self, *, after: str | None = None, limit: int, redriven: bool = False
+        self, *, after: str | None = None, limit: int, marked: bool = False
     ) -> list[DeadLetter]:
-        """Oldest first, past the id `after`. Redriven letters are left out unless asked for.
+        """Oldest first, past the id `after`. Those with a mark are left out unless asked for.
 
         A page ends early once it `is_full`.
         """
 
-    async def get(self, letter_id: str) -> DeadLetter | None: ...
+    async def get(self, ids: Sequence[str]) -> list[DeadLetter]:
+        """Those of these letters that are there."""
 
-    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None: ...
+    async def mark(self, ids: Sequence[str], mark: Mark) -> None:
+        """The ids are those of letters that were read."""
 
 
 class Publisher(Protocol):

@@ -5,9 +5,9 @@ with our headers after its own. The last header says what kind of record it is, 
 itself carries our headers is still kept exactly.
 """
 
-import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from typing import get_args
 
 import msgspec
 
@@ -16,11 +16,18 @@ from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.configs import MAX_RECORD_BYTES
 from onceward.transport.kafka.producer import BATCH_BYTES, Producer, Record
 from onceward.transport.kafka.reader import read_partition
-from onceward.transport.message import DeadLetter, Message, is_full, size_of
+from onceward.transport.message import DeadLetter, Mark, MarkKind, Message, is_full, size_of
 
 KIND = "onceward-dead-kind"
 _LETTER_HEADERS = ("onceward-dead-code", "onceward-dead-reason", "onceward-dead-origin", KIND)
 _MAX_REASON_CHARS = 8000
+_MARK_KINDS = {it.encode(): it for it in get_args(MarkKind)}
+
+
+class _Note(msgspec.Struct):
+    by: str
+    why: str
+    at_ms: int
 
 
 class _Origin(msgspec.Struct, omit_defaults=True):
@@ -40,7 +47,7 @@ class DeadTopic:
         self._settings = settings
         self._topic = settings.topics.dead
         self._producer = Producer(settings)
-        self._redriven: set[str] = set()
+        self._marks: dict[str, Mark] = {}
         self._marks_read_to = 0
 
     async def put(self, letters: Sequence[DeadLetter]) -> None:
@@ -58,7 +65,7 @@ class DeadTopic:
             raise Unavailable(str(error)) from None
 
     async def page(
-        self, *, after: str | None = None, limit: int, redriven: bool = False
+        self, *, after: str | None = None, limit: int, marked: bool = False
     ) -> list[DeadLetter]:
         offset = -1 if after is None else _offset(after)
         if offset is None:
@@ -69,25 +76,24 @@ class DeadTopic:
             async for record in records:
                 if is_full(letters, limit):
                     break
-                wanted = redriven or str(record.offset) not in self._redriven
+                wanted = marked or str(record.offset) not in self._marks
                 if wanted and (letter := await self._letter(record)):
                     letters.append(letter)
         return letters
 
-    async def get(self, letter_id: str) -> DeadLetter | None:
-        if (offset := _offset(letter_id)) is None:
-            return None
+    async def get(self, ids: Sequence[str]) -> list[DeadLetter]:
         await self._read_marks()
-        if offset >= self._marks_read_to:
-            return None
-        found = [record async for record in self._read(offset, offset + 1)]
-        return await self._letter(found[0]) if found else None
+        offsets = {it for it in map(_offset, ids) if it is not None and it < self._marks_read_to}
+        if not offsets:
+            return []
+        found = [
+            it async for it in self._read(min(offsets), max(offsets) + 1) if it.offset in offsets
+        ]
+        return [letter for it in found if (letter := await self._letter(it))]
 
-    async def mark_redriven(self, letter_id: str, *, by: str, why: str) -> None:
-        if (letter := await self.get(letter_id)) is None:
-            raise BadInput("not_found", "No dead letter has that id. Take one from the list.")
-        note = {"by": by, "why": why, "at_ms": time.time_ns() // 1_000_000}
-        await self._send([(letter.id.encode(), msgspec.json.encode(note), [(KIND, b"redriven")])])
+    async def mark(self, ids: Sequence[str], mark: Mark) -> None:
+        note = msgspec.json.encode(_Note(mark.by, mark.why, mark.at_ms))
+        await self._send([(id.encode(), note, [(KIND, mark.kind.encode())]) for id in ids])
 
     async def close(self) -> None:
         await self._producer.close()
@@ -120,9 +126,13 @@ class DeadTopic:
 
     async def _read_marks(self) -> None:
         async for record in self._read(self._marks_read_to, None):
-            if _kind(record) == b"redriven" and record.key:
-                self._redriven.add(record.key.decode(errors="replace"))
-            self._marks_read_to = max(self._marks_read_to, record.offset + 1)
+            if record.offset < self._marks_read_to:  # A call that overlaps this one is ahead.
+                continue
+            self._marks_read_to = record.offset + 1
+            if record.key and (kind := _MARK_KINDS.get(_kind(record) or b"")):
+                with suppress(msgspec.DecodeError, ValueError):  # Someone else wrote it.
+                    note = msgspec.json.decode(record.value or b"", type=_Note)
+                    self._marks[record.key.decode()] = Mark(kind, note.by, note.why, note.at_ms)
 
     async def _letter(self, record: Message) -> DeadLetter | None:
         """None for a mark, a piece, or a record that someone else wrote."""
@@ -149,7 +159,7 @@ class DeadTopic:
             reason.decode(errors="replace"),
             origin.at_ms,
             id=str(record.offset),
-            redriven=str(record.offset) in self._redriven,
+            mark=self._marks.get(str(record.offset)),
         )
 
 

@@ -1,0 +1,57 @@
+"""The pages of dead letters, and the forms that redrive or dismiss them."""
+
+from starlette.responses import Response
+
+from onceward.app import letters
+from onceward.console.decisions import _decision
+from onceward.console.pages import PAGE
+from onceward.console.visit import Visit
+from onceward.errors import BadInput
+from onceward.transport.message import MarkKind, is_full
+
+_VERBS: dict[str, MarkKind] = {"redrive": "redriven", "dismiss": "dismissed"}
+
+
+async def listing(visit: Visit) -> Response:
+    visit.caller.require_every_type("a dead letter")
+    found = await visit.backend.dead.page(
+        after=visit.asked("cursor") or None, limit=PAGE + 1, marked=bool(visit.asked("all"))
+    )
+    cursor = found[:PAGE][-1].id if is_full(found, PAGE + 1) else ""
+    described = await letters.describe(visit.backend, found[:PAGE])
+    actions = await letters.actions_of(visit.backend, described)
+    return visit.page("letters", letters=described, actions=actions, cursor=cursor)
+
+
+async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
+    visit.caller.require_every_type("a dead letter")
+    backend = visit.backend
+    found = await letters.describe(
+        backend, await backend.dead.get([visit.request.path_params["id"]])
+    )
+    if not found:
+        raise BadInput("not_found", "no dead letter has that id; take one from the list")
+    letter = found[0].letter
+    redriven = letter.mark and letter.mark.kind == "redriven"
+    return visit.page(
+        "letter",
+        refusal,
+        it=found[0],
+        action=(await letters.actions_of(backend, found)).get(letter.id),
+        again=await letters.refused_again(backend.dead, letter) if redriven else None,
+    )
+
+
+async def decide(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    visit.caller.require_every_type("a dead letter")
+    id, verb = visit.request.path_params["id"], visit.request.path_params["verb"]
+    if verb not in _VERBS:
+        raise BadInput("not_found", f"the decisions are {', '.join(_VERBS)}")
+    try:
+        async for _, refused in letters.decide(visit.backend, [id], _VERBS[verb], _decision(visit)):
+            if refused:
+                raise refused
+    except BadInput as refusal:
+        return await show(visit, refusal)
+    return visit.redirect(f"/dead/{id}")

@@ -1,0 +1,57 @@
+"""The page of pauses and breakers, and its forms."""
+
+from starlette.responses import Response
+
+from onceward.console.decisions import _decision
+from onceward.console.visit import Visit, whole_number
+from onceward.core import pauses
+from onceward.errors import BadInput
+from onceward.runtime.operations import pause_targets
+
+
+async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
+    halts, types = await visit.halts(), await visit.search.types()
+    known = await pause_targets(visit.backend.engine)
+    breakers = [
+        it
+        for it in await visit.backend.operations.open_breakers()
+        if it.failed is None or visit.caller.covers(it.failed.handler_type)
+    ]
+    return visit.page("pauses", refusal, halts=halts, breakers=breakers, types=types, known=known)
+
+
+async def pause(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    try:
+        target = visit.typed("target")
+        if target == "provider":
+            if not 1 <= len(name := visit.typed("provider")) <= 200:
+                raise BadInput("invalid_payload", "name the provider, in up to 200 characters")
+            target = pauses.target(provider=name)
+        elif target not in [pauses.target(type=it) for it in (None, *await visit.search.types())]:
+            raise BadInput("invalid_payload", "choose what to pause")
+        _require_reach(visit, target)
+        force = bool(visit.typed("force"))
+        await visit.backend.operations.pause(target, _decision(visit), force=force)
+    except BadInput as refusal:
+        return await show(visit, refusal)
+    return visit.redirect("/pauses")
+
+
+async def resume(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    try:
+        _require_reach(visit, target := visit.typed("paused"))
+        revision = whole_number(visit.typed("revision"), "the revision")
+        await visit.backend.operations.resume(target, _decision(visit, revision))
+    except BadInput as refusal:
+        return await show(visit, refusal)
+    return visit.redirect("/pauses")
+
+
+def _require_reach(visit: Visit, target: str) -> None:
+    kind, _, name = target.partition(":")
+    if kind == "type":
+        visit.caller.require_type(name)
+    else:
+        visit.caller.require_every_type("this pause")
