@@ -31,8 +31,8 @@ class Message(Struct, frozen=True, gc=False):
         return self.topic, self.partition
 
 
-def size_of(record: Any) -> int:
-    """About the bytes of a `Message`, or of a record of Kafka's client."""
+def size_of(record: Message) -> int:
+    """About its bytes."""
     size = len(record.key or b"") + len(record.value or b"")
     for name, value in record.headers:
         size += len(name) + len(value or b"") + 10

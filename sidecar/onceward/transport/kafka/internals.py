@@ -20,7 +20,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from onceward.transport.kafka.records import Batches
 from onceward.transport.kafka.wire import TopicIds
-from onceward.transport.message import size_of
+from onceward.transport.message import Message, size_of
 
 BATCH_BYTES = 1 << 20
 """Decompressed. The record that reaches it is the last of a batch."""
@@ -34,6 +34,13 @@ def _using(function: Any, **names: Any) -> Any:
     return FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
 
 
+class _Records(fetcher.PartitionRecords):  # type: ignore[misc]
+    def _consumer_record(self, tp: TopicPartition, it: Any) -> Message:
+        """Our consumers give a `Message` in place of a `ConsumerRecord`."""
+        headers = tuple(it.headers)
+        return Message(tp.topic, tp.partition, it.offset, it.value, headers, it.key, it.timestamp)
+
+
 class _Result(fetcher.FetchResult):  # type: ignore[misc]
     _partition_records: Any
 
@@ -42,7 +49,7 @@ class _Result(fetcher.FetchResult):  # type: ignore[misc]
         if not (self.check_assignment(self._topic_partition) and self.has_more()):
             return []
         found, size = [], 0
-        for record in self._partition_records:
+        for record in self._partition_records._records_iterator:
             found.append(record)
             size += size_of(record)
             if len(found) == max_records or size >= BATCH_BYTES:
@@ -58,6 +65,7 @@ def _fetcher(largest: int) -> type:
         _proc_fetch_request = _using(
             fetcher.Fetcher._proc_fetch_request,
             MemoryRecords=partial(Batches, largest=largest),
+            PartitionRecords=_Records,
             FetchResult=_Result,
         )
         fetched_records = _using(fetcher.Fetcher.fetched_records, FetchResult=_Result)

@@ -12,7 +12,6 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
 from onceward.errors import Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka import connection, internals
-from onceward.transport.kafka.reader import to_messages
 from onceward.transport.kafka.security import connection_options
 from onceward.transport.message import Message, size_of
 from onceward.transport.stretches import Left, Stretches
@@ -190,11 +189,12 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         batch: list[Message] = []
         waiting, size = internals.fetched(self._consumer), 0
         for partition in sorted(waiting, key=lambda p: p.topic != self._topics.control):
-            if len(batch) >= BATCH_RECORDS or size >= internals.BATCH_BYTES:
-                break
             if partition in self.assigned:
                 batch += (taken := await self._take_from(partition, BATCH_RECORDS - len(batch)))
-                size += sum(map(size_of, taken))
+                if len(batch) >= BATCH_RECORDS:
+                    break
+                if (size := size + sum(map(size_of, taken))) >= internals.BATCH_BYTES:
+                    break
         self._between_batches.clear()
         return batch
 
@@ -314,7 +314,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         try:
             for _ in range(room // step):
                 found = await consumer.getmany(partition, max_records=step)
-                messages += to_messages(found.get(partition, ()))
+                messages += found.get(partition, ())
                 safe = internals.position(consumer, partition)
                 size += size_of(messages[-1]) if found else 0
                 if not found or size >= internals.BATCH_BYTES:

@@ -1,9 +1,9 @@
 """Reads a stretch of one partition, outside any group."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
@@ -12,13 +12,6 @@ from onceward.transport.kafka.internals import InputConsumer, client_of, shut_do
 from onceward.transport.kafka.security import connection_options
 from onceward.transport.kafka.topics import describe
 from onceward.transport.message import Message
-
-
-def to_messages(records: Iterable[ConsumerRecord]) -> list[Message]:
-    return [
-        Message(r.topic, r.partition, r.offset, r.value, r.headers, r.key, r.timestamp)
-        for r in records
-    ]
 
 
 async def read_partition(
@@ -72,7 +65,7 @@ async def read_partition(
                 while position == before:
                     found = await consumer.getmany(timeout_ms=50, max_records=1000)
                     position = await consumer.position(place)
-            if messages := to_messages(r for r in found.get(place, ()) if r.offset < end):
+            if messages := [it for it in found.get(place, ()) if it.offset < end]:
                 yield messages
     except connection.FAILURES as error:
         kind = SetupError if isinstance(error, connection.DENIED) else Unavailable
