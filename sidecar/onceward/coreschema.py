@@ -72,8 +72,12 @@ def path_to(schema: Any, field: str) -> list[tuple[str, str, Any]]:
 
 def json_key(name: str, field: dict[str, Any]) -> str | None:
     """None for a field that is read from deeper in the payload."""
+    return next((path[0] for path in alias_paths(name, field) if len(path) == 1), None)
+
+
+def alias_paths(name: str, field: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """Where a field is looked for, in order."""
     alias = field.get("validation_alias", name)
     if isinstance(alias, str):
-        return alias
-    paths = alias if isinstance(alias[0], list) else [alias]
-    return next((path[0] for path in paths if len(path) == 1), None)
+        return [(alias,)]
+    return [tuple(path) for path in (alias if isinstance(alias[0], list) else [alias])]

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import GetPydanticSchema
 
 from onceward.core import spelling
-from onceward.coreschema import json_key
+from onceward.coreschema import alias_paths, json_key
 from onceward.shapes import Shape
 
 Outline = dict[str, Any]
@@ -59,6 +59,16 @@ def is_composite(outline: Outline, key: str) -> bool:
     """Whether a field can only be an object or a list."""
     kinds = {it["type"] for it in _types_of(outline, key)}
     return kinds <= {"typed-dict", "dict", "list", "tuple", "none"}
+
+
+def aliases_of(outline: Outline, key: str) -> Iterator[tuple[str | int, ...]]:
+    """The other paths from which a top-level field can be read, but for other fields' keys."""
+    for record in _alternatives(outline):
+        fields = record.get("fields", {})
+        keys = {(json_key(name, it),) for name, it in fields.items()}
+        for name, field in fields.items():
+            if json_key(name, field) == key:
+                yield from {*alias_paths(name, field), (name,)} - keys
 
 
 def _types_of(outline: Outline, key: str) -> Iterator[Outline]:

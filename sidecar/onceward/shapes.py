@@ -75,13 +75,17 @@ class Shape(Generic[T]):
         self._decode = msgspec.json.Decoder(float_hook=self._number).decode
         self._probe = msgspec.json.Decoder(float_hook=self._probe_number).decode
 
-    def load(self, raw: bytes) -> T:
-        """Validate JSON that `jsonvalue.dumps` or `dump` wrote, or raise `BadInput`."""
+    def load(self, raw: bytes, only_integers: bool = False) -> T:
+        """Validate JSON that `jsonvalue.dumps` or `dump` wrote, or raise `BadInput`.
+
+        With `only_integers`, as `jsonvalue.encode` gives it, the JSON is read once and not twice.
+        """
         for renamed in self.renamed:
             raw = jsonvalue.dumps(rename_fields(jsonvalue.loads(raw, keep_scale=True), renamed))
         try:
             try:
-                self._probe(raw)
+                if not only_integers:
+                    self._probe(raw)
             except _NeedsDecimals:
                 return self._load_exactly(raw)
             except (ValueError, msgspec.DecodeError, RecursionError):

@@ -8,7 +8,7 @@ from onceward.core.jsonvalue import (
     canonical,
     differing_fields,
     dumps,
-    field_marks,
+    encode,
     fingerprint,
     loads,
 )
@@ -120,7 +120,7 @@ def test_the_fingerprint_never_changes():
 
 
 def test_marks_name_changed_and_new_fields():
-    marks = field_marks({"order": "a", "cents": 100, "tags": {"x": 1, "y": 2}})
+    marks = encode({"order": "a", "cents": 100, "tags": {"x": 1, "y": 2}}).field_marks
     assert len(marks) == 6
     assert differing_fields(marks, {"tags": {"y": 2, "x": 1.0}, "cents": 1e2, "order": "a"}) == []
     assert differing_fields(marks, {"order": "a", "cents": 101, "note": ""}) == ["cents", "note"]
@@ -128,6 +128,6 @@ def test_marks_name_changed_and_new_fields():
 
 def test_marks_are_bounded():
     wide = {f"f{number:03}": number for number in range(100)}
-    assert len(field_marks(wide)) == 64
-    assert differing_fields(field_marks(wide), wide | {"f003": None}) == ["f003"]
-    assert field_marks([1]) == b""
+    assert len(encode(wide).field_marks) == 64
+    assert differing_fields(encode(wide).field_marks, wide | {"f003": None}) == ["f003"]
+    assert encode([1]).field_marks == b""

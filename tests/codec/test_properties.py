@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import zlib
 from contextlib import suppress
 from datetime import timedelta, timezone
 from decimal import Decimal
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from onceward.core import jsonvalue
 from onceward.core.jsonvalue import canonical, dumps, fingerprint, loads
 from onceward.core.text import iso
 from onceward.errors import BadInput, SetupError
@@ -111,6 +113,20 @@ def test_the_canonical_form_keeps_the_whole_value_so_no_two_share_it(value):
 def test_another_encoder_writes_the_same_canonical_form(value):
     peer = json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
     assert canonical(value) == peer.encode()
+
+
+@given(VALUES | st.dictionaries(TEXT, VALUES, max_size=4))
+def test_one_walk_gives_what_each_part_gives_alone(value):
+    before = repr(value)
+    encoded = jsonvalue.encode(value)
+    assert repr(value) == before
+    assert (encoded.raw, encoded.fingerprint) == (dumps(value), fingerprint(value))
+    fields = sorted(value.items()) if isinstance(value, dict) else []
+    marks = [zlib.crc32(canonical(field)).to_bytes(4)[2:] for field in fields]
+    assert encoded.field_marks == b"".join(marks)
+    assert repr(ANYTHING.load(encoded.raw, encoded.only_integers)) == repr(
+        ANYTHING.load(encoded.raw)
+    )
 
 
 @given(NUMBERS)

@@ -13,6 +13,7 @@ from onceward.core import jsonvalue, spelling
 from onceward.errors import BadInput
 
 MAX_KEY_CHARS = 512
+_SHORT = 10**MAX_KEY_CHARS
 
 Kind = Literal["action", "repair", "compensation"]
 
@@ -30,7 +31,14 @@ def action_id(namespace: str, type: str, scope: str, key: str, kind: Kind = "act
 
     The kind keeps an agent from naming, and so from forestalling, a repair or a compensation.
     """
-    return digest(scope or key)[0] + digest(kind, namespace, type, scope, key)[:23]
+    slot = scope or key
+    # These are `digest(slot)` and `digest(kind, namespace, type, scope, key)`, without the loops.
+    name = (
+        f"{len(kind)}:{kind}{len(namespace)}:{namespace}{len(type)}:{type}"
+        f"{len(scope)}:{scope}{len(key)}:{key}"
+    )
+    first = sha256(f"{len(slot)}:{slot}".encode()).hexdigest()[0]
+    return first + sha256(name.encode()).hexdigest()[:23]
 
 
 def compensation_id(parent_id: str, step: str) -> str:
@@ -71,6 +79,8 @@ def _part_text(value: Any, what: str) -> str:
     # 7, 7.0 and "7" are one key: a payload model reads all three as the same order.
     if isinstance(value, str) and value.strip():
         return value
+    if type(value) is int and abs(value) < _SHORT:
+        return str(value)
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         number = Decimal(str(value))
         if not -MAX_KEY_CHARS < number.adjusted() < MAX_KEY_CHARS:
@@ -102,8 +112,10 @@ def value_at(payload: Any, field: str) -> Any:
     """None if it is missing. `a.b` is the member `b` of `a`, or else a field of that very name."""
     if not isinstance(payload, dict):
         return None
-    outer, dot, inner = field.partition(".")
-    nested = value_at(payload.get(outer), inner) if dot else None
+    if "." not in field:
+        return payload.get(field)
+    outer, _, inner = field.partition(".")
+    nested = value_at(payload.get(outer), inner)
     return payload.get(field) if nested is None else nested
 
 
@@ -149,12 +161,13 @@ class KeyRule(Struct, frozen=True, kw_only=True):
         """The payload with its typed key and scope fields in their normal spelling."""
         if not (self.forms and isinstance(payload, dict)):
             return payload
-        normal = {
-            field: value
-            for field, form in self.forms.items()
-            if (value := spelling.normal(form, value_at(payload, field))) is not None
-        }
-        return with_values(payload, normal)
+        normal = {}
+        for field, form in self.forms.items():
+            value = spelling.normal(form, given := value_at(payload, field))
+            unchanged = type(given) in (str, int) and type(value) is type(given) and value == given
+            if value is not None and not unchanged:
+                normal[field] = value
+        return with_values(payload, normal) if normal else payload
 
     def lane_of(self, payload: Any) -> str:
         if not self.lane:
@@ -168,6 +181,10 @@ def lane_name(type: str, value: str) -> str:
 
 def fields_text(payload: Any, fields: tuple[str, ...], what: str) -> str:
     """The key, scope or lane that these fields of a payload give."""
+    if len(fields) == 1:
+        value = value_at(payload, fields[0])
+        if type(value) is str and len(value) <= MAX_KEY_CHARS and value.strip():
+            return value
     values = [value_at(payload, field) for field in fields]
     if None in values:
         field = fields[values.index(None)]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from enum import Enum
 from hashlib import sha256
+from operator import is_
 from typing import Any, NoReturn
 from zlib import crc32
 
@@ -31,6 +32,7 @@ _MAX_WRITTEN_DEPTH = 2 * MAX_DEPTH  # Leaves room for an envelope around the dee
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _LONG_RUN = b"0" * (MAX_DIGITS + 1)
 _BOM = b"\xef\xbb\xbf"
+_BACKSLASH = ord("\\")
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -51,10 +53,9 @@ def loads(data: bytes | str, *, max_depth: int = MAX_DEPTH, keep_scale: bool = F
         # The fast decoder keeps the last of two equal keys. Each dropped key takes a colon with
         # it, and only an escaped colon could make up for that.
         doubtful = (
-            _encode(value).count(b":") != data.count(b":")
-            or b"\\u003a" in data
-            or b"\\u003A" in data
-            or _many_digits(data)
+            ((written := _encode(value)) != data and written.count(b":") != data.count(b":"))
+            or (_BACKSLASH in data and (b"\\u003a" in data or b"\\u003A" in data))
+            or (len(data) > MAX_DIGITS and _many_digits(data))
         )
     except (ValueError, msgspec.DecodeError):
         doubtful = True
@@ -107,12 +108,27 @@ def fingerprint(value: Any) -> bytes:
     return sha256(canonical(value)).digest()[:16]
 
 
-def field_marks(value: Any) -> bytes:
+class Encoded(msgspec.Struct, frozen=True, gc=False):
+    """All that is stored of a payload."""
+
+    raw: bytes
+    """As `dumps` writes it."""
+    fingerprint: bytes
+    field_marks: bytes
     """Two bytes for each of an object's first 32 fields by name; none for any other value.
 
-    They outlive the payload and only help to word a conflict. The fingerprint decides it.
+    They outlive the payload, which is why they cannot wait for a conflict. They only help to word
+    one. The fingerprint decides it.
     """
-    return b"".join(_marks(value).values())
+    only_integers: bool
+    """If true, it has no number that a reader of floats could change."""
+
+
+def encode(value: Any) -> Encoded:
+    """It walks the value once, where `dumps` and `fingerprint` would each do so."""
+    normal = _normal(value, _MAX_WRITTEN_DEPTH)
+    fingerprint = sha256(_encode_sorted(normal)).digest()[:16]
+    return Encoded(_encode(value), fingerprint, b"".join(_marks(normal)), normal is value)
 
 
 def differing_fields(marks: bytes, other: Any) -> list[str]:
@@ -121,7 +137,9 @@ def differing_fields(marks: bytes, other: Any) -> list[str]:
     This is a hint. It misses removed fields, those past the 32nd, and about one change in 2,000.
     """
     known = {marks[at : at + 2] for at in range(0, len(marks), 2)}
-    return [name for name, mark in _marks(other).items() if mark not in known]
+    own = _marks(_normal(other, _MAX_WRITTEN_DEPTH))
+    names = sorted(other) if own else ()
+    return [name for name, mark in zip(names, own, strict=False) if mark not in known]
 
 
 def read_number(text: str) -> float | Decimal:
@@ -260,29 +278,31 @@ def _check_key(name: Any) -> None:
 
 
 def _normal(value: Any, room: int) -> Any:
-    """A copy in which every number that the encoder might spell otherwise is already text."""
+    """The value, or a copy in which each number that the encoder might spell otherwise is text."""
     kind = type(value)
     if room < 0:
         raise ValueError("the value is nested too deeply, or contains itself")
     if kind is dict:
-        members = value.copy()
+        members = value
         for name, item in value.items():
             if type(name) is not str:
                 _check_key(name)
-            if type(item) is not str:
-                members[name] = _normal(item, room - 1)
+            if type(item) is not str and (normal := _normal(item, room - 1)) is not item:
+                members = value.copy() if members is value else members
+                members[name] = normal
         return members
     if (kind is int and -_PADDED < value < _PADDED) or kind is str or kind is bool or value is None:
         return value
     if kind is list or kind is tuple:
-        return [_normal(item, room - 1) for item in value]
+        items = [_normal(item, room - 1) for item in value]
+        return value if all(map(is_, items, value)) else items
+    if kind is float and 1e-4 <= abs(value) < 1e16:  # Here repr is positional.
+        return msgspec.Raw(repr(value).removesuffix(".0"))
     _check((value,), room)
     if kind is msgspec.Raw:
         return _normal(loads(bytes(value)), room)
     if isinstance(value, Enum):
         return _normal(value.value, room)
-    if kind is float and 1e-4 <= abs(value) < 1e16:  # Here repr is positional.
-        return msgspec.Raw(repr(value).removesuffix(".0"))
     return msgspec.Raw(_spell(Decimal(repr(value) if kind is float else value)))
 
 
@@ -302,16 +322,9 @@ def _spell(number: Decimal) -> str:
     return f"{sign}0.{'0' * -point}{digits}"
 
 
-def _marks(value: Any) -> dict[str, bytes]:
-    if not isinstance(value, dict):
-        return {}
-    marks = {}
-    for name in sorted(value)[:_MAX_MARKS]:
-        item = value[name]
-        if type(item) is not str:
-            item = _normal(item, _MAX_WRITTEN_DEPTH)
-        marks[name] = (crc32(_encode_sorted((name, item))) & 0xFFFF).to_bytes(2)
-    return marks
+def _marks(normal: Any) -> list[bytes]:
+    fields = sorted(normal.items())[:_MAX_MARKS] if type(normal) is dict else ()
+    return [(crc32(_encode_sorted(field)) & 0xFFFF).to_bytes(2) for field in fields]
 
 
 def texts_in(value: Any) -> list[str]:

@@ -194,19 +194,20 @@ class Naming(Struct, frozen=True, kw_only=True):
 
     def judged_by_age(self, sent_ms: int | None) -> int | None:
         """An event's time, if its action may be one that leaves no tombstone (R15)."""
-        sent_ms = unless_unset(sent_ms)
         was_low = sent_ms is not None and sent_ms < self.low_until_ms
-        return sent_ms if self.rule.consequence == "low" or was_low else None
+        return unless_unset(sent_ms) if was_low or self.rule.consequence == "low" else None
 
     def of_event(
         self, namespace: str, payload: Any, attributes: Mapping[str, str], source: str, id: str
     ) -> Names:
         rule, key = self.rule, attributes.get("actionkey")
-        keys: list[Any] = []
-        if key is not None or rule.key:
-            keys += self._as_format_1_had(key) if key is not None and not rule.key else [key]
+        keys: list[Any]
+        if rule.key:
+            keys = [key]
+        elif key is not None:
+            keys = self._as_format_1_had(key)
         elif rule.consequence == "low":
-            keys += [[source, it] for it in self._as_format_1_had(id, attributes.get("formerid"))]
+            keys = [[source, it] for it in self._as_format_1_had(id, attributes.get("formerid"))]
         else:
             raise BadInput(
                 "missing_key",
@@ -344,8 +345,9 @@ class Naming(Struct, frozen=True, kw_only=True):
 
     def _payloads(self, given: Any) -> tuple[Any, ...]:
         rule = self.rule
-        if not (rule.forms or self.former or self.renamed):
-            return (given,)
+        if not (self.former or self.renamed):
+            normal = rule.normalize(given) if rule.forms else given
+            return (normal,) if normal is given or normal == given else (normal, given)
         payload = self.in_todays_fields(given)
         spelled = [rule.normalize(payload), payload, *[it.normalize(payload) for it in self.former]]
         # After a rollback, the former rule is the one that knows which spellings are one key.

@@ -22,11 +22,12 @@ ADDRESSES = ("ip", "url", "email")
 TEXT_OPTIONS = ("strip_whitespace", "to_lower", "to_upper")
 
 _ANY_DAY = date(2000, 1, 2)
+_SCALARS = (str, int, float, Decimal)
 
 
 def normal(form: Form, value: Any) -> Any:
     """The JSON value that stands for all spellings of this one. None if the form cannot read it."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+    if isinstance(value, bool) or not isinstance(value, _SCALARS):
         return None
     # A float stands for the decimal number that was written, and not for its binary neighbour.
     exact = Decimal(repr(value)) if isinstance(value, float) else value
@@ -75,7 +76,7 @@ def _email(value: Any) -> str:
 
 
 def _spell(value: Any) -> Any:
-    if isinstance(value, str | int | float | Decimal):
+    if isinstance(value, _SCALARS):
         return value
     if isinstance(value, datetime) and value.tzinfo:
         value = value.astimezone(UTC)

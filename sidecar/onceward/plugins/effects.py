@@ -61,7 +61,7 @@ def annotations_of(function: Callable[..., Any], parameters: Sequence[str]) -> l
 class _Undone(Shape[Any]):
     """An undo's request: the request and the result that it undoes, each as it was stored."""
 
-    def load(self, raw: bytes) -> list[msgspec.Raw]:
+    def load(self, raw: bytes, only_integers: bool = False) -> list[msgspec.Raw]:
         return msgspec.json.decode(raw, type=list[msgspec.Raw])
 
     def dump(self, value: list[msgspec.Raw]) -> bytes:

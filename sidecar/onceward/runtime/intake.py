@@ -136,7 +136,10 @@ class Intake:
 
     def has_room(self, type: str) -> bool:
         refused = self._backlog and self._backlog.refusal(type)
-        return not refused and not (self._full_until and _now() < self._full_until)
+        return not (refused or self._is_full())
+
+    def _is_full(self) -> bool:
+        return bool(self._full_until) and _now() < self._full_until
 
     def line_of(self, type: str) -> str:
         """The ordered actions of every type share their scope's order."""
@@ -215,23 +218,26 @@ class Intake:
         behind = {(place, self.line_of(it)) for place in before for it in before[place]}
         if reading and not (behind or going_back):
             self._left.clear()
+        checker = self._admitter.checker
+        crowded = behind or self._is_full() or (self._backlog and self._backlog.overload)
         for n, message in enumerate(messages):
             item: _Item = None
             try:
                 event = self._decode(message)
-                if reading and reading.skips(message, event.type):
+                if reading and going_back and reading.skips(message, event.type):
                     pass
                 elif event.type.startswith("onceward.") or message.topic == self._control_topic:
                     item = await self._check_control(event, message)
                 else:
                     types[n] = event.type
                     via, at_ms = via_of(message), message.timestamp_ms
-                    item = await self._admitter.checker.prepare(event, via, received_ms=at_ms)
+                    item = checker.at_once(event, via, at_ms)
+                    item = item or await checker.prepare(event, via, received_ms=at_ms)
             except Unavailable:
                 raise
             except Exception as error:
                 item = error if n in types or not going_back else None
-            if reading and n in types and (behind or not self.has_room(types[n])):
+            if reading and crowded and n in types:
                 line = message.place, self.line_of(types[n])
                 known = going_back or self._engine.key_rules.cached(types[n])
                 if line in behind or (known and not self.has_room(types[n])):

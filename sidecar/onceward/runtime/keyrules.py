@@ -102,6 +102,13 @@ class KeyRules:
     def cached(self, type: str) -> Naming | None:
         return self._known.get(type)
 
+    def settled(self, type: str) -> Naming | None:
+        """The rule that `under_current` would use, if it need not ask the store first."""
+        naming = self._known.get(type)
+        if naming is None or naming.lacks_aliases or naming.rule.scoped is None:
+            return None
+        return naming
+
     def synonyms(self, type: str) -> tuple[str, ...]:
         """All the names that this type has had, oldest first."""
         naming = self._known.get(type)
@@ -112,11 +119,15 @@ class KeyRules:
         naming = self._known.get(type)
         return (naming.rule.conceal if naming else ()) + self._own_conceal.get(type, ())
 
+    def outline(self, naming: Naming) -> Outline | None:
+        stored = self._outlines.get(naming.outline)
+        return msgspec.json.decode(stored) if stored else None
+
     def shape(self, naming: Naming) -> Shape[Any] | None:
         """What checks a payload where its handler is not loaded."""
         name = naming.outline
-        if name not in self._shapes and self._outlines.get(name):
-            self._shapes[name] = shape_of(msgspec.json.decode(self._outlines[name]))
+        if name not in self._shapes and (outline := self.outline(naming)):
+            self._shapes[name] = shape_of(outline)
         return self._shapes.get(name)
 
     async def get(self, type: str) -> Naming:

@@ -22,8 +22,11 @@ MAX_ATTRIBUTE_CHARS = 32 * 1024
 MAX_EVENT_BYTES = MAX_BYTES + 64 * 1024
 """A whole structured event."""
 
+_STRUCTURED_BYTES = STRUCTURED.encode()
 _REQUIRED = ("specversion", "id", "source", "type")
+_TEXT = frozenset({str})
 _VERSIONS = ("1.0", "0.3")
+_USUAL_TYPES = ("", "application/json")
 _PREFIXES = ("ce_", "ce-")
 _CONTEXT = ("traceparent", "tracestate", "baggage", "correlationid", "actionbelief")
 """These say nothing of what is asked, and may differ between an event and its retry."""
@@ -39,29 +42,35 @@ _TIME = re.compile(
 
 def decode(message: Message) -> Event:
     """Read a Kafka record or a file's entry, or raise `BadInput`."""
-    headers = {name.lower(): value for name, value in message.headers}  # The last one wins.
+    headers = {}
+    for name, value in message.headers:
+        headers[name.lower()] = value  # The last one wins.
     if size := headers.get(OVERSIZED):
         raise BadInput(
             "too_large",
             f"the record has {size[:20].decode(errors='replace')} bytes when decompressed, so the "
             "compressed batch that holds it is kept instead; send a reference to large data",
         )
-    if framing := _registry_framing(message.value or b""):
-        raise BadInput(
-            "not_cloudevent",
-            f"the value is framed for {framing}, which Onceward does not read; send plain JSON",
-        )
-    content_type = _unquote((headers.get("content-type") or b"").decode(errors="replace"))
-    if not _is_structured(content_type):
-        attributes = {
-            name[3:]: _kafka_text(name, value)
-            for name, value in headers.items()
-            if value is not None and name.startswith(_PREFIXES)
-        }
-        if not attributes.keys().isdisjoint(_REQUIRED):
-            return _binary(attributes, content_type, message.value, "ce_")
-        _refuse_mixed_modes(attributes)
-    return _structured(message.value)
+    try:
+        if (given := headers.get("content-type")) == _STRUCTURED_BYTES:
+            return _structured(message.value)
+        content_type = _unquote((given or b"").decode(errors="replace"))
+        if not _is_structured(content_type):
+            attributes = {
+                name[3:]: _kafka_text(name, value)
+                for name, value in headers.items()
+                if value is not None and name[:3] in _PREFIXES
+            }
+            if not attributes.keys().isdisjoint(_REQUIRED):
+                return _binary(attributes, content_type, message.value, "ce_")
+            _refuse_mixed_modes(attributes)
+        return _structured(message.value)
+    except BadInput:
+        if framing := _registry_framing(message.value or b""):
+            raise _not_event(
+                f"the value is framed for {framing}, which Onceward does not read; send plain JSON"
+            ) from None
+        raise
 
 
 def _registry_framing(value: bytes) -> str:
@@ -139,14 +148,20 @@ def _time_or_none(text: str) -> int | None:
     if match is None:
         return None
     day, minute, second, fraction, offset = match.groups("00")
-    if offset[0] not in "+-":
-        offset = "Z"
+    start_ms = _minute_ms(day, minute, offset)
+    if start_ms is None or second > "60":
+        return None
+    time_ms = start_ms + int(f"{second}{fraction}00"[:5])
+    return time_ms if time_ms in _TIME_RANGE_MS else None
+
+
+@lru_cache(maxsize=64)
+def _minute_ms(day: str, minute: str, offset: str) -> int | None:
     try:
-        start = datetime.fromisoformat(f"{day}T{minute}{offset}")
+        start = datetime.fromisoformat(f"{day}T{minute}{offset if offset[0] in '+-' else 'Z'}")
     except ValueError:
         return None
-    time_ms = int(start.timestamp()) * 1000 + int(second) * 1000 + int((fraction + "00")[:3])
-    return time_ms if second <= "60" and time_ms in _TIME_RANGE_MS else None
+    return int(start.timestamp()) * 1000
 
 
 def _binary(
@@ -161,14 +176,15 @@ def _binary(
 
 
 def _structured(body: bytes | None) -> Event:
-    members = _envelope(body)
-    data = members.pop("data", None)
-    packed = members.pop("data_base64", None)
-    attributes = {
-        name: value if type(value) is str else _attribute_text(name, value)
-        for name, value in members.items()
-        if value is not None
-    }
+    attributes = _envelope(body)
+    data = attributes.pop("data", None)
+    packed = attributes.pop("data_base64", None)
+    if not _TEXT.issuperset(map(type, attributes.values())):
+        attributes = {
+            name: value if type(value) is str else _attribute_text(name, value)
+            for name, value in attributes.items()
+            if value is not None
+        }
     _check_attributes(attributes, "the attribute ")
     content_type = attributes.get("datacontenttype", "")
     encoding = attributes.pop("datacontentencoding", "")
@@ -179,7 +195,8 @@ def _structured(body: bytes | None) -> Event:
             raise _not_event("the event has both data and data_base64; send one")
         data = _payload(_unpack(packed), content_type)
     elif data is not None:
-        _require_json(content_type)
+        if content_type not in _USUAL_TYPES:
+            _require_json(content_type)
         if body and len(body) > MAX_BYTES:
             _check_size("the payload", len(jsonvalue.dumps(data)), MAX_BYTES)
     return _event(attributes, data)
@@ -197,6 +214,8 @@ def _envelope(body: bytes | None) -> dict[str, Any]:
         raise _not_event(f"the event cannot be read: {error}") from None
     if type(envelope) is not dict:
         raise _not_event("the event is not a JSON object; send each event as one object")
+    if (names := "".join(envelope)) == names.lower():
+        return envelope
     members = {name.lower(): value for name, value in envelope.items()}
     if len(members) < len(envelope):
         raise _not_event("two attribute names differ only in case; keep one")
@@ -222,21 +241,15 @@ def _check_attributes(attributes: dict[str, str], called: str) -> None:
 def _event(attributes: dict[str, str], data: Any) -> Event:
     del attributes["specversion"]
     time = attributes.get("time")
-    return Event(
-        id=attributes.pop("id"),
-        source=attributes.pop("source"),
-        type=attributes.pop("type"),
-        data=data,
-        time_ms=_time_or_none(time) if time else None,
-        attributes=attributes,
-    )
+    id, source, type = attributes.pop("id"), attributes.pop("source"), attributes.pop("type")
+    return Event(id, source, type, data, _time_or_none(time) if time else None, attributes)
 
 
 def _payload(body: bytes | None, content_type: str) -> Any:
     if not body:
         return None
     _check_size("the payload", len(body), MAX_BYTES)
-    if not _require_json(content_type) and not body.isascii():
+    if not (content_type in _USUAL_TYPES or _require_json(content_type) or body.isascii()):
         raise BadInput("invalid_payload", "the payload's charset is not UTF-8; send JSON as UTF-8")
     return jsonvalue.loads(body, keep_scale=True)
 
@@ -291,19 +304,16 @@ def _attribute_text(name: str, value: Any) -> str:
     raise _not_event(f"the attribute {name[:60]!r} must be a string; the payload goes in 'data'")
 
 
-def _header_text(name: str, value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        raise _not_event(f"the header {name[:60]!r} is not UTF-8 text") from None
-
-
 def _kafka_text(name: str, value: bytes) -> str:
     """Spring writes a header that is no plain string, such as a UUID, as a JSON string."""
-    if value.startswith(b'"'):
+    try:
+        text = value.decode()
+    except UnicodeDecodeError:
+        raise _not_text(name) from None
+    if text[:1] == '"':
         with suppress(BadInput):
             return str(jsonvalue.loads(value))
-    return _header_text(name, value)
+    return text
 
 
 def _http_text(name: str, value: str) -> str:
@@ -314,7 +324,14 @@ def _http_text(name: str, value: str) -> str:
         raw = value.encode("latin-1")
     except UnicodeEncodeError:
         raw = value.encode(errors="surrogatepass")
-    return _header_text(name, unquote_to_bytes(raw))
+    try:
+        return unquote_to_bytes(raw).decode()
+    except UnicodeDecodeError:
+        raise _not_text(name) from None
+
+
+def _not_text(name: str) -> BadInput:
+    return _not_event(f"the header {name[:60]!r} is not UTF-8 text")
 
 
 def _unquote(text: str) -> str:
