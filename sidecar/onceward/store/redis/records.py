@@ -1,15 +1,17 @@
 """The layouts that Python and Lua share: of records, of facts, and of a commit's writes."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, starmap
+from operator import attrgetter
 from struct import Struct
 from typing import Any
 
+import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from onceward.core.record import Stamp
-from onceward.store.protocol import Fact, OutboxEvent, Retire, Stored, Write
+from onceward.store.protocol import Fact, LeaseOp, OutboxEvent, Retire, Stored, Write
 from onceward.store.shared import TOMBSTONE_STAMP, check_retirement
 
 ID_BYTES = 12
@@ -74,67 +76,71 @@ def read_events(commits: int, pieces: list[bytes]) -> list[OutboxEvent]:
     return list(chain(*_decode_events(b"".join([_ARRAY_32, commits.to_bytes(4), *pieces]))))
 
 
-def flatten(
-    writes: Sequence[Write],
-    ids: list[str],
-    rows: list[tuple[Any, ...]],
-    blobs: list[bytes],
-    parts: list[bytes],
-) -> None:
-    """List each write and then its descendants, with fields in the order that commit.lua names.
+class _Terms(msgspec.Struct, omit_defaults=True, gc=False):
+    """The fields of a `Write` that a batch's writes mostly share. In Lua, a default is nil."""
 
-    What is empty is sent as nil, which costs Lua no table.
+    lane: str
+    terminal: int
+    lease_ms: int
+    due_ms: int | None = None
+    lease: LeaseOp = LeaseOp.KEEP
+    needs_lease: bool = False
+    not_after_ms: int = 0
+    facts: tuple[tuple[str, int], ...] = ()
+    release: int = 0
+    closes_release: int = 0
+    index_add: tuple[tuple[str, int], ...] = ()
+    index_remove: tuple[str, ...] = ()
+    queue: str = ""
+    retire: Retire = Retire.NO
+    intake: bool = False
+
+
+_terms_of = attrgetter(*_Terms.__struct_fields__)
+
+
+def commit_arguments(shard: int, top: Sequence[Write]) -> tuple[dict[str, Any], list[bytes]]:
+    """The `args` and the binary arguments of commit.lua.
+
+    Each table and string costs Lua time, so terms are sent once, and what is rare by position.
     """
-    for write in writes:
+    writes = _with_descendants(top)
+    args: dict[str, Any] = {"shard": shard, "told": {}, "descendants": {}, "parts": {}}
+    numbers: dict[tuple[Any, ...], int] = {}
+    rows: list[int | str] = []
+    events: list[bytes] = []
+    parts: list[bytes] = []
+    for i, write in enumerate(writes, 1):
+        expect, number = write.expect, numbers.setdefault(_terms_of(write), len(numbers) + 1)
+        rows += (expect.epoch, expect.version, expect.fence, number, write.scope)
+        if write.events:
+            events.append(packed := _encode(write.events))
+            receipts, changed = 0, None
+            for event in write.events:
+                receipts += event.kind == "receipt"
+                changed = changed if event.kind == "history" else event.action_id
+            args["told"][i] = len(packed), len(write.events), receipts, changed
+        if write.children:
+            args["descendants"][i] = len(_with_descendants(write.children))
+        if write.parts or write.stored_parts:
+            args["parts"][i] = _part_changes(write, parts)
         if write.retire:
             check_retirement(write)
-        expect, events = write.expect, write.events
-        receipts, changed = 0, None
-        if events:
-            changed = []
-            for event in events:
-                if event.kind != "history":
-                    changed.append(event.action_id)
-                    receipts += event.kind == "receipt"
-        ids.append(write.id)
-        blobs += (write.body, _encode(events) if events else b"")
-        rows.append(
-            (
-                expect.epoch,
-                expect.version,
-                expect.fence,
-                write.lane,
-                write.due_ms,
-                write.lease,
-                write.lease_ms,
-                write.needs_lease,
-                write.not_after_ms,
-                write.facts or None,
-                write.terminal,
-                write.release,
-                write.closes_release,
-                write.index_add or None,
-                write.index_remove or None,
-                write.queue or None,
-                write.retire,
-                write.intake,
-                len(events),
-                receipts,
-                changed,
-                _descendants(write) if write.children else 0,
-                write.scope or None,
-                _part_changes(write, parts) if write.parts or write.stored_parts else None,
-            )
-        )
+    args |= {"rows": rows, "terms": list(starmap(_Terms, numbers))}
+    ids = join_ids([write.id for write in writes])
+    return args, [ids, b"".join(events), *[write.body for write in writes], *parts]
+
+
+def _with_descendants(writes: Sequence[Write]) -> list[Write]:
+    found = []
+    for write in writes:
+        found.append(write)
         if write.children:
-            flatten(write.children, ids, rows, blobs, parts)
+            found += _with_descendants(write.children)
+    return found
 
 
 def _part_changes(write: Write, parts: list[bytes]) -> dict[str, Any]:
     first, new = len(parts), write.new_parts
     parts += [write.parts[name] for name in new]
     return {"any": bool(write.parts), "new": new, "first": first, "dropped": write.dropped_parts}
-
-
-def _descendants(write: Write) -> int:
-    return sum(1 + _descendants(child) for child in write.children)

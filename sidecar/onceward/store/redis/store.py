@@ -40,7 +40,7 @@ from onceward.store.protocol import (
 )
 from onceward.store.redis.marks import Cursor, Marks
 from onceward.store.redis.records import (
-    flatten,
+    commit_arguments,
     join_ids,
     read_events,
     read_fact,
@@ -156,14 +156,9 @@ class RedisStore:
         return await together(shard.run(script, args) for shard in self._shards)
 
     async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
-        ids: list[str] = []
-        rows: list[tuple[Any, ...]] = []
-        blobs: list[bytes] = []
-        parts: list[bytes] = []
-        flatten(writes, ids, rows, blobs, parts)
-        on, args = self._shards[shard], {"shard": shard, "writes": rows}
-        script = _INTAKE if any(write.intake for write in writes) else _COMMIT
-        headers, refused = await on.run(script, args, join_ids(ids), *blobs, *parts)
+        on, (args, blobs) = self._shards[shard], commit_arguments(shard, writes)
+        script = _INTAKE if any(it.intake for it in args["terms"]) else _COMMIT
+        headers, refused = await on.run(script, args, *blobs)
         self.reading = on.reading
         ok = Verdict.OK
         outcomes = [Outcome(ok, stamp) for stamp in read_stamps(headers)]

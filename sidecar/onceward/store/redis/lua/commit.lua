@@ -1,20 +1,25 @@
--- Apply a batch of writes in order, each whole or not at all.
+-- Apply a batch of writes in order, each whole or not at all. Each is followed by its descendants.
 --
--- args     {shard, writes}. Each write is followed by its descendants. See `records.flatten`.
+-- args     {shard, terms, rows, told, descendants, parts}, from `records.commit_arguments`
+--   terms        the distinct values of the fields that writes share
+--   rows         for each write, five values: the expected epoch, version and fence, the number
+--                of its terms, and its scope
+--   told         by position: {bytes of its events, events, receipts, the id to signal}
+--   descendants  by position: how many follow it
+--   parts        by position: {any, new, first, dropped}
 -- ARGV[3]  the ids of the writes, joined
--- ARGV[4…] for each write, its body and its events; then the new parts of all
+-- ARGV[4]  their events, joined
+-- ARGV[5…] the body of each; then the new parts of all
 -- result   {headers, refused}: the joined header that each top-level write produced, and for each
 --          refused one {position, verdict, current value}
 
-local EPOCH, VERSION, FENCE, LANE, DUE, LEASE, LEASE_MS, NEEDS_LEASE, NOT_AFTER, FACTS, TERMINAL,
-  RELEASE, CLOSES_RELEASE, INDEX_ADD, INDEX_REMOVE, QUEUE, RETIRE, INTAKE, EVENTS, RECEIPTS,
-  CHANGED, DESCENDANTS, SCOPE, PART_CHANGES = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16,
-  17, 18, 19, 20, 21, 22, 23, 24
-local KEEP, TAKE, TO_TOMBSTONE = 0, 1, 1
+local ROW, EPOCH, VERSION, FENCE, TERMS, SCOPE = 5, -4, -3, -2, -1, 0
+local BYTES, EVENTS, RECEIPTS, CHANGED = 1, 2, 3, 4
+local TAKE, TO_TOMBSTONE = 1, 1
 
-local writes, ids = args.writes, split_ids(ARGV[3])
+local ids, rows, told, descendants = split_ids(ARGV[3]), args.rows, args.told, args.descendants
 local records, fact_versions, earliest_due = {}, {}, {}
-local events, event_count, changed = {}, 0, {}
+local applied, changed = {}, {}
 for i, value in ipairs(read_values(ids)) do records[ids[i]] = parse(value) end
 
 local function answer(headers, refusals, changes)
@@ -36,25 +41,30 @@ local function fact_version(name)
   return fact_versions[name]
 end
 
-local function objection(write, record)
-  if write[VERSION] ~= record.version then return 'stale' end
-  if record.version > 0 and (write[EPOCH] ~= record.epoch or write[FENCE] ~= record.fence) then
+for _, terms in ipairs(args.terms) do
+  for _, fact in ipairs(terms.facts or {}) do
+    if fact_version(fact[1]) ~= fact[2] then terms.fact_changed = true end
+  end
+end
+
+local function objection(i, record)
+  local row = ROW * i
+  local write = args.terms[rows[row + TERMS]]
+  if rows[row + VERSION] ~= record.version then return 'stale' end
+  if record.version > 0
+    and (rows[row + EPOCH] ~= record.epoch or rows[row + FENCE] ~= record.fence) then
     return 'stale'
   end
   if record.tombstone then return 'terminal' end
-  if write[NEEDS_LEASE] and not is_leased(record) then return 'no_lease' end
-  if write[NOT_AFTER] ~= 0 and now > write[NOT_AFTER] then return 'late' end
-  if write[FACTS] then
-    for _, fact in ipairs(write[FACTS]) do
-      if fact_version(fact[1]) ~= fact[2] then return 'fact_changed' end
-    end
-  end
-  if write[INTAKE] and caller.full then return 'full' end
-  if record.terminal ~= 0 and record.terminal ~= write[TERMINAL] then return 'terminal' end
-  if write[RETIRE] ~= 0 and write[TERMINAL] == 0 then return 'terminal' end
-  if record.receipts + write[RECEIPTS] > 1 then return 'second_receipt' end
+  if write.needs_lease and not is_leased(record) then return 'no_lease' end
+  if write.not_after_ms and now > write.not_after_ms then return 'late' end
+  if write.fact_changed then return 'fact_changed' end
+  if write.intake and caller.full then return 'full' end
+  if record.terminal ~= 0 and record.terminal ~= write.terminal then return 'terminal' end
+  if write.retire and write.terminal == 0 then return 'terminal' end
+  if told[i] and record.receipts + told[i][RECEIPTS] > 1 then return 'second_receipt' end
   local active = record.release
-  if active ~= 0 and active ~= write[RELEASE] and active ~= write[CLOSES_RELEASE] then
+  if active ~= 0 and active ~= write.release and active ~= write.closes_release then
     return 'second_release'
   end
 end
@@ -70,7 +80,7 @@ local function change_parts(id, record, changes)
   record.parts = changes and changes.any
   if not changes then return end
   call_in_parts('HDEL', parts_key(id), changes.dropped)
-  put_parts(id, changes.new, 4 + 2 * #writes + changes.first)
+  put_parts(id, changes.new, 5 + #ids + changes.first)
 end
 
 local function promote(id, lane)
@@ -82,81 +92,99 @@ local function promote(id, lane)
   if not is_leased(record) then fall_due(id, lane, now) end
 end
 
-local function replace(id, write, record, body)
-  if write[LEASE] == TAKE then
-    record.fence, record.lease_until = record.fence + 1, now + write[LEASE_MS]
-    put_score(':due:' .. write[LANE], id, record.lease_until)
-  elseif write[LEASE] ~= KEEP or not is_leased(record) then
+local function replace(id, write, scope, record, body)
+  if write.lease == TAKE then
+    record.fence, record.lease_until = record.fence + 1, now + write.lease_ms
+    put_score(':due:' .. write.lane, id, record.lease_until)
+  elseif write.lease or not is_leased(record) then -- It is nil for KEEP.
     if record.lease_until ~= 0 then record.fence, record.lease_until = record.fence + 1, 0 end
-    fall_due(id, write[LANE], write[DUE] or false, write[TERMINAL] == 0 and write[SCOPE])
+    fall_due(id, write.lane, write.due_ms or false, write.terminal == 0 and scope)
   end
   if record.version == 0 then record.version = meta.deleted_version or 0 end
   record.epoch, record.version = meta.epoch, record.version + 1
-  record.terminal, record.release = write[TERMINAL], write[RELEASE]
-  record.receipts = record.receipts + write[RECEIPTS]
+  record.terminal, record.release = write.terminal, write.release or 0
   local stamped = header(record)
   put(id, record, stamped .. body)
   return stamped
 end
 
 local function retire(id, write, body)
-  local value = write[RETIRE] == TO_TOMBSTONE and string.char(TOMBSTONE) .. body
+  local value = write.retire == TO_TOMBSTONE and string.char(TOMBSTONE) .. body
   if not value then
     meta.deleted_version = math.max(meta.deleted_version or 0, records[id].version)
   end
   records[id] = parse(value)
   put(id, records[id], value)
-  put_score(':due:' .. write[LANE], id, false)
+  put_score(':due:' .. write.lane, id, false)
   return header(records[id])
 end
 
 local function apply(i)
-  local id, write, body = ids[i], writes[i], ARGV[2 + 2 * i]
+  local id, write, body = ids[i], args.terms[rows[ROW * i + TERMS]], ARGV[4 + i]
+  local scope = rows[ROW * i + SCOPE] ~= '' and rows[ROW * i + SCOPE]
   local record, head, head_lane = records[id], nil, nil
-  if record.version == 0 and write[QUEUE] then join(write[QUEUE], id, write[LANE], record) end
-  if record.queued and write[TERMINAL] ~= 0 then
-    head, head_lane = leave(id, write[LANE], record)
+  if record.version == 0 and write.queue then join(write.queue, id, write.lane, record) end
+  if record.queued and write.terminal ~= 0 then
+    head, head_lane = leave(id, write.lane, record)
   end
-  if write[SCOPE] and record.version > 0 and record.terminal == 0 and record.lease_until == 0 then
-    leave_line(id, write[LANE], write[SCOPE])
+  if scope and record.version > 0 and record.terminal == 0 and record.lease_until == 0 then
+    leave_line(id, write.lane, scope)
   end
-  change_parts(id, record, write[PART_CHANGES])
-  local stamped = write[RETIRE] ~= 0 and retire(id, write, body) or replace(id, write, record, body)
+  change_parts(id, record, args.parts[i])
+  if told[i] then
+    record.receipts = record.receipts + told[i][RECEIPTS]
+    applied[i], changed[#changed + 1] = true, told[i][CHANGED]
+  end
+  local stamped = write.retire and retire(id, write, body)
+    or replace(id, write, scope, record, body)
   if head then promote(head, head_lane) end
-  if write[INDEX_REMOVE] then
-    for _, name in ipairs(write[INDEX_REMOVE]) do put_score(':index:' .. name, id, false) end
+  if write.index_remove then
+    for _, name in ipairs(write.index_remove) do put_score(':index:' .. name, id, false) end
   end
-  if write[INDEX_ADD] then
-    for _, entry in ipairs(write[INDEX_ADD]) do put_score(':index:' .. entry[1], id, entry[2]) end
-  end
-  if write[EVENTS] > 0 then
-    events[#events + 1], event_count = ARGV[3 + 2 * i], event_count + write[EVENTS]
-    for _, action_id in ipairs(write[CHANGED]) do changed[#changed + 1] = action_id end
+  if write.index_add then
+    for _, entry in ipairs(write.index_add) do put_score(':index:' .. entry[1], id, entry[2]) end
   end
   local child = i + 1
-  while child <= i + write[DESCENDANTS] do
+  while child <= i + (descendants[i] or 0) do
     if records[ids[child]].version == 0 then apply(child) end
-    child = child + 1 + writes[child][DESCENDANTS]
+    child = child + 1 + (descendants[child] or 0)
   end
   return stamped
 end
 
+-- The events of the applied writes, how many they are, and of how many writes.
+local function applied_events()
+  local pieces, from, to, count, writes = {}, 1, 0, 0, 0
+  for i = 1, #ids do
+    if applied[i] then
+      to, count, writes = to + told[i][BYTES], count + told[i][EVENTS], writes + 1
+    elseif told[i] then
+      pieces[#pieces + 1] = string.sub(ARGV[4], from, to)
+      to = to + told[i][BYTES]
+      from = to + 1
+    end
+  end
+  if from == 1 then return ARGV[4], count, writes end
+  return table.concat(pieces) .. string.sub(ARGV[4], from), count, writes
+end
+
 local headers, refusals, i = {}, {}, 1
-while i <= #writes do
+while i <= #ids do
   local record = records[ids[i]]
-  local verdict = objection(writes[i], record)
+  local verdict = objection(i, record)
   if verdict then refusals[#refusals + 1] = {#headers, verdict, i} end
   headers[#headers + 1] = verdict and header(record) or apply(i)
-  i = i + 1 + writes[i][DESCENDANTS]
+  i = i + 1 + (descendants[i] or 0)
 end
 headers = table.concat(headers)
 
 local changes = flush()
 flush_queues()
 flush_rings()
+local events, event_count, telling = applied_events()
 if event_count > 0 then
   redis.call('XADD', prefix .. ':outbox', '*', 'before', digits(meta.events),
-    'size', digits(event_count), 'parts', digits(#events), 'events', table.concat(events))
+    'size', digits(event_count), 'parts', digits(telling), 'events', events)
   meta.events = meta.events + event_count
   signal('outbox', {digits(args.shard)})
 end
