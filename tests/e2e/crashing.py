@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer
 
 from onceward.cli.main import main
 from onceward.runtime import sending
@@ -19,6 +19,7 @@ from onceward.runtime.relay import Relay
 from onceward.runtime.telemetry import Observers
 from onceward.runtime.worker import Worker
 from onceward.transport.kafka import KafkaPublisher
+from onceward.transport.kafka.transaction import Transactions
 
 ACTIONS = 3
 REACHED, WENT_ON = "crash point reached", "went on after the crash point"
@@ -131,7 +132,7 @@ def after_outbox_write():
 
 def during_publication():
     publish_all_receipts_together()
-    wrap(AIOKafkaProducer, "commit_transaction", before=crash_now)
+    wrap(Transactions, "_write", after=crash_now)
 
 
 def after_publication():

@@ -1,5 +1,6 @@
 """`--durability journal` in the simulation, and a store that forgets what it acknowledged."""
 
+from onceward.store.handover import Handover
 from onceward.store.journal import Duties, JournalStore, published_mark
 from onceward.store.journal.protocols import Part
 from tests.sim.links import Link, StoreLink, at_once
@@ -61,7 +62,7 @@ class _RestorableLink(StoreLink):
     """A call that is on its way keeps the epoch and the recovery in which it began."""
 
     def adopt(self, identity, epoch, tip):
-        self.target = _copy_of(self.target)
+        self.target, self.handover = _copy_of(self.target), Handover()
         self.target.adopt(identity, epoch, tip)
 
     async def inspect(self):

@@ -3,8 +3,11 @@
 import asyncio
 from dataclasses import dataclass
 
+from msgspec import msgpack
+
 from onceward.errors import Unavailable
-from onceward.store.protocol import Reading
+from onceward.store.handover import Handover
+from onceward.store.protocol import OutboxBatch, OutboxEvent, Reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,7 @@ class StoreLink(Link):
     def __init__(self, world, pod, target):
         super().__init__(world, pod)
         self.target = target
+        self.handover = Handover()
 
     def __getattr__(self, name):
         async def call(*args, **options):
@@ -87,13 +91,11 @@ class StoreLink(Link):
 
         return call
 
-    async def _timed(self, name, *args):
-        world, method = self._world, getattr(self.target, name)
+    async def _timed(self, name, *args, call=None):
+        world, method = self._world, call or getattr(self.target, name)
 
         def run():
             value = at_once(method(*args))
-            if name == "commit":
-                world.watch.committed(self._pod, args[1], value)
             return value, world.store.reading.store_ms
 
         asked_at = world.loop.now
@@ -113,8 +115,52 @@ class StoreLink(Link):
     def renew(self, *args):
         return self._timed("renew", *args)
 
-    def commit(self, shard, writes):
-        return self._timed("commit", shard, writes)
+    async def commit(self, shard, writes):
+        """As the Redis store does, it tells an idle relay ahead, and hands the events over."""
+        world, target, handover, entries = self._world, self.target, self.handover, []
+
+        async def commit():
+            start = self._last_entry()
+            outcomes = await target.commit(shard, writes)
+            world.watch.committed(self._pod, writes, outcomes)
+            if (end := self._last_entry()) > start:
+                found = world.store._db.execute("SELECT events FROM outbox WHERE seq = ?", (end,))
+                life = (await target.read_outbox(shard, 1)).cursor.rpartition("/")[0]
+                events = msgpack.decode(found.fetchone()[0], type=list[OutboxEvent])
+                entries.append((OutboxBatch(events, f"{life}/{end}"), start, end))
+            return outcomes
+
+        first = next((write for write in writes if write.events), None)
+        if first and handover.idle and not world.journal:
+            guess = f"{world.store.identity}/{self._last_entry() + 1}"
+            world.store._signal("outbox", [f"mark {shard} {first.id} {guess}"])
+        committed = first and handover.expect()
+        try:
+            outcomes = await self._timed("commit", call=commit)
+        finally:
+            if committed:
+                committed.set()
+        for entry in entries:
+            handover.keep(*entry)
+        return outcomes
+
+    async def read_outbox(self, shard, limit, after=""):
+        target, handover = self.target, self.handover
+        if handed := await handover.take(after, limit):
+            self._world.reach("events were handed to the relay")
+            return handed
+
+        def run():
+            batch = at_once(target.read_outbox(shard, limit))
+            return batch, int(batch.cursor.rpartition("/")[2]) or self._last_entry()
+
+        batch, end = await self._travel("read_outbox", run)
+        handover.note_read(batch, end)
+        return batch
+
+    def _last_entry(self):
+        query = "SELECT max(seq) FROM sqlite_sequence WHERE name = 'outbox'"
+        return self._world.store._db.execute(query).fetchone()[0] or 0
 
     async def listen(self, signal):
         async for names in self._world.store.listen(signal):
@@ -133,6 +179,9 @@ class PublisherLink(Link):
             return self._world.cursor if self._world.keeps_cursor else None
 
         return await self._travel("fence", run)
+
+    def expect(self, action_id, cursor):
+        self._world.reach("a transaction began ahead of its events")
 
     async def publish(self, events, cursor):
         def run():

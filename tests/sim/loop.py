@@ -18,7 +18,7 @@ class Stuck(Exception):
 
 
 class _Handle:
-    __slots__ = ("args", "callback", "context")
+    __slots__ = ("args", "callback", "context", "due")
 
     def __init__(self, callback, args, context):
         self.callback = callback
@@ -27,6 +27,9 @@ class _Handle:
 
     def cancel(self):
         self.callback = None
+
+    def when(self):
+        return self.due
 
 
 class Process:
@@ -97,7 +100,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def call_later(self, delay, callback, *args, context=None):
         handle = _Handle(callback, args, context)
         self._count += 1
-        heappush(self._timers, (self.now + delay, self._count, handle))
+        handle.due = self.now + delay
+        heappush(self._timers, (handle.due, self._count, handle))
         return handle
 
     def call_at(self, when, callback, *args, context=None):

@@ -34,6 +34,7 @@ ramp = _in("core/ramp.py")
 control = _in("runtime/control.py")
 intake = _in("runtime/intake.py")
 relay = _in("runtime/relay.py")
+handover = _in("store/handover.py")
 sending = _in("runtime/sending.py")
 attempts = _in("core/rules/attempts.py")
 replay = _in("core/rules/replay.py")
@@ -207,6 +208,7 @@ MUTATIONS = [
         "await publisher.publish(",
         "await store.advance_outbox(shard, batch.cursor); await publisher.publish(",
     ),
+    handover("R11", "a hand-over skips another process's events", "start == self._end and ", ""),
     gate("R12", "a failed verification releases", " and self.verification.passed", ""),
     gate("R12", "a release does not expire", "        and now_ms < active.expires_ms\n", ""),
     change("R12", "an intent is not guarded by the generation", "self.facts = facts", "pass"),

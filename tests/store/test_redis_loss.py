@@ -130,7 +130,8 @@ async def with_marks(url, cursors):
 
 async def test_a_change_without_events_asks_once_for_a_mark(own_redis):
     async with redis_store(own_redis.url) as store, listening(store, "outbox") as heard:
-        assert not (await store.read_outbox(0, 5)).unmarked
+        async with redis_store(own_redis.url) as relay:
+            assert not (await relay.read_outbox(0, 5)).unmarked
         await put(store, A)
         assert await heard() == ["mark 0"]
         first = await store.read_outbox(0, 5)

@@ -193,7 +193,7 @@ class MemoryClient:
     async def load(self, ids, bounded=False):
         return list(map(self._outward, await self._data().load(ids, bounded)))
 
-    async def read_outbox(self, shard, limit):
+    async def read_outbox(self, shard, limit, after=""):
         batch = await self._data().read_outbox(shard, limit)
         return OutboxBatch(batch.events, f"{self._epoch}:{batch.cursor}")
 

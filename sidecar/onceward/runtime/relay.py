@@ -23,15 +23,28 @@ class Relay:
         self._wake = [asyncio.Event() for _ in range(engine.store.shards)]
         self._finishing = False
         self._mark_timers: dict[int, asyncio.TimerHandle] = {}
+        self._idle: dict[int, Publisher] = {}
+        """By shard, the publisher of a relay that leads and has nothing to publish."""
+        self._begun: set[int] = set()
+        """The shards whose publisher may have begun a transaction, which must then be ended."""
 
     async def listen(self) -> None:
-        loop = asyncio.get_running_loop()
         async for shards in self._engine.store.listen("outbox"):
             for name in shards or map(str, range(len(self._wake))):
                 if name.isdecimal():
                     self._wake[int(name)].set()
-                elif self._mark_time(shard := int(name.removeprefix("mark "))) <= loop.time():
-                    self._wake[shard].set()  # That timer was for a mark which another relay made.
+                else:
+                    _, shard, *hint = name.split(" ")
+                    self._on_change(int(shard), *hint)
+
+    def _on_change(self, shard: int, action_id: str = "", cursor: str | None = None) -> None:
+        # A timer that has run out was for a mark which another relay made.
+        is_due = self._mark_time(shard) <= asyncio.get_running_loop().time()
+        if action_id and (publisher := self._idle.get(shard)):
+            publisher.expect(action_id, cursor)
+            self._begun.add(shard)
+        if is_due or cursor:  # With a cursor, the next read waits for the commit's events.
+            self._wake[shard].set()
 
     def _mark_time(self, shard: int) -> float:
         """When the shard's mark is due, which is also when its relay wakes."""
@@ -74,6 +87,7 @@ class Relay:
         # The last relay may have died between publishing a batch and recording that.
         if cursor := await publisher.open():
             await store.advance_outbox(shard, cursor)
+        after = ""
         while True:
             if loop.time() >= renew_at:
                 renew_at = loop.time() + lease_ms / 3000
@@ -81,9 +95,11 @@ class Relay:
                     return
             wake.clear()
             finishing = self._finishing
-            batch = await store.read_outbox(shard, _BATCH)
-            mark_at = self._mark_time(shard) if batch.unmarked else float("inf")
-            if batch.events or (batch.unmarked and (finishing or loop.time() >= mark_at)):
+            batch = await store.read_outbox(shard, _BATCH, after)
+            after, owed = batch.cursor, batch.unmarked or shard in self._begun
+            mark_at = self._mark_time(shard) if owed else float("inf")
+            if batch.events or (owed and (finishing or loop.time() >= mark_at)):
+                self._begun.discard(shard)
                 await publisher.publish(batch.events, batch.cursor)
                 await store.advance_outbox(shard, batch.cursor)
                 if timer := self._mark_timers.pop(shard, None):
@@ -91,4 +107,8 @@ class Relay:
             elif finishing:
                 return
             else:
-                await wait_for(wake, max(0.001, min(renew_at, mark_at) - loop.time()))
+                self._idle[shard] = publisher
+                try:
+                    await wait_for(wake, max(0.001, min(renew_at, mark_at) - loop.time()))
+                finally:
+                    del self._idle[shard]

@@ -255,6 +255,7 @@ Signal = Literal["due", "changed", "outbox", "facts"]
 due: a `Due` for each lane that was claimed from, or in which a write left a due time and no lease.
 changed: ids of actions that wrote a receipt or state event.
 outbox: shards, as decimal text, that have new events, or after `mark ` an unmarked change.
+    To its own process, a store may add the arguments of `Publisher.expect`, after spaces.
 facts: names of facts that were set.
 """
 
@@ -330,10 +331,11 @@ class Store(Protocol):
     async def lead(self, duty: str, holder: str, lease_ms: int) -> bool:
         """Take or extend the lease on a duty that one sidecar does. 0 ms gives it up."""
 
-    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+    async def read_outbox(self, shard: int, limit: int, after: str = "") -> OutboxBatch:
         """The oldest unpublished events, all durable, in whole commits.
 
-        It stops at `limit` events or `READ_BYTES`.
+        It stops at `limit` events or `READ_BYTES`. A relay passes as `after` the cursor of its last
+        batch, once it has advanced past that. The store may then answer from this process's memory.
         """
 
     async def advance_outbox(self, shard: int, cursor: str) -> None:

@@ -232,6 +232,8 @@ class _Outside:
     async def open(self) -> str | None:
         return self._cursor
 
+    def expect(self, action_id: str, cursor: str | None) -> None: ...
+
     async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
         self._published += [
             jsonvalue.loads(it.value, max_depth=jsonvalue.MAX_DEPTH + 8)

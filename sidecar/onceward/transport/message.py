@@ -109,6 +109,12 @@ class Publisher(Protocol):
     async def open(self) -> str | None:
         """Fence every earlier publisher of this shard, and return the last cursor published."""
 
+    def expect(self, action_id: str, cursor: str | None) -> None:
+        """A hint that a `publish` is near, likely with this action's receipt and with this cursor.
+
+        The hint itself publishes nothing, so it may be wrong.
+        """
+
     async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
         """Publish the events and the cursor together or not at all.
 

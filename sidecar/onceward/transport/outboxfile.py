@@ -87,6 +87,8 @@ class FilePublisher:
         self._token = token
         return cursor
 
+    def expect(self, action_id: str, cursor: str | None) -> None: ...
+
     async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
         token = self._token
         # In JSON a line break can only be white space.

@@ -133,10 +133,10 @@ class JournalStore:
             await writer.write(await self._news(writer, found))
             return found
 
-    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+    async def read_outbox(self, shard: int, limit: int, after: str = "") -> OutboxBatch:
         """Whoever committed an event may have died before journaling it, so see to that here."""
         with self._epoch() as writer:
-            batch = await self._store.read_outbox(shard, limit)
+            batch = await self._store.read_outbox(shard, limit, after)
             if not batch.events:
                 return batch
             await writer.settle()

@@ -18,6 +18,7 @@ from redis.exceptions import (
 )
 
 from onceward.errors import SetupError, StoreLost, Unavailable
+from onceward.store.handover import Handover
 from onceward.store.journal.protocols import Tip
 from onceward.store.protocol import Reading
 from onceward.store.redis.link import Command, Link
@@ -86,6 +87,9 @@ class Shard:
         self._servers = servers
         self._keys = (2, self.prefix, f"{self.prefix}:meta")
         self.tip = Tip()
+        self.handover = Handover()
+        self.foretold = False
+        """Since the relay's last read, it was told that a commit has begun."""
         self.seen = (0, "")
         """The highest counter that was acknowledged as durable, and the server that did so."""
         self._numbers = itertools.count(1)

@@ -47,6 +47,11 @@ class Subscription:
             if not self._mailboxes:
                 await self.close()
 
+    def tell(self, names: list[str]) -> None:
+        """Signal this process's listeners alone."""
+        for mailbox in self._mailboxes:
+            mailbox.tell(names)
+
     def start(self) -> None:
         if self._mailboxes and self._task is None and not self._servers.closed:
             self._task = asyncio.create_task(self._stay_subscribed(), name=self._channel)
@@ -91,6 +96,4 @@ class Subscription:
                     message = await link.ask("PING")
             if message[0] == b"message":
                 with suppress(DecodeError):  # Anyone may publish on a channel.
-                    names = _decode_names(message[2])
-                    for mailbox in self._mailboxes:
-                        mailbox.tell(names)
+                    self.tell(_decode_names(message[2]))

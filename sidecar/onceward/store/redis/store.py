@@ -158,7 +158,12 @@ class RedisStore:
     async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
         on, (args, blobs) = self._shards[shard], commit_arguments(shard, writes)
         script = _INTAKE if any(it.intake for it in args["terms"]) else _COMMIT
-        headers, refused = await on.run(script, args, *blobs)
+        committed = self._foretell(on, writes, args)
+        try:
+            headers, refused, entry = await on.run(script, args, *blobs)
+        finally:
+            if committed:
+                committed.set()
         self.reading = on.reading
         ok = Verdict.OK
         outcomes = [Outcome(ok, stamp) for stamp in read_stamps(headers)]
@@ -166,7 +171,47 @@ class RedisStore:
             current = read_record(writes[position].id, value) if value else None
             stamp = current.stamp if current else FREE
             outcomes[position] = Outcome(Verdict(verdict.decode()), stamp, current)
+        if entry:
+            self._hand_over(on, writes, outcomes, *entry)
         return outcomes
+
+    def _foretell(
+        self, on: Shard, writes: Sequence[Write], args: dict[str, Any]
+    ) -> asyncio.Event | None:
+        """Let an idle relay prepare its transaction while Redis commits.
+
+        Only under `fsync`, where every change needs a transaction for its mark anyway.
+        """
+        first = next((write for write in writes if write.events), None)
+        if on.handover.idle and writes and self._servers.durability == "fsync":
+            hint = None
+            if first:  # The cursor is known if we name the entry, and no other call comes between.
+                since_s = asyncio.get_running_loop().time() - on.reading.answered_at
+                args["entry"] = entry = f"{on.reading.store_ms + int(since_s * 1000)}-0"
+                hint = f"{first.id} {self._cursor(on, entry, ahead=1)}"
+            elif not on.foretold:
+                on.foretold, hint = True, writes[0].id
+            if hint:
+                self._subscriptions["outbox"].tell([f"mark {on.number} {hint}"])
+        return on.handover.expect() if first else None
+
+    def _hand_over(
+        self,
+        on: Shard,
+        writes: Sequence[Write],
+        outcomes: list[Outcome],
+        entry: bytes,
+        start: int,
+        end: int,
+    ) -> None:
+        written = zip(writes, outcomes, strict=True)
+        events = [it for write, got in written if got.verdict is Verdict.OK for it in write.events]
+        if len(events) == end - start:  # Or a write's children had some too.
+            on.handover.keep(OutboxBatch(events, self._cursor(on, entry.decode())), start, end)
+
+    def _cursor(self, on: Shard, last: str, ahead: int = 0) -> str:
+        counter, server = on.seen if self._servers.durability == "fsync" else (0, "")
+        return str(Cursor(on.identity or "", on.epoch, on.number, last, server, counter + ahead))
 
     async def claim(
         self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
@@ -244,14 +289,18 @@ class RedisStore:
         args = {"duty": duty, "holder": holder, "lease_ms": lease_ms}
         return bool(await self._shards[0].run(_LEAD, args))
 
-    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+    async def read_outbox(self, shard: int, limit: int, after: str = "") -> OutboxBatch:
         on = self._shards[shard]
-        last, commits, pieces, unmarked = await on.run(
+        if handed := await on.handover.take(after, limit):
+            return handed
+        last, commits, pieces, unmarked, end = await on.run(
             _READ_OUTBOX, {"limit": limit, "bytes": READ_BYTES}
         )
-        counter, server = on.seen if self._servers.durability == "fsync" else (0, "")
-        cursor = Cursor(on.identity or "", on.epoch, shard, last.decode(), server, counter)
-        return OutboxBatch(read_events(commits, pieces), str(cursor), bool(unmarked))
+        cursor = self._cursor(on, last.decode())
+        batch = OutboxBatch(read_events(commits, pieces), cursor, bool(unmarked))
+        on.handover.note_read(batch, end)
+        on.foretold = False
+        return batch
 
     async def advance_outbox(self, shard: int, cursor: str) -> None:
         """The prelude checks that the identity and epoch known here are still the shard's."""

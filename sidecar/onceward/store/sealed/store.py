@@ -272,8 +272,8 @@ class SealedStore:
         await self._catch_up([fact.value])
         return was_set, self.open_fact(name, fact)
 
-    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
-        while (batch := await self.inner.read_outbox(shard, limit)).events:
+    async def read_outbox(self, shard: int, limit: int, after: str = "") -> OutboxBatch:
+        while (batch := await self.inner.read_outbox(shard, limit, after)).events:
             await self._catch_up(it.value for it in batch.events)
             if events := self.open_events(batch.events):
                 return replace(batch, events=events)

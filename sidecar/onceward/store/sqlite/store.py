@@ -215,7 +215,7 @@ class SqliteStore:
             db.execute("REPLACE INTO duties VALUES (?, ?, ?)", (duty, holder, until_ms))
         return lease_ms > 0
 
-    async def read_outbox(self, shard: int, limit: int) -> OutboxBatch:
+    async def read_outbox(self, shard: int, limit: int, after: str = "") -> OutboxBatch:
         events: list[OutboxEvent] = []
         last, room = 0, READ_BYTES
         with self._transaction() as db:

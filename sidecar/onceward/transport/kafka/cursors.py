@@ -51,6 +51,9 @@ class CopyingPublisher:
         self._copying = self._copying or asyncio.create_task(self._keep_copying())
         return self._uncopied
 
+    def expect(self, action_id: str, cursor: str | None) -> None:
+        self._publisher.expect(action_id, cursor)
+
     async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
         await self._publisher.publish(events, cursor)
         self._uncopied = cursor

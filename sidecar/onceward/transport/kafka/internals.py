@@ -6,6 +6,8 @@ Each workaround applies to our own clients alone, since the process may have oth
 import asyncio
 import random
 import struct
+import time
+from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -14,7 +16,6 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.client import AIOKafkaClient, ConnectionGroup
 from aiokafka.consumer import fetcher
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.producer.sender import AddPartitionsToTxnHandler, Sender
 from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
@@ -91,18 +92,10 @@ class _Coordinator(GroupCoordinator):  # type: ignore[misc]
         return response
 
 
-class _AddPartitions(AddPartitionsToTxnHandler):  # type: ignore[misc]
-    """A transaction that closely follows another is told to wait until the first one's markers are
-    written. That takes a millisecond or two; aiokafka would sleep for twenty."""
-
-    handle_response = _using(AddPartitionsToTxnHandler.handle_response, BACKOFF_OVERRIDE=0.002)
-
-
 _start_consumer, _start_input_consumer = (
     _using(AIOKafkaConsumer.start, Fetcher=_fetcher(largest), GroupCoordinator=_Coordinator)
     for largest in (2**31, MAX_INPUT_BYTES)
 )
-_add_partitions = _using(Sender._do_add_partitions_to_txn, AddPartitionsToTxnHandler=_AddPartitions)
 _update_metadata = _using(
     AIOKafkaClient._metadata_update,
     MetadataRequest=partial(MetadataRequest, allow_auto_topic_creation=False),
@@ -126,7 +119,6 @@ async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> 
     client._metadata_update = MethodType(_update_metadata, client)
     if isinstance(owner, AIOKafkaProducer):
         owner._message_accumulator._pending_batches = _Pending()
-        owner._sender._do_add_partitions_to_txn = MethodType(_add_partitions, owner._sender)
         await owner.start()
     elif isinstance(owner, InputConsumer):
         await _start_input_consumer(owner)
@@ -137,6 +129,34 @@ async def start_without_creating(owner: AIOKafkaConsumer | AIOKafkaProducer) -> 
 def client_of(owner: Any) -> Any:
     """The connection pool under a consumer, a producer or one of their parts."""
     return getattr(owner, "_client", None) or getattr(owner, "client", owner)
+
+
+def producer_id(producer: AIOKafkaProducer) -> tuple[int, int]:
+    """With its epoch."""
+    return producer._txn_manager.producer_id, producer._txn_manager.producer_epoch
+
+
+async def find_coordinator(producer: AIOKafkaProducer, kind: int, key: str) -> int:
+    """It is remembered until `forget_coordinator`."""
+    return int(await producer._sender._find_coordinator(kind, key))
+
+
+def forget_coordinator(producer: AIOKafkaProducer, kind: int) -> None:
+    producer._sender._coordinator_dead(kind)
+
+
+def build_batch(
+    producer: AIOKafkaProducer, sequence: int, records: Iterable[tuple[Any, Any, Any]]
+) -> tuple[bytes, int]:
+    """A batch of the first records, as many as fit but at least one, and their number."""
+    builder = producer.create_batch()._builder
+    builder.set_producer_state(*producer_id(producer), sequence)
+    append, now_ms, count = builder.append, time.time_ns() // 1_000_000, 0
+    for key, value, headers in records:
+        if append(count, now_ms, key, value, headers) is None:
+            break
+        count += 1
+    return builder.build(), count
 
 
 def brokers_to_ask(client: Any) -> list[int]:
@@ -183,8 +203,6 @@ async def shut_down(owner: AIOKafkaConsumer | AIOKafkaProducer, grace_s: float) 
 def _fail_unsent(producer: AIOKafkaProducer) -> None:
     """Wake whoever waits for a batch that will now never be sent."""
     accumulator = producer._message_accumulator
-    if ending := producer._txn_manager.wait_for_transaction_end():
-        ending.add_done_callback(ignore_outcome)
     queued = [batch for batches in accumulator._batches.values() for batch in batches]
     for batch in (*queued, *accumulator._pending_batches):
         batch.future.add_done_callback(ignore_outcome)

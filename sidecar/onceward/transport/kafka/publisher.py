@@ -1,20 +1,22 @@
 """Publishes one shard's outbox in Kafka transactions, each with the cursor that it reaches."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 from zlib import crc32
 
-from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka import AIOKafkaProducer, errors
 from aiokafka.client import CoordinationType
 
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.store.protocol import OutboxEvent
 from onceward.transport.kafka.connection import FAILURES, explain, start
-from onceward.transport.kafka.internals import shut_down
-from onceward.transport.kafka.producer import Record, enqueue, new_producer
+from onceward.transport.kafka.internals import ignore_outcome, shut_down
+from onceward.transport.kafka.producer import Record, new_producer
+from onceward.transport.kafka.transaction import Place, Transactions
 from onceward.transport.kafka.wire import FetchStableOffset
 
 Extra = tuple[str, int, bytes | None, bytes | None]
@@ -37,6 +39,8 @@ class KafkaPublisher:
         self._id = relay_id(settings, shard)
         self._timeout_s = timeout_s
         self._producer: AIOKafkaProducer | None = None
+        self._transactions: Transactions | None = None
+        self._beginning: asyncio.Task[None] | None = None
 
     async def open(self) -> str | None:
         await self.close()
@@ -50,7 +54,19 @@ class KafkaPublisher:
             # Starting fences the last publisher and settles its open transaction.
             await start(self._settings, producer)
             await producer.partitions_for(self._topics.outbox)
+            self._transactions = Transactions(producer, self._id, self._topics.outbox)
             return await last_cursor(producer.client, self._id, self._topics.outbox, stable=True)
+
+    def expect(self, action_id: str, cursor: str | None) -> None:
+        async def begin(transactions: Transactions, earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            event = OutboxEvent(action_id, "receipt", b"")
+            await transactions.begin(await self._place(transactions.producer, [event], ()), cursor)
+
+        if self._transactions:
+            self._beginning = asyncio.create_task(begin(self._transactions, self._beginning))
+            self._beginning.add_done_callback(ignore_outcome)
 
     async def publish(
         self,
@@ -60,13 +76,20 @@ class KafkaPublisher:
         also: Sequence[Extra] = (),
     ) -> None:
         """`also` holds more records for the same transaction."""
-        if (producer := self._producer) is None:
+        if (transactions := self._transactions) is None:
             raise Unavailable(f"The publisher {self._id} is closed. Open it first.")
         async with self._or_close("publish as"):
-            await self._transact(producer, await self._place(producer, events, also), cursor)
+            records = await self._place(transactions.producer, events, also)
+            if self._beginning:
+                await self._beginning
+            await transactions.commit(records, cursor)
+            self._beginning = None
 
     async def close(self) -> None:
-        producer, self._producer = self._producer, None
+        producer, beginning = self._producer, self._beginning
+        self._producer = self._transactions = self._beginning = None
+        if beginning:
+            beginning.cancel()
         if producer:
             # Nothing is worth a wait: the next `open` settles what is unfinished.
             await shut_down(producer, grace_s=0)
@@ -80,8 +103,7 @@ class KafkaPublisher:
             await self.close()
             if isinstance(error, errors.ProducerFenced | errors.InvalidProducerEpoch):
                 raise Unavailable(f"Another relay took over {self._id}.") from None
-            # aiokafka reports a transaction that has already failed with an assertion.
-            if isinstance(error, (SetupError, AssertionError, *FAILURES)):
+            if isinstance(error, (SetupError, *FAILURES)):
                 raise Unavailable(f"Cannot {doing} {self._id}: {explain(error)}.") from None
             raise
 
@@ -90,38 +112,23 @@ class KafkaPublisher:
         producer: AIOKafkaProducer,
         events: Sequence[OutboxEvent],
         also: Sequence[Extra],
-    ) -> dict[tuple[str, int], list[Record]]:
-        placed: dict[tuple[str, int], list[Record]] = {}
+    ) -> dict[Place, list[Record]]:
+        placed: defaultdict[Place, list[Record]] = defaultdict(list)
         counts: dict[str, int] = {}
+        outbox, history = self._topics.outbox, self._topics.history
         for event in events:
-            topic = self._topics.history if event.kind == "history" else self._topics.outbox
+            topic = history if event.kind == "history" else outbox
             if topic not in counts:
                 counts[topic] = len(await producer.partitions_for(topic))
             key = event.action_id.encode()
             # CRC-32 is librdkafka's default. aiokafka's murmur2, in Python, would cost more than
             # all else that is done for an event.
-            place = topic, crc32(key) % counts[topic]
-            placed.setdefault(place, []).append((key, event.value, _HEADERS))
+            placed[topic, crc32(key) % counts[topic]].append((key, event.value, _HEADERS))
         for topic, partition, extra_key, value in also:
-            if topic not in counts:
-                counts[topic] = len(await producer.partitions_for(topic))
-            if not 0 <= partition < counts[topic]:
+            if partition not in await producer.partitions_for(topic):
                 raise errors.KafkaError(f"{topic} has no partition {partition}; add partitions")
-            placed.setdefault((topic, partition), []).append((extra_key, value, ()))
+            placed[topic, partition].append((extra_key, value, []))
         return placed
-
-    async def _transact(
-        self, producer: AIOKafkaProducer, placed: dict[tuple[str, int], list[Record]], cursor: str
-    ) -> None:
-        await producer.begin_transaction()
-        # Wait for the records before adding the cursor. aiokafka would commit a transaction in
-        # which a batch was refused. And a broker turns records away while their transaction is
-        # being added to, which costs far more than the round trip that overlapping would save.
-        for acknowledged, _ in (await enqueue(producer, placed)).values():
-            await acknowledged
-        offsets = {TopicPartition(self._topics.outbox, 0): (0, cursor)}
-        await producer.send_offsets_to_transaction(offsets, self._id)
-        await producer.commit_transaction()
 
 
 async def last_cursor(client: Any, group: str, outbox: str, *, stable: bool) -> str | None:

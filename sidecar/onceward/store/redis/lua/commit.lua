@@ -7,11 +7,13 @@
 --   told         by position: {bytes of its events, events, receipts, the id to signal}
 --   descendants  by position: how many follow it
 --   parts        by position: {any, new, first, dropped}
+--   entry        a wish for the id of the outbox's new entry, if any
 -- ARGV[3]  the ids of the writes, joined
 -- ARGV[4]  their events, joined
 -- ARGV[5…] the body of each; then the new parts of all
--- result   {headers, refused}: the joined header that each top-level write produced, and for each
---          refused one {position, verdict, current value}
+-- result   {headers, refused, entry}: the joined header that each top-level write produced; for
+--          each refused one {position, verdict, current value}; and unless this is a replay, the
+--          new entry's {id, number of events ever written before it, and with it}
 
 local ROW, EPOCH, VERSION, FENCE, TERMS, SCOPE = 5, -4, -3, -2, -1, 0
 local BYTES, EVENTS, RECEIPTS, CHANGED = 1, 2, 3, 4
@@ -22,13 +24,13 @@ local records, fact_versions, earliest_due = {}, {}, {}
 local applied, changed = {}, {}
 for i, value in ipairs(read_values(ids)) do records[ids[i]] = parse(value) end
 
-local function answer(headers, refusals, changes)
+local function answer(headers, refusals, changes, entry)
   local refused = {}
   for n, refusal in ipairs(refusals) do
     local id = ids[refusal[3]]
     refused[n] = {refusal[1], refusal[2], with_parts(id, records[id].value)}
   end
-  return done({headers, refused}, changes)
+  return done({headers, refused, entry or false}, changes)
 end
 
 if replay then return answer(replay[1], replay[2]) end
@@ -182,9 +184,14 @@ local changes = flush()
 flush_queues()
 flush_rings()
 local events, event_count, telling = applied_events()
+local entry
 if event_count > 0 then
-  redis.call('XADD', prefix .. ':outbox', '*', 'before', digits(meta.events),
-    'size', digits(event_count), 'parts', digits(telling), 'events', events)
+  local fields = {'before', digits(meta.events), 'size', digits(event_count),
+    'parts', digits(telling), 'events', events}
+  local timely = args.entry and math.abs(now - string.match(args.entry, '%d+')) < 100
+  local id = timely and redis.pcall('XADD', prefix .. ':outbox', args.entry, unpack(fields))
+  if type(id) ~= 'string' then id = redis.call('XADD', prefix .. ':outbox', '*', unpack(fields)) end
+  entry = {id, meta.events, meta.events + event_count}
   meta.events = meta.events + event_count
   signal('outbox', {digits(args.shard)})
 end
@@ -194,4 +201,4 @@ signal('due', due)
 signal('changed', changed)
 if changes then needs_mark(event_count > 0) end
 keep({headers, refusals})
-return answer(headers, refusals, changes)
+return answer(headers, refusals, changes, entry)

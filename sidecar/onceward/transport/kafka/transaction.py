@@ -1,0 +1,160 @@
+"""Kafka's transaction protocol, in the fewest steps that a receipt must wait for.
+
+A transaction takes five requests: two name the partitions and the group, one stores the cursor, one
+the records, and one commits. aiokafka's producer makes them all when the records are there. Here
+the first three can go ahead, while the store is still committing those records.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka.client import ConnectionGroup, CoordinationType
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import (
+    AddOffsetsToTxnRequest,
+    AddPartitionsToTxnRequest,
+    EndTxnRequest,
+    TxnOffsetCommitRequest,
+)
+
+from onceward.transport.kafka import internals
+from onceward.transport.kafka.connection import REQUEST_TIMEOUT_S
+from onceward.transport.kafka.producer import Record
+
+Place = tuple[str, int]
+"""Topic and partition."""
+
+_MARKERS_S = 0.002
+"""About how long a broker takes to finish one transaction, during which it refuses the next."""
+_TRANSACTION = CoordinationType.TRANSACTION
+_RETRY_S = 0.05
+_UNANSWERED = (errors.KafkaConnectionError, errors.RequestTimedOutError, errors.CorrelationIdError)
+_HARMLESS = (errors.NoError, errors.OperationNotAttempted, errors.DuplicateSequenceNumber)
+
+
+class Transactions:
+    """One at a time, and each under the caller's deadline. After any failure, make a new producer.
+
+    A cursor or a commit that gets no answer is a failure, and is never sent again. It could still
+    arrive during the next transaction, and only a new producer makes the broker refuse it.
+    """
+
+    def __init__(self, producer: AIOKafkaProducer, id: str, outbox: str) -> None:
+        """The producer has been started with this transactional id, and sends nothing itself."""
+        self.producer = producer
+        self._id, self._outbox = id, outbox
+        self._writer = internals.producer_id(producer)
+        self._sequences: dict[Place, int] = {}
+        self._added: set[Place] | None = None
+        """The partitions of the open transaction, if there is one."""
+        self._cursor: str | None = None
+        """That of the open transaction. A later one takes its place."""
+
+    async def begin(self, places: Collection[Place], cursor: str | None) -> None:
+        """Do ahead what `commit` would do for these. It holds up no reader."""
+        requests = []
+        if new := [place for place in places if place not in (self._added or ())]:
+            topics = _by_topic({place: place[1] for place in new})
+            requests.append(AddPartitionsToTxnRequest(self._id, *self._writer, topics))
+        if self._added is None:
+            requests.append(AddOffsetsToTxnRequest(self._id, *self._writer, self._id))
+        await _together([self._ask(_TRANSACTION, it, repeatable=True) for it in requests])
+        self._added = {*(self._added or ()), *new}
+        if cursor is not None and cursor != self._cursor:
+            offsets = [(self._outbox, [(0, 0, cursor)])]
+            request = TxnOffsetCommitRequest(self._id, self._id, *self._writer, offsets)
+            await self._ask(CoordinationType.GROUP, request)
+            self._cursor = cursor
+
+    async def commit(self, records: Mapping[Place, Sequence[Record]], cursor: str) -> None:
+        # Not side by side: a broker checks each against the transaction, and takes one at a time.
+        await self.begin(records, cursor)
+        await self._write(records)
+        await self._ask(_TRANSACTION, EndTxnRequest(self._id, *self._writer, True))
+        self._added = self._cursor = None
+
+    async def _ask(self, coordinator: int, request: Any, *, repeatable: bool = False) -> None:
+        client = self.producer.client
+        while True:
+            try:
+                node = await internals.find_coordinator(self.producer, coordinator, self._id)
+                answer = await client.send(node, request, group=ConnectionGroup.COORDINATION)
+                _check(getattr(answer, "error_code", 0), self._id)
+                for topic, partitions in getattr(answer, "errors", ()):
+                    for _, code in partitions:
+                        _check(code, self._id, topic)
+                return
+            except errors.ConcurrentTransactions:
+                await asyncio.sleep(_MARKERS_S)
+            except errors.KafkaError as error:
+                if isinstance(error, _UNANSWERED) and not repeatable:
+                    raise
+                internals.forget_coordinator(self.producer, coordinator)
+                await self._pause_or_raise(error)
+
+    async def _write(self, records: Mapping[Place, Sequence[Record]]) -> None:
+        """A request takes one batch for each partition that its broker leads."""
+        client = self.producer.client
+        batches = {place: self._batches(place, items) for place, items in records.items()}
+        waiting = {place: next(it) for place, it in batches.items()}
+
+        async def write_to(node: int | None, places: list[Place]) -> None:
+            topics = _by_topic({place: (place[1], waiting[place]) for place in places})
+            request = ProduceRequest(self._id, -1, REQUEST_TIMEOUT_S * 1000, topics)
+            try:
+                if node is None or node < 0:
+                    raise errors.LeaderNotAvailableError
+                for topic, partitions in (await client.send(node, request)).topics:
+                    for partition, code, *_ in partitions:
+                        _check(code, self._id, topic)
+                        del waiting[place := (topic, partition)]
+                        if batch := next(batches[place], None):
+                            waiting[place] = batch
+            except errors.KafkaError as error:
+                await self._pause_or_raise(error)  # A batch that is sent again is stored once.
+
+        while waiting:
+            led: dict[int | None, list[Place]] = {}
+            for place in waiting:
+                leader = client.cluster.leader_for_partition(TopicPartition(*place))
+                led.setdefault(leader, []).append(place)
+            await _together([write_to(*it) for it in led.items()])
+
+    def _batches(self, place: Place, records: Sequence[Record]) -> Iterator[bytes]:
+        while records:
+            sequence = self._sequences.get(place, 0)
+            batch, count = internals.build_batch(self.producer, sequence, records)
+            self._sequences[place], records = (sequence + count) % 2**31, records[count:]
+            yield batch
+
+    async def _pause_or_raise(self, error: errors.KafkaError) -> None:
+        if not error.retriable:
+            raise error
+        await asyncio.sleep(_RETRY_S)
+        await self.producer.client.force_metadata_update()
+
+
+def _check(code: int, id: str, topic: str = "") -> None:
+    if code and (error := errors.for_code(code)) not in _HARMLESS:
+        raise error(topic if error is errors.TopicAuthorizationFailedError else id)
+
+
+def _by_topic(values: Mapping[Place, Any]) -> list[tuple[str, list[Any]]]:
+    topics: dict[str, list[Any]] = {}
+    for (topic, _), value in values.items():
+        topics.setdefault(topic, []).append(value)
+    return list(topics.items())
+
+
+async def _together(calls: Sequence[Awaitable[None]]) -> None:
+    """The first runs at once, in this task. A failure stops the rest."""
+    others = [asyncio.ensure_future(call) for call in calls[1:]]
+    try:
+        for call in (*calls[:1], *others):
+            await call
+    finally:
+        for task in others:
+            task.cancel()
+            task.add_done_callback(internals.ignore_outcome)
