@@ -1,5 +1,9 @@
 """A record reads back as it was written, and is never written back with less than it had."""
 
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from importlib.resources import files
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -29,10 +33,12 @@ def stored(record):
     return Stored(record.id, Stamp(), body, parts=parts)
 
 
+@pytest.mark.parametrize("state", [State.RUNNING, State.SUCCEEDED])
 @given(st.lists(st.tuples(VALUES, VALUES), max_size=30), VALUES, st.binary(max_size=5000))
-def test_a_record_of_any_size_reads_back(pairs, payload, history):
+def test_a_record_of_any_size_reads_back(state, pairs, payload, history):
     record = replace(
         BLANK,
+        state=state,
         payload=payload,
         history=history,
         steps=tuple(step(f"s{n}", *pair) for n, pair in enumerate(pairs)),
@@ -46,6 +52,27 @@ def test_a_record_that_lacks_a_part_is_unreadable():
     whole = stored(replace(BLANK, payload=b'"%b"' % (b"x" * 5000)))
     with pytest.raises(Unreadable):
         unpack(replace(whole, parts={}))
+
+
+FINISHED = replace(BLANK, state=State.SUCCEEDED, steps=(step("s"),), result=b'"done"')
+
+
+def test_the_dictionary_that_stored_records_need_is_unchanged():
+    dictionary = (files("onceward.store") / "finished.zdict").read_bytes()
+    assert sha256(dictionary).hexdigest()[:32] == "2e79aa309360bd1a6cd4a385de58657d"
+
+
+def test_a_finished_record_that_is_cut_short_is_unreadable():
+    whole = stored(FINISHED)
+    for size in range(len(whole.body)):
+        with pytest.raises(Unreadable):
+            unpack(replace(whole, body=whole.body[:size]))
+
+
+def test_sidecars_on_several_threads_compress_side_by_side():
+    records = [replace(FINISHED, result=b"%d" % n * 500) for n in range(4000)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda it: unpack(stored(it)), records)) == records
 
 
 def newer(record, within, extra):

@@ -5,6 +5,9 @@ parts. A part is named by its digest and is written once, so an action of many s
 request and result to the store once. Every large value is a part. So is each full block of the
 steps, of the remembered values and of the history, which all grow at their end.
 
+A finished record stays for days and is seldom read again, so a small one is compressed. The
+dictionary is from scripts/train_dictionary.py, and no byte of it may change.
+
 A newer release may add fields, whose defaults must be empty. A record that has a value in such a
 field is unreadable here, and so is left to the release that wrote it.
 """
@@ -12,11 +15,14 @@ field is unreadable here, and so is left to the release that wrote it.
 import struct
 import zlib
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
+from importlib.resources import files
+from threading import get_ident
 from typing import Any, TypeVar
 
 import msgspec
+import zstandard
 from msgspec import Struct, inspect
 from msgspec.structs import replace
 
@@ -27,12 +33,9 @@ from onceward.store.protocol import NO_PARTS, Stored
 
 T = TypeVar("T")
 
-_PLAIN, _DEFLATED, _SPLIT = b"\x01", b"\x02", b"\x03"
-_WINDOW = -11  # Raw deflate over 2 KiB. Setting up a larger one costs more than a record takes.
-_USUAL = (
-    b"\xbarelease 1: nothing held it\xa8released\xa0\x88\xa7release\x01\xa7version\x00\xa4step"
-    b"\xa6policy\xa0\xabgenerations\x81\xa9authority\xa4gate\xaaexpires_ms\xcf\xa9approvals\x90"
-    b"\xb0release_consumed\xa0\x82\xa7release\x01\xa8evidence\xa0\x95\xcf\x80\x00\xc0\xc0\x80\xa0"
+_PLAIN, _DEFLATED, _SPLIT, _COMPRESSED = b"\x01", b"\x02", b"\x03", b"\x04"
+_DEFLATE_WINDOW = -11
+_DEFLATE_DICTIONARY = (
     b"\xa6lookup\xa7matches\xabreconciling\xa7pending\xa6reason\xa9ambiguous"
     b"\xa9delivered\xa6answer\xa9duplicate\xa6action\xa9succeeded\x96\x00\x00\x00\x00\x00\xc2"
     b"\xc3\xc2\x90\x00\x00\xa0\xa0\xa0\x90\x01\x00\x91\xc0\xc2\x00\x00\xa0\x00\xc2\x80"
@@ -40,10 +43,9 @@ _USUAL = (
     b"\xa8admitted\x82\xa3via.actions/\xa5event\xa7running\xa0\x81\xa7attempt\x01\x95\xcf"
     b"\xa6intent\xa0\x82\xa4step\xa4send\x01\x95\xcf\xa5reply\xa0\xa4send\x01\xa7outcome\xa7applied"
 )
-"""What most finished records hold. Stored ones refer to these bytes by their distance from the
-end, so more may only be put in front."""
+"""Format 1 deflated its finished records with this."""
 
-_SPLIT_FROM_BYTES = 4096
+_LARGEST_WHOLE_BYTES = 4096
 _BLOCK_BYTES = 1024
 """The size of a block, and the largest value that stays inside one."""
 _REFERENCE = b"\x00"
@@ -56,6 +58,7 @@ _DAY_MS = 86_400_000
 _FINGERPRINT_KEPT = 10
 _ENDINGS = {code: state for state, code in TERMINAL.items()}
 _NO_STAMP = Stamp()
+_DAMAGE = ValueError, KeyError, struct.error, zlib.error, zstandard.ZstdError, msgspec.DecodeError
 
 
 class _Blocks(Struct, array_like=True, forbid_unknown_fields=True):
@@ -85,23 +88,27 @@ class Unreadable(OncewardError):
 def pack(record: Record) -> tuple[bytes, Mapping[str, bytes]]:
     """The body and its parts. The id and the stamp are the store's, so they are left out."""
     bare = replace(record, id="", stamp=_NO_STAMP, parts={})
-    if _content_bytes(record) > _SPLIT_FROM_BYTES:
-        return _split(bare, record.parts)
     body = _encode(bare)
-    if record.state not in TERMINAL:
-        return _PLAIN + body, NO_PARTS
-    # A finished record stays for days, and is seldom read again.
-    deflater = zlib.compressobj(1, zlib.DEFLATED, _WINDOW, memLevel=4, zdict=_USUAL)
-    return _DEFLATED + deflater.compress(body) + deflater.flush(), NO_PARTS
+    if len(body) > _LARGEST_WHOLE_BYTES:
+        return _split(bare, record.parts)
+    if record.state in TERMINAL:
+        return _COMPRESSED + _codec(get_ident())[0].compress(body), NO_PARTS
+    return _PLAIN + body, NO_PARTS
 
 
-def _content_bytes(record: Record) -> int:
-    size = len(record.payload) + len(record.result) + len(record.history)
-    for step in record.steps:
-        size += len(step.request) + len(step.result)
-    for value in record.remembered.values():
-        size += len(value)
-    return size + len(record.quarantine.request) if record.quarantine else size
+@lru_cache(maxsize=16)
+def _codec(thread: int) -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
+    """Two threads must not share one."""
+    dictionary = zstandard.ZstdCompressionDict((files(__package__) / "finished.zdict").read_bytes())
+    bare = zstandard.FORMAT_ZSTD1_MAGICLESS
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        1, source_size=1024, min_match=4, format=bare, write_content_size=0, write_dict_id=0
+    )
+    dictionary.precompute_compress(compression_params=parameters)
+    return (
+        zstandard.ZstdCompressor(dict_data=dictionary, compression_params=parameters),
+        zstandard.ZstdDecompressor(dictionary, format=bare),
+    )
 
 
 def _split(record: Record, stored: Mapping[str, bytes]) -> tuple[bytes, Mapping[str, bytes]]:
@@ -192,7 +199,7 @@ def pack_tombstone(record: Record) -> bytes:
 def unpack(stored: Stored) -> Record:
     try:
         record = _from_tombstone(stored.body) if stored.tombstone else _from_body(stored)
-    except (ValueError, KeyError, struct.error, zlib.error, msgspec.DecodeError) as error:
+    except _DAMAGE as error:
         raise Unreadable(
             f"the record of action {stored.id} is damaged or from a newer Onceward: {error}"
         ) from None
@@ -204,8 +211,11 @@ def _from_body(stored: Stored) -> Record:
     encoding, rest = stored.body[:1], memoryview(stored.body)[1:]
     if encoding == _PLAIN:
         return _decode(rest, Record)
+    if encoding == _COMPRESSED:
+        return _decode(_codec(get_ident())[1].decompressobj().decompress(rest), Record)
     if encoding == _DEFLATED:
-        return _decode(zlib.decompressobj(_WINDOW, _USUAL).decompress(rest), Record)
+        inflater = zlib.decompressobj(_DEFLATE_WINDOW, _DEFLATE_DICTIONARY)
+        return _decode(inflater.decompress(rest), Record)
     if encoding == _SPLIT:
         return _join(rest, stored.parts)
     raise ValueError("its encoding is not known")
