@@ -16,11 +16,8 @@ RULES = Path(__file__).parents[2] / "monitoring/alerts.yaml"
 
 def metrics():
     with tempfile.TemporaryDirectory() as folder:
-        instruments, gauges = asyncio.run(_of_a_sidecar(folder))
-    for it in instruments:
-        if getattr(it, "_name", "").startswith("onceward_"):
-            yield f"{it._name}{{{','.join(it._labelnames)}}} is a {it._type}"
-    yield from (f"{it.name}{{{','.join(it._labelnames)}}} is a gauge" for it in gauges)
+        families = asyncio.run(_of_a_sidecar(folder))
+    yield from (f"{it.name}{{{','.join(it._labelnames)}}} is a {it.type}" for it in families)
     for group in yaml.safe_load(RULES.read_text())["groups"]:
         yield from (f"rule {it.get('alert') or it['record']}" for it in group["rules"])
 
@@ -31,6 +28,6 @@ async def _of_a_sidecar(folder):
     try:
         await sidecar.start()
         gauges = await sidecar.metrics._gauges(sidecar.node)
-        return list(sidecar.metrics._registry._collector_to_names), gauges
+        return [*sidecar.metrics._it.families(), *gauges]
     finally:
         await sidecar.stop()

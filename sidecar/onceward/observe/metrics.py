@@ -8,7 +8,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -133,9 +133,8 @@ class _Families(Collector):
 
 class Metrics(Observer):
     def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
-        self._it = Instruments(self._registry)
+        self._process = ProcessCollector(registry=None)
+        self._it = Instruments()
         self._counting = Counting(self._it)
         self._node: Node | None = None
         self._lag: Callable[[], int] = int
@@ -143,7 +142,7 @@ class Metrics(Observer):
         self._reports_fleet = False
         self._scraping: asyncio.Task[bytes] | None = None
         for constraint in _CONSTRAINTS:
-            self._it.refused_writes[constraint.value,].inc(0)
+            self._it.refused_writes[constraint.value,] += 0
 
     def watch(self, node: Node, lag: Callable[[], int], blocked_after_s: float) -> None:
         """Begin with the gauges and the watchdog, once the node has started."""
@@ -153,15 +152,15 @@ class Metrics(Observer):
         for type, handler in node.catalog.handlers.items():
             labels = self._counting.types[type], handler._rule.consequence
             for state in TERMINAL:
-                self._it.receipts[*labels, state.value].inc(0)
+                self._it.receipts[*labels, state.value] += 0
             for rare in (self._it.consumed_twice, self._it.overrides, self._it.false_quarantines):
-                rare[labels].inc(0)
+                rare[labels] += 0
             for effects in node.catalog._effects[type].values():
                 if effects[0]._budgets:
-                    self._it.over_budget[labels].inc(0)
+                    self._it.over_budget[labels] += 0
                 provider = self._counting.providers[effects[0].provider]
-                self._it.duplicates[*labels, provider].inc(0)
-                self._it.unknowns[*labels, provider].inc(0)
+                self._it.duplicates[*labels, provider] += 0
+                self._it.unknowns[*labels, provider] += 0
 
     async def close(self) -> None:
         """Let another sidecar report the fleet's gauges at once."""
@@ -180,13 +179,13 @@ class Metrics(Observer):
             log.exception("a change could not be counted", action=change.id)
 
     def refused_write(self, action_id: str, constraint: str) -> None:
-        self._it.refused_writes[constraint,].inc()
+        self._it.refused_writes[constraint,] += 1
 
     def dead_letter(self, code: str, reason: str, via: str) -> None:
-        self._it.dead_letters[code,].inc()
+        self._it.dead_letters[code,] += 1
 
     def alarm(self, code: str, detail: str) -> None:
-        self._it.alarms[code,].inc()
+        self._it.alarms[code,] += 1
 
     async def scrape(self) -> bytes:
         """Scrapes that overlap share one reading, or a flood of them would block the loop."""
@@ -197,10 +196,7 @@ class Metrics(Observer):
     async def _scrape(self) -> bytes:
         """It answers while the store is down too, and then says so."""
         gauges = await self._gauges(self._node) if self._node else []
-        families = [*self._registry.collect(), *gauges]
-        for family in families:  # Times of creation would double the series.
-            family.samples = [it for it in family.samples if not it.name.endswith("_created")]
-        return generate_latest(_Families(families))
+        return generate_latest(_Families([*self._process.collect(), *self._it.families(), *gauges]))
 
     async def _gauges(self, node: Node) -> list[Gauge]:
         engine, counting = node.engine, self._counting
@@ -234,7 +230,7 @@ class Metrics(Observer):
                     type = lease.lane.partition("/")[0]
                     handler = repr(node.catalog.handler_of(node.engine.key_rules.synonyms(type)))
                     culprit = {"handler": handler, "type": type, "action": lease.id}
-        self._it.blocked[self._counting.types[culprit.get("type", "")],].inc()
+        self._it.blocked[self._counting.types[culprit.get("type", "")],] += 1
         log.warning(
             "the event loop is blocked",
             **culprit,
