@@ -46,7 +46,7 @@ def breaks_in(
     # An altered hash must not cast doubt on the next entry too, so either of two hashes will do.
     before = {first: {previous}}
     for link in ordered:
-        bare = replace(link, hash="", text=None)
+        bare = canonical(replace(link, hash="", text=None))
         computed = {next_hash(it, bare) for it in before.get(link.n, ())}
         if computed and link.hash not in computed:
             yield f"entry {link.n} ({link.what}) was altered"

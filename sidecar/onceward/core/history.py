@@ -8,11 +8,13 @@ an event, or erased, and the chain stays the same.
 """
 
 import hmac
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from onceward.core.record import Record
 from onceward.core.text import iso
@@ -35,12 +37,18 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     detail: dict[str, Any]
 
 
-_decoder = msgspec.msgpack.Decoder(list[Entry])
+_decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode
+_decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_cut_entries = msgspec.msgpack.Decoder(list[Raw]).decode
 
 
 def history_of(record: Record) -> list[Entry]:
-    # Entries lie end to end, so that a change encodes only its own. This makes them an array.
-    return _decoder.decode(b"\xdd" + record.entries.to_bytes(4) + record.history)
+    return _decode_entries(_as_array(record))
+
+
+def _as_array(record: Record) -> bytes:
+    """Entries lie end to end, so that a change encodes only its own."""
+    return b"\xdd" + record.entries.to_bytes(4) + record.history
 
 
 # Names, numbers and fixed words. Any other detail may hold a customer's content. Changing the set
@@ -83,18 +91,18 @@ def keyed(secret: bytes, data: bytes) -> str:
     return hmac.digest(secret, data, "sha256")[:16].hex()
 
 
-def next_hash(previous: str, bare: Chained) -> str:
-    """`bare` has neither hash nor text. Before the first entry stands the action's id."""
-    return sha256(previous.encode() + canonical(bare)).hexdigest()[:32]
+def next_hash(previous: str, bare: bytes) -> str:
+    """`bare` is a canonical entry without hash and text. The first follows the action's id."""
+    return sha256(previous.encode() + bare).hexdigest()[:32]
 
 
-def split(entry: Entry, secret: bytes) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def split(whole: dict[str, Any], secret: bytes) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """An entry's public detail, and the text that was taken out of it."""
-    if _PUBLIC.issuperset(entry.detail):
-        return entry.detail, None
+    if _PUBLIC.issuperset(whole):
+        return whole, None
     detail: dict[str, Any] = {}
     text: dict[str, Any] = {}
-    for name, value in entry.detail.items():
+    for name, value in whole.items():
         (detail if name in _PUBLIC else text)[name] = value
     detail[WITHHELD] = keyed(secret, canonical(text))
     return detail, text
@@ -103,11 +111,20 @@ def split(entry: Entry, secret: bytes) -> tuple[dict[str, Any], dict[str, Any] |
 def chain_of(record: Record, secret: bytes, *, with_text: bool = False) -> list[Chained]:
     """`secret` is the action's own."""
     chain, previous = [], record.id
-    for n, entry in enumerate(history_of(record), 1):
-        detail, text = split(entry, secret)
-        link = Chained(n, iso(entry.at_ms), entry.what, entry.who, entry.where, detail)
-        link.hash = previous = next_hash(previous, link)
-        if with_text:
-            link.text = text
-        chain.append(link)
+    for n, packed in enumerate(_cut_entries(_as_array(record)), 1):
+        link, bare = _link(n, bytes(packed))
+        if not bare:
+            detail, text = split(link.detail, secret)
+            bare = canonical(link := replace(link, detail=detail))
+            link.text = text if with_text else None
+        previous = next_hash(previous, bare)
+        chain.append(replace(link, hash=previous))
     return chain
+
+
+@lru_cache(maxsize=64)  # The actions of a batch have the same entries, but for their deliveries.
+def _link(n: int, packed: bytes) -> tuple[Chained, bytes]:
+    """An entry with all of its detail, and its canonical form if that has no text to withhold."""
+    entry = _decode_entry(packed)
+    link = Chained(n, iso(entry.at_ms), entry.what, entry.who, entry.where, entry.detail)
+    return link, canonical(link) if _PUBLIC.issuperset(entry.detail) else b""

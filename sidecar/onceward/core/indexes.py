@@ -22,22 +22,27 @@ UNDERCHARGED = "budgets:undercharged"
 _BALANCE_KEPT_MS = 60_000
 
 
+@lru_cache(maxsize=4096)  # Each of an action's commits asks again.
+def _short(text: str) -> str:
+    return digest(text)[:16]
+
+
 @lru_cache(maxsize=1024)
 def by_state(state: State, type: str) -> str:
     return f"state:{state}:{type}"
 
 
 def by_scope(scope: str) -> str:
-    return f"scope:{digest(scope)[:16]}"
+    return f"scope:{_short(scope)}"
 
 
 def by_key(key: str) -> str:
     """Only for actions with a scope. Without one, type and key give the id."""
-    return f"key:{digest(key)[:16]}"
+    return f"key:{_short(key)}"
 
 
 def by_correlation(correlation: str) -> str:
-    return f"correlation:{digest(correlation)[:16]}"
+    return f"correlation:{_short(correlation)}"
 
 
 def linking_to(action_id: str) -> str:
@@ -60,7 +65,7 @@ def _samples(*names: str) -> str:
 
 
 def of_scope(samples: str, scope: str) -> str:
-    return f"{samples}:{digest(scope)[:16]}"
+    return f"{samples}:{_short(scope)}"
 
 
 def budgets_of(scope_digest: str) -> str:
@@ -82,7 +87,7 @@ def queue_of(record: Record) -> str:
 
 def line_of(record: Record) -> str:
     """Scopes take turns in a lane. An ordered one needs no line, having one due action at most."""
-    return digest(record.scope)[:16] if record.scope and not record.ordered else ""
+    return _short(record.scope) if record.scope and not record.ordered else ""
 
 
 @lru_cache(maxsize=1024)

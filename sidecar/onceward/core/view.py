@@ -167,8 +167,8 @@ def needs_a_person(record: Record) -> bool:
 
 
 def is_partial(record: Record) -> bool:
-    applied = bool(record.applied or record.had_effects) and not record.imported
-    return record.terminal and record.state is not State.SUCCEEDED and applied
+    unsuccessful = record.state is not State.SUCCEEDED and record.terminal
+    return unsuccessful and bool(record.applied or record.had_effects) and not record.imported
 
 
 def _blocker(hold: Hold) -> Blocker:

@@ -30,15 +30,13 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
     if record.erased:  # A late delivery or callback brings content again.
         erasure.blank(record, secret)
     retires = change.retire != "no"
-    was, now = indexes_of(before) if before else {}, {} if retires else indexes_of(record)
     body, parts = (pack_tombstone(record), NO_PARTS) if retires else pack(record)
-    write = Write(
+    write = Write(  # Past 15 keywords, a call takes twice as long.
         id=change.id,
         expect=record.stamp,
         body=body,
         lane=(before or record).lane,  # Erasure blanks it, and must leave the old one's due list.
         due_ms=due_at(record),
-        scope=line_of(record),
         parts=parts,
         stored_parts=record.parts,
         lease=_LEASES[change.lease],
@@ -47,14 +45,19 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
         not_after_ms=change.not_after_ms,
         facts=change.facts,
         terminal=TERMINAL.get(record.state, 0),
-        queue=queue_of(record),
         intake=change.intake,
         created_ms=record.created_ms,
-        related=related_to(record) if record.links else (),
     )
+    if record.scope:
+        write.scope, write.queue = line_of(record), queue_of(record)
+    if record.links:
+        write.related = related_to(record)
     if retires:
         write.retire = Retire.TOMBSTONE if change.retire == "tombstone" else Retire.DELETE
-    if was != now:
+    now = {} if retires else indexes_of(record)
+    if before is None:
+        write.index_add = tuple(now.items())
+    elif (was := indexes_of(before)) != now:
         write.index_add = tuple([item for item in now.items() if was.get(item[0]) != item[1]])
         write.index_remove = tuple([index for index in was if index not in now])
     if record.release:

@@ -64,5 +64,6 @@ def blank(record: Record, secret: bytes) -> None:
     )
     own = action_secret(secret, record.id)
     record.history = b"".join(
-        pack_entry(replace(entry, detail=split(entry, own)[0])) for entry in history_of(record)
+        pack_entry(replace(entry, detail=split(entry.detail, own)[0]))
+        for entry in history_of(record)
     )
