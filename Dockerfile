@@ -4,7 +4,9 @@
 #   FROM onceward
 #   COPY --chown=10001 . /app/plugin
 #   RUN pip install /app/plugin
-ARG BASE=python:3.11-slim-bookworm
+#
+# The official builds are profile-guided. 3.14 ran the sidecar slower than 3.13 and took more memory.
+ARG BASE=python:3.13-slim-bookworm
 
 FROM ${BASE} AS build
 ARG EXTRAS=""

@@ -57,6 +57,19 @@ def test_no_indirect_dependency_is_left_unpinned():
     assert versions[0] == versions[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_every_pin_has_a_wheel_for_the_images_python(machine):
+    """The base has no compiler."""
+    [version] = re.findall(r"BASE=python:([\d.]+)-slim-bookworm", (ROOT / "Dockerfile").read_text())
+    resolved = run(
+        *(installed("uv"), "pip", "compile", "pyproject.toml", "--constraint", CONSTRAINTS),
+        *("--python", sys.executable, "--python-version", version, "--only-binary", ":all:"),
+        *("--python-platform", f"{machine}-manylinux_2_36", *(f"--extra={it}" for it in EXTRAS)),
+    )
+    assert "aiokafka==" in resolved
+
+
 def test_the_chart_has_the_packages_version():
     chart = yaml.safe_load((ROOT / "helm/onceward/Chart.yaml").read_text())
     assert chart["appVersion"] == PROJECT["version"]

@@ -283,7 +283,7 @@ async def test_work_whose_end_cannot_be_seen_is_found_but_never_absent(way):
 
     async def unseen(slow, key):
         if way == "anyio":
-            await anyio.to_thread.run_sync(slow.post, key)
+            await anyio.to_thread.run_sync(slow.post, key, abandon_on_cancel=True)
         elif way == "future":
             threading.Thread(target=slow.post, args=[key]).start()
             await asyncio.wrap_future(Future())

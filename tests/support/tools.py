@@ -93,3 +93,11 @@ def pypi_tool(program: str, *requirements: str) -> Path:
                     missing(program, f"Installing it failed:\n{done.stderr[-1500:]}")
             (prefix / ".installed").touch()
     return prefix / "bin" / program
+
+
+if __name__ == "__main__":  # scripts/venv.sh asks for a version of Python that PATH lacks.
+    print(
+        conda_tool(
+            f"python{sys.argv[1]}", f"python={sys.argv[1]}", "ONCEWARD_TEST_PYTHON", lambda _: False
+        )
+    )
