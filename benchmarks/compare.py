@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from benchmarks.lineup import SYSTEMS, WORKLOADS
+from benchmarks.lineup import PROVIDERS, SYSTEMS
 from benchmarks.trial import Rig, event
 
 FAULTY_ACTIONS = 600
@@ -16,23 +16,27 @@ QUIET_S = 20
 """An order counts as lost once no receipt has come for this long. No peer waits longer to retry."""
 
 
-async def throughput(rig: Rig, names: Sequence[str]) -> dict:
+async def throughput(rig: Rig, names: Sequence[str], providers: Sequence[str]) -> dict:
     """Each round runs every system, so that a slow spell of the machine falls on all alike."""
-    runs = {name: {workload: [] for workload in WORKLOADS} for name in names}
+    runs = {
+        provider: {name: [] for name in names if provider in SYSTEMS[name].providers}
+        for provider in providers
+    }
     for turn in range(rig.rounds):
-        for workload, delay_s in WORKLOADS.items():
-            for name in reversed(names) if turn % 2 else names:
-                async with rig.trial(name, delay_s=delay_s) as trial:
+        for provider, systems in runs.items():
+            for name in reversed(systems) if turn % 2 else systems:
+                async with rig.trial(name, provider=PROVIDERS[provider]) as trial:
                     await trial.warm_up()
-                    run = await trial.run(rig.scaled(SYSTEMS[name].actions))
+                    run = await trial.run(trial.size)
                     trial.check()
-                runs[name][workload].append(run)
-                click.echo(f"round {turn + 1}, {workload}, {name}: {run['per_s']:.0f}/s", err=True)
-    return runs
+                systems[name].append(run)
+                click.echo(f"round {turn + 1}, {provider}, {name}: {run['per_s']:.0f}/s", err=True)
+    return {provider: systems for provider, systems in runs.items() if systems}
 
 
 async def faults(rig: Rig, names: Sequence[str]) -> dict:
     """Nothing here is timed, so the systems run side by side."""
+    names = [name for name in names if "50ms" in SYSTEMS[name].providers]
     for name in names:
         rig.address(name)
     found = await asyncio.gather(*[_under_faults(rig, name) for name in names])
@@ -40,9 +44,8 @@ async def faults(rig: Rig, names: Sequence[str]) -> dict:
 
 
 async def _under_faults(rig: Rig, name: str) -> dict[str, int]:
-    options = {"delay_s": 0.05, "lost_replies": LOST_REPLIES, "lease": 3, "backoff": 0.05}
-    async with rig.trial(name, **options) as trial:
-        trial.env["BENCH_TIMEOUT_S"] = 3
+    async with rig.trial(name, provider=PROVIDERS["50ms"], lease=3, backoff=0.05) as trial:
+        trial.env |= {"BENCH_TIMEOUT_S": 3, "BENCH_LOST_REPLIES": LOST_REPLIES}
         for life in range(KILLS + 1):
             trial.start()
             share = trial.orders(rig.scaled(FAULTY_ACTIONS // (KILLS + 1)))

@@ -1,42 +1,103 @@
-"""What a crowd of other actions costs: in throughput, and while they only wait."""
+"""What a crowd of other actions costs: stored, scheduled, paused or held ones."""
 
 import asyncio
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from benchmarks.footprint import count_in
+from benchmarks.footprint import IDLE_S, count_in, drained, weight
 from benchmarks.trial import Rig, Trial, event
 from tests.support.sidecars import ROOT
 
-CROWD = 4000
+CROWD = 40_000
 ACTIONS = 4000
 GATED = "shop.order.gated"
-WAITING = 20_000
-WATCH_S = 30
 
 
-async def measure(rig: Rig) -> dict:
-    return {kind: await _compare(rig, kind) for kind in _FILLS}
+async def crowding(rig: Rig) -> dict:
+    figures = {}
+    for kind in ("stored", "scheduled"):
+        async with rig.trial("onceward") as trial:
+            await trial.warm_up()
+            size = rig.scaled(CROWD)
+            if kind == "stored":
+                await trial.run(size)
+            else:
+                orders = trial.orders(size, expected=False)
+                await trial.send([event(it, notbefore="2100-01-01T00:00:00Z") for it in orders])
+                await trial.until(lambda n=size, it=trial: count_in(it, "pending") == n, kind)
+            figures[kind] = {"actions": size, "runs": await _beside_a_new_sidecar(trial)}
+            trial.check()
+    return figures
 
 
-async def waiting(rig: Rig) -> dict:
-    fills = {"paused": _pause, "quarantined": _quarantine}
-    return {kind: await _watch(rig, fill) for kind, fill in fills.items()}
-
-
-async def _watch(rig: Rig, fill: Callable[[Trial, int], Awaitable[None]]) -> dict:
+async def held(rig: Rig) -> dict:
+    """The whole life of actions that an incident holds, under the default settings."""
     async with rig.trial("onceward") as trial:
+        figures = {"actions": (size := rig.scaled(CROWD)), "phases": {}}
         await trial.warm_up()
-        await fill(trial, rig.scaled(WAITING))
-        cpu_s, writes = sum(trial.cpu_s()), _record_writes(trial)
-        await asyncio.sleep(WATCH_S)
+        _command(trial, "incident", "open", "stock", "count")
+        orders = await _let_wait(trial, figures, GATED)
+        figures["runs"] = await _beside_a_new_sidecar(trial)
+
+        # The verifier fails for as long as this file exists, and adds a line each time.
+        (failures := trial.ledger.with_name("failures")).touch()
+        with _phase(trial, figures, "failing") as phase:
+            _command(trial, "incident", "close", "stock", "count")
+            await trial.until(lambda: failures.stat().st_size >= size, "its verifications")
+            phase["count"] = failures.stat().st_size
+        with _phase(trial, figures, "release"):
+            failures.unlink()
+            await _finish(trial, orders)
         trial.check()
-        return {
-            "core_share": (sum(trial.cpu_s()) - cpu_s) / WATCH_S,
-            "writes": _record_writes(trial) - writes,
-        }
+        return figures | {"peak_mb": trial.peak_mb()}
+
+
+async def paused(rig: Rig) -> dict:
+    async with rig.trial("onceward") as trial:
+        figures = {"actions": rig.scaled(CROWD), "phases": {}}
+        await trial.warm_up()
+        _command(trial, "pause", "--all")
+        orders = await _let_wait(trial, figures, "shop.order.charge")
+        with _phase(trial, figures, "release"):
+            _command(trial, "resume", "--all")
+            await _finish(trial, orders)
+        trial.check()
+        return figures | {"peak_mb": trial.peak_mb()}
+
+
+async def _let_wait(trial: Trial, figures: dict, type: str) -> list[str]:
+    """Send the crowd, which cannot go on, and watch it until every duty has come round."""
+    size, before = figures["actions"], weight(trial)
+    orders = trial.orders(size, expected=False)
+    events = [event(it, type=type) for it in orders]
+    waiting = f"{trial.prefix}:index:waiting"
+    with _phase(trial, figures, "intake"):
+        await trial.send(events)
+        await trial.until(lambda: trial.redis.call("ZCARD", waiting) == size, "holding its actions")
+        await drained(trial)
+    figures["bytes"] = (weight(trial) - before) / size
+    writes = _record_writes(trial)
+    with _phase(trial, figures, "wait"):
+        await asyncio.sleep(trial.rig.shortened(IDLE_S))
+    figures["writes"] = _record_writes(trial) - writes
+    return orders
+
+
+async def _finish(trial: Trial, orders: list[str]) -> None:
+    trial.expected += orders
+    await trial.answered()
+
+
+@contextmanager
+def _phase(trial: Trial, figures: dict, name: str) -> Iterator[dict]:
+    phase = figures["phases"][name] = {"count": figures["actions"]}
+    before, began = trial.cpu_s(), time.perf_counter()
+    yield phase
+    phase["seconds"] = time.perf_counter() - began
+    phase |= trial.cpu_since(before, phase["count"])
 
 
 def _record_writes(trial: Trial) -> int:
@@ -44,61 +105,19 @@ def _record_writes(trial: Trial) -> int:
     return trial.redis.call("INFO", "commandstats")["cmdstat_mset"]["calls"]
 
 
-async def _compare(rig: Rig, kind: str) -> dict:
-    runs = {"few": [], "many": []}
-    rounds = 2 * rig.rounds - 1  # They are short, and a tenth is little beside the noise.
-    # The runs add stored actions to both sides, so the factor of ten holds at the middle round.
-    added = rounds * ACTIONS // 2 if kind == "stored" else 0
-    async with AsyncExitStack() as stack:
-        trials = {}
-        for name, size in (
-            ("many", rig.scaled(10 * CROWD + 9 * added)),
-            ("few", rig.scaled(CROWD)),
-        ):
-            trial = await stack.enter_async_context(rig.trial("onceward"))
-            await trial.warm_up()
-            await _FILLS[kind](trial, size)
-            trials[name] = trial
-        for turn in range(rounds):
-            for name in sorted(trials, reverse=bool(turn % 2)):
-                runs[name].append(await trials[name].run(rig.scaled(ACTIONS)))
-        for trial in trials.values():
-            trial.check()
+async def _beside_a_new_sidecar(crowded: Trial) -> dict:
+    rig, runs = crowded.rig, {"crowded": [], "new": []}
+    async with rig.trial("onceward") as new:
+        await new.warm_up()
+        await new.run(rig.scaled(ACTIONS))  # The other has had more than a warm-up, too.
+        pairs = [("crowded", crowded), ("new", new)]
+        for turn in range(2 * rig.rounds - 1):  # They are short, and the difference is small.
+            for name, trial in reversed(pairs) if turn % 2 else pairs:
+                runs[name].append(await trial.run(rig.scaled(ACTIONS)))
+        new.check()
     return runs
-
-
-async def _finish(trial: Trial, size: int) -> None:
-    await trial.run(size)
-
-
-async def _schedule(trial: Trial, size: int) -> None:
-    orders = trial.orders(size, expected=False)
-    await trial.send([event(it, notbefore="2100-01-01T00:00:00Z") for it in orders])
-    await trial.until(lambda: count_in(trial, "pending") == size, "scheduling")
-
-
-async def _pause(trial: Trial, size: int) -> None:
-    _command(trial, "pause", "--all")
-    await trial.send([event(it) for it in trial.orders(size, expected=False)])
-    await _all_wait(trial, size)
-
-
-async def _quarantine(trial: Trial, size: int) -> None:
-    _command(trial, "incident", "open", "stock", "count")
-    await trial.send([event(it, type=GATED) for it in trial.orders(size, expected=False)])
-    await _all_wait(trial, size)
 
 
 def _command(trial: Trial, *words: str) -> None:
     command = [sys.executable, "-m", "onceward", *words, "--by", "bench", "--why", "a benchmark"]
     subprocess.run(command, env=trial.environment(), cwd=ROOT, check=True, capture_output=True)
-
-
-async def _all_wait(trial: Trial, size: int) -> None:
-    prefix = f"ow:{trial.namespace}:{{u0}}"
-    waiting = f"{prefix}:index:waiting"
-    await trial.until(lambda: trial.redis.call("ZCARD", waiting) == size, "holding its actions")
-    await trial.until(lambda: not trial.redis.call("XLEN", f"{prefix}:outbox"), "an empty outbox")
-
-
-_FILLS = {"stored": _finish, "scheduled": _schedule, "quarantined": _quarantine}

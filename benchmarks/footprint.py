@@ -11,6 +11,7 @@ from subprocess import DEVNULL
 import orjson
 import psutil
 
+from benchmarks.lineup import Provider
 from benchmarks.trial import Rig, Trial, event
 from tests.support.sidecars import ROOT
 
@@ -25,7 +26,7 @@ SCOPES = 1000
 
 
 async def idle(rig: Rig) -> dict:
-    async with rig.trial("onceward", delay_s=20) as trial:
+    async with rig.trial("onceward", provider=Provider(delay_s=20)) as trial:
         ready_s = []
         for _ in range(STARTS):
             trial.kill()
@@ -36,11 +37,11 @@ async def idle(rig: Rig) -> dict:
         await asyncio.sleep(2)
 
         cpu_s, commands = trial.cpu_s()[0], _commands(trial)
-        await asyncio.sleep(IDLE_S)
+        await asyncio.sleep(idle_s := rig.shortened(IDLE_S))
         figures = {
             "ready_s": statistics.median(ready_s),
-            "core_share": (trial.cpu_s()[0] - cpu_s) / IDLE_S,
-            "commands_per_s": (_commands(trial) - commands) / IDLE_S,
+            "core_share": (trial.cpu_s()[0] - cpu_s) / idle_s,
+            "commands_per_s": (_commands(trial) - commands) / idle_s,
             "idle_mb": trial.memory_mb(),
         }
         await trial.send([event(it) for it in trial.orders(IN_FLIGHT)])
@@ -68,11 +69,9 @@ async def alone(rig: Rig) -> dict:
         for _ in range(orders):
             await trial.send([event(*trial.orders(1))])
             await trial.answered()
-        spent = [
-            (now - then) * 1e6 / orders for now, then in zip(trial.cpu_s(), before, strict=True)
-        ]
+        spent = trial.cpu_since(before, orders)
         trial.check()
-    return {"cpu_us": spent[0], "redis_cpu_us": spent[1]}
+    return spent
 
 
 async def stored(rig: Rig) -> dict:
@@ -100,7 +99,7 @@ async def imports(rig: Rig) -> dict:
                     peak = max(peak, running.memory_info().rss)
                 await asyncio.sleep(0.05)
             assert running.returncode == 0, "the import failed"
-            return time.perf_counter() - began, _weight(trial), peak / 1e6
+            return time.perf_counter() - began, _weight_at_rest(trial), peak / 1e6
 
         _, before, small_mb = await load("first", size // 100 + 1)
         took_s, after, peak_mb = await load("order", size)
@@ -138,20 +137,27 @@ async def _finish_and_retire(trial: Trial, size: int) -> tuple[int, int]:
 
 
 def count_in(trial: Trial, state: str, type: str = "shop.order.charge") -> int:
-    return trial.redis.call("ZCARD", f"ow:{trial.namespace}:{{u0}}:index:state:{state}:{type}")
+    return trial.redis.call("ZCARD", f"{trial.prefix}:index:state:{state}:{type}")
+
+
+async def drained(trial: Trial) -> None:
+    outbox = f"{trial.prefix}:outbox"
+    await trial.until(lambda: not trial.redis.call("XLEN", outbox), "an empty outbox")
 
 
 async def _stop_and_weigh(trial: Trial) -> int:
-    outbox = f"ow:{trial.namespace}:{{u0}}:outbox"
-    await trial.until(lambda: not trial.redis.call("XLEN", outbox), "an empty outbox")
+    await drained(trial)
     trial.kill()
-    return _weight(trial)
+    return _weight_at_rest(trial)
 
 
-def _weight(trial: Trial) -> int:
-    # Lua's garbage and Redis's own statistics count as used, and do not grow with the actions.
-    trial.redis.call("SCRIPT", "FLUSH", "SYNC")
-    trial.redis.call("CONFIG", "RESETSTAT")
+def _weight_at_rest(trial: Trial) -> int:
+    trial.redis.call("CONFIG", "RESETSTAT")  # Statistics would count as used.
+    return weight(trial)
+
+
+def weight(trial: Trial) -> int:
+    trial.redis.call("SCRIPT", "FLUSH", "SYNC")  # Lua's garbage would count as used.
     memory = trial.redis.call("INFO", "memory")
     return memory["used_memory"] - memory["mem_clients_normal"] - memory["mem_aof_buffer"]
 

@@ -3,6 +3,8 @@
 import asyncio
 import statistics
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 import httpx2
@@ -10,28 +12,36 @@ import httpx2
 from benchmarks.trial import Rig, Trial, event
 
 SAMPLES = 200
-REST_S = 0.03
-TICKS = 500
+REST_S = 0.02
+TICKS = 400
 TICK_S = 0.01
 
 
-async def measure(rig: Rig, full_per_s: float) -> dict:
+async def measure(rig: Rig, names: Sequence[str]) -> dict:
+    """The bare loop is always there, since the others are told by how far they are above it."""
+    ours = [name for name in ("declared", "onceward") if name in names]
+    samples = {name: defaultdict(list) for name in ("bare", *ours)}
     async with AsyncExitStack() as stack:
-        bare = await stack.enter_async_context(rig.trial("bare"))
-        onceward = await stack.enter_async_context(rig.trial("onceward"))
-        for trial in (bare, onceward):
+        trials = {name: await stack.enter_async_context(rig.trial(name)) for name in samples}
+        for trial in trials.values():
             await trial.warm_up()
-        url = f"http://127.0.0.1:{onceward.port}"
-        client = await stack.enter_async_context(httpx2.AsyncClient(base_url=url, trust_env=False))
-        samples = {"bare": [], "onceward": [], "http": []}
+        client = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False))
         for _ in range(rig.scaled(SAMPLES)):
-            samples["bare"].append(await _one_event(bare))
-            samples["onceward"].append(await _one_event(onceward))
-            samples["http"].append(await _one_request(onceward, client))
-        samples["half_load"] = await _paced(onceward, full_per_s / 2, rig.scaled(TICKS))
-        bare.check()
-        onceward.check()
-    return {name: _summary(seconds) for name, seconds in samples.items()}
+            for name, trial in trials.items():
+                samples[name]["unloaded"].append(await _one_event(trial))
+            for name in ours:
+                samples[name]["http"].append(await _one_request(trials[name], client))
+        for name in ours:
+            full_per_s = (await trials[name].run(trials[name].size))["per_s"]
+            samples[name]["half_load"] = await _paced(
+                trials[name], full_per_s / 2, rig.scaled(TICKS)
+            )
+        for trial in trials.values():
+            trial.check()
+    return {
+        name: {case: _summary(seconds) for case, seconds in cases.items()}
+        for name, cases in samples.items()
+    }
 
 
 async def _one_event(trial: Trial) -> float:
@@ -46,8 +56,8 @@ async def _one_event(trial: Trial) -> float:
 async def _one_request(trial: Trial, client: httpx2.AsyncClient) -> float:
     await asyncio.sleep(REST_S)
     body, headers = event(*trial.orders(1)), {"content-type": "application/cloudevents+json"}
-    began = time.perf_counter()
-    reply = await client.post("/v1/actions?wait=30", content=body, headers=headers, timeout=40)
+    url, began = f"http://127.0.0.1:{trial.port}/v1/actions?wait=30", time.perf_counter()
+    reply = await client.post(url, content=body, headers=headers, timeout=40)
     seconds = time.perf_counter() - began
     if reply.json().get("state") != "succeeded":
         raise RuntimeError(f"The action did not succeed: {reply.text}")

@@ -1,16 +1,17 @@
-"""The stores that the systems use, on 127.0.0.1. Each syncs its disk before it answers a write."""
+"""The systems' servers, on 127.0.0.1. Each store syncs its disk before it answers a write."""
 
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.ports import free_port
-from tests.support.sidecars import wait_for
+from tests.support.sidecars import ROOT, wait_for
 from tests.support.tools import conda_tool
 
 
@@ -45,6 +46,20 @@ def temporal() -> Iterator[str]:
         env = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
         with _serving(serve, folder, "Server:", env=env):
             yield f"127.0.0.1:{port}"
+
+
+@contextmanager
+def provider(ledger: Path) -> Iterator[str]:
+    port = free_port()
+    serve = [sys.executable, "-m", "uvicorn", "benchmarks.systems.provider_server:app"]
+    serve += [f"--app-dir={ROOT}", "--host=127.0.0.1", f"--port={port}"]
+    serve += ["--lifespan=off", "--no-access-log"]
+    env = os.environ | {"BENCH_LEDGER": str(ledger)}
+    with (
+        tempfile.TemporaryDirectory(prefix="onceward-provider-") as folder,
+        _serving(serve, folder, "Uvicorn running", env=env),
+    ):
+        yield f"http://127.0.0.1:{port}"
 
 
 @contextmanager

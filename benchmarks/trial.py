@@ -12,15 +12,18 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from itertools import count
 from pathlib import Path
+from string import Template
 
 import orjson
 import psutil
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from benchmarks.lineup import SYSTEMS
+from benchmarks import servers
+from benchmarks.lineup import HTTP_ACTIONS, HTTP_CONCURRENCY, PROVIDERS, SYSTEMS, Provider
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka import Producer, ensure_topics
 from onceward.transport.kafka.connection import administer
+from tests.support.kafka_server import KafkaServer
 from tests.support.ports import free_port
 from tests.support.redis_server import RedisServer
 from tests.support.sidecars import ROOT, environment
@@ -32,12 +35,20 @@ _HEADERS = [("content-type", b"application/cloudevents+json")]
 
 
 class Rig:
-    """What trials share: the broker, and the peers' own servers, which start on first use."""
+    """What trials share: the broker and the peers' own servers, which start on first use."""
 
-    def __init__(self, kafka: str, stack: ExitStack, rounds: int, scale: float) -> None:
-        self.kafka, self.rounds = kafka, rounds
-        self._stack, self._scale = stack, scale
+    def __init__(self, kafka: str | None, stack: ExitStack, rounds: int, scale: float) -> None:
+        self.rounds = rounds
+        self._kafka, self._stack, self._scale = kafka, stack, scale
         self._addresses: dict[str, str] = {}
+
+    @property
+    def kafka(self) -> str:
+        self._kafka = self._kafka or self._stack.enter_context(KafkaServer()).bootstrap
+        return self._kafka
+
+    def shortened(self, seconds: float) -> float:
+        return seconds * min(1, self._scale)
 
     def scaled(self, number: int) -> int:
         return max(10, round(number * self._scale))
@@ -65,19 +76,24 @@ def event(order: str, **attributes: str) -> bytes:
 
 
 class Trial:
-    process: subprocess.Popen
-
-    def __init__(self, rig: Rig, name: str, *, delay_s=0.0, lost_replies=0.0, **settings) -> None:
+    def __init__(
+        self, rig: Rig, name: str, provider: Provider = PROVIDERS["instant"], **settings
+    ) -> None:
         """`settings` are Onceward's. The peers ignore them."""
-        self.rig, self.name, self.system = rig, name, SYSTEMS[name]
+        self.rig, self.name, self.system, self.provider = rig, name, SYSTEMS[name], provider
+        self.size = rig.scaled(HTTP_ACTIONS if provider.http else self.system.actions)
+        """The number of actions in a timed run."""
         self.namespace, self.port = f"b{uuid.uuid4().hex[:7]}", free_port()
+        self.prefix = f"ow:{self.namespace}:{{u0}}"
+        """Of its keys in Redis."""
+        self.processes: list[subprocess.Popen] = []
         self.receipts: list[tuple[float, bytes]] = []
         """Each with the time at which a `read_committed` consumer saw it."""
         self.expected: list[str] = []
         self.scopes = 0
         """Among how many customers `run` spreads its orders. With 0 they have no scope."""
-        self.env = {"BENCH_DELAY_S": delay_s, "BENCH_LOST_REPLIES": lost_replies}
-        self._settings = settings
+        self.env = {"BENCH_DELAY_S": provider.delay_s}
+        self._settings = self.system.settings | settings
         self._numbers = count()
         self._turns = count()
         self._arrived = asyncio.Event()
@@ -89,7 +105,12 @@ class Trial:
         if self.system.encrypted:
             self._settings["data_key_file"] = key_file = folder / "data.key"
             key_file.write_text(os.urandom(32).hex())
-        durable = "yes" if self.system.durability == "fsync" else "no"
+        if self.provider.http:
+            self.env["BENCH_URL"] = url = stack.enter_context(servers.provider(self.ledger))
+        if template := self._settings.get("config"):
+            self._settings["config"] = config = folder / "onceward.yaml"
+            config.write_text(Template((ROOT / template).read_text()).safe_substitute(url=url))
+        durable = "no" if self._settings.get("durability") == "journal" else "yes"
         self.redis = stack.enter_context(RedisServer(appendonly=durable))
         self._kafka = kafka = KafkaSettings(
             kafka=self.rig.kafka, namespace=self.namespace, kafka_partitions=PARTITIONS
@@ -110,20 +131,20 @@ class Trial:
 
     def environment(self, **settings) -> dict[str, str]:
         system, shared = self.system, {"kafka": self.rig.kafka, "namespace": self.namespace}
+        concurrency = HTTP_CONCURRENCY if self.provider.http else system.concurrency
         ours = shared | {
             "redis": self.redis.url,
-            "durability": system.durability,
-            "concurrency": system.concurrency,
-            "handlers": "benchmarks.systems.shop",
+            "durability": "fsync",
+            "concurrency": concurrency,
             "http": f"127.0.0.1:{self.port}",
             "kafka_partitions": PARTITIONS,
             "kafka_instance_id": "pod",
             "name": "agent-7d9c5b6f8-x2k4q",
         }
-        fewer = None if self.env["BENCH_DELAY_S"] else system.instant_concurrency
+        fewer = None if self.provider.delay_s else system.instant_concurrency
         theirs = shared | {
             "store": self.rig.address(self.name) or self.redis.url,
-            "concurrency": os.environ.get("BENCH_CONCURRENCY", fewer or system.concurrency),
+            "concurrency": os.environ.get("BENCH_CONCURRENCY", fewer or concurrency),
             "ledger": self.ledger,
         }
         variables = {f"BENCH_{name.upper()}": value for name, value in theirs.items()}
@@ -131,19 +152,36 @@ class Trial:
 
     def start(self, **settings) -> None:
         command = [sys.executable, "-m", *self.system.module.split()]
-        with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                command, env=self.environment(**settings), cwd=ROOT, stdout=log, stderr=log
-            )
+        for number in range(self.system.processes):
+            other = {"kafka_instance_id": f"pod-{number}", "name": f"agent-7d9c5b6f8-x2k4{number}"}
+            other = other | {"http": f"127.0.0.1:{free_port()}"} if number else {}
+            env = self.environment(**settings | other)
+            with self._log.open("ab") as log:
+                process = subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log)
+            self.processes.append(process)
 
     async def warm_up(self) -> None:
         self.start()
-        await self.run(max(10, self.rig.scaled(self.system.actions) // 15))
+        if self.system.processes > 1:
+            await self._all_joined()
+        await self.run(
+            max(10, self.size // (5 if self.provider.http else 15)) * len(self.processes)
+        )
+
+    async def _all_joined(self) -> None:
+        async with asyncio.timeout(PATIENCE_S), administer(self._kafka) as admin:
+            while True:
+                [found] = await admin.describe_consumer_groups([self._kafka.group])
+                _, _, state, _, _, members, *_ = found.groups[0]
+                if state == "Stable" and len(members) == len(self.processes):
+                    return
+                await asyncio.sleep(0.1)
 
     def kill(self) -> None:
-        if hasattr(self, "process"):
-            self.process.kill()
-            self.process.wait()
+        while self.processes:
+            process = self.processes.pop()
+            process.kill()
+            process.wait()
 
     def orders(self, number: int, *, expected: bool = True) -> list[str]:
         orders = [f"order-{next(self._numbers):07}" for _ in range(number)]
@@ -170,13 +208,7 @@ class Trial:
         for partition, it in enumerate(last):
             await self.send([it], partition)
         await self.answered()
-        seconds = self.receipts[-1][0] - began
-        process_s, redis_s = (now - then for now, then in zip(self.cpu_s(), before, strict=True))
-        return {
-            "per_s": size / seconds,
-            "cpu_us": process_s * 1e6 / size,
-            "redis_cpu_us": redis_s * 1e6 / size,
-        }
+        return {"per_s": size / (self.receipts[-1][0] - began)} | self.cpu_since(before, size)
 
     def _scope_of(self, order: str) -> dict[str, str]:
         return {"actionscope": f"customer-{int(order[-7:]) % self.scopes}"} if self.scopes else {}
@@ -187,7 +219,7 @@ class Trial:
     async def until(self, condition: Callable[[], object], what: str, gap_s: float = 0.1) -> None:
         deadline, loop = time.monotonic() + PATIENCE_S, asyncio.get_running_loop()
         while not condition():
-            if self.process.poll() is not None or time.monotonic() > deadline:
+            if any(it.poll() is not None for it in self.processes) or time.monotonic() > deadline:
                 log = self._log.read_text(errors="replace")[-3000:]
                 raise RuntimeError(f"{self.system.label} stopped short of {what}:\n{log}")
             self._arrived.clear()
@@ -196,12 +228,22 @@ class Trial:
             timer.cancel()
 
     def cpu_s(self) -> list[float]:
-        """Of the system's process, and of Redis."""
-        processes = (self.process, self.redis.process)
-        return [sum(psutil.Process(it.pid).cpu_times()[:2]) for it in processes]
+        """Of the system's processes together, and of Redis."""
+        return [
+            sum(sum(psutil.Process(it.pid).cpu_times()[:2]) for it in processes)
+            for processes in (self.processes, [self.redis.process])
+        ]
+
+    def cpu_since(self, before: list[float], actions: int) -> dict[str, float]:
+        own_s, redis_s = (now - then for now, then in zip(self.cpu_s(), before, strict=True))
+        return {"cpu_us": own_s * 1e6 / actions, "redis_cpu_us": redis_s * 1e6 / actions}
 
     def memory_mb(self) -> float:
-        return psutil.Process(self.process.pid).memory_info().rss / 1e6
+        return psutil.Process(self.processes[0].pid).memory_info().rss / 1e6
+
+    def peak_mb(self) -> float:
+        status = Path(f"/proc/{self.processes[0].pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
     def reports(self) -> list[tuple[float, str, str]]:
         """The time, the order and the state of each receipt."""
