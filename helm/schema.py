@@ -60,6 +60,12 @@ def build() -> Schema:
         if name not in SET_BY_THE_CHART | UNFIT_FOR_A_FLEET
     }
     settings["kafka_intake"]["additionalProperties"] = model["$defs"]["IntakeTopic"]
+    held = {"anyOf": [text(r"\S+"), closed("file", file=text()), closed("env", env=text())]}
+    receiver = model["$defs"]["NotifySettings"]
+    receiver["properties"] |= {"url": held, "secret": {"anyOf": [held, listed(held)]}}
+    settings["notify"]["patternProperties"] = dict.fromkeys(
+        settings["notify"]["patternProperties"], receiver
+    )
     key = "[-._A-Za-z0-9]+"
     secret = {"$ref": "#/definitions/secret"}
     needed_secret = {"allOf": [secret, {"minProperties": 2}]}

@@ -3,7 +3,7 @@
 import base64
 import hmac
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ from onceward_handlers.common.actions import Action, Payload
 from onceward_handlers.common.budgets import cap
 from onceward_handlers.common.config import Seconds, Timeout, Timing, by_provider
 from onceward_handlers.common.outcomes import Meaning, Statuses
-from onceward_handlers.common.web import JSON, Auth, Destination, Web, to_json
+from onceward_handlers.common.web import JSON, Answer, Auth, Destination, Web, to_json
 
 _STATUSES: dict[int, Meaning] = {**dict.fromkeys(range(200, 300), "applied"), 410: "rejected"}
 
@@ -34,9 +34,12 @@ def _usable(secret: SecretStr) -> SecretStr:
     return secret
 
 
+SigningSecret = Annotated[Secret, AfterValidator(_usable)]
+
+
 class Endpoint(Destination, Timing):
     secret: Annotated[
-        list[Annotated[Secret, AfterValidator(_usable)]],
+        list[SigningSecret],
         BeforeValidator(lambda given: given if isinstance(given, list) else [given]),
         Field(min_length=1),
     ]
@@ -54,22 +57,27 @@ def build(section: Any) -> Iterator[Handler]:
             yield _declare(type, action, name, endpoint, web)
 
 
+async def post(web: Web, secrets: Sequence[SecretStr], key: str, message: Payload) -> Answer:
+    body, id, sent_at = to_json(message), f"msg_{key}", str(int(time.time()))
+    signed = f"{id}.{sent_at}.".encode() + body
+    digests = [base64.b64encode(hmac.digest(_key_bytes(it), signed, "sha256")) for it in secrets]
+    headers = {"webhook-id": id, "webhook-timestamp": sent_at}
+    if digests:
+        headers["webhook-signature"] = " ".join(f"v1,{it.decode()}" for it in digests)
+    return await web.write("POST", web.url, JSON | headers, body)
+
+
+def require_delivered(answer: Answer, statuses: Mapping[int, Meaning]) -> None:
+    answer.require_applied({**_STATUSES, **statuses})
+    if answer.status not in statuses:
+        answer.require_no_failure()
+
+
 def _declare(type: str, action: Action, provider: str, endpoint: Endpoint, web: Web) -> Handler:
     @effect(provider=provider, **endpoint.terms())
     async def deliver(key: str, message: Payload) -> Payload | None:
-        body, id, sent_at = to_json(message), f"msg_{key}", str(int(time.time()))
-        signed = f"{id}.{sent_at}.".encode() + body
-        digests = (hmac.digest(_key_bytes(it), signed, "sha256") for it in endpoint.secret)
-        headers = {
-            "webhook-id": id,
-            "webhook-timestamp": sent_at,
-            "webhook-signature": " ".join(f"v1,{base64.b64encode(it).decode()}" for it in digests),
-        }
-        answer = await web.write("POST", web.url, JSON | headers, body)
-        answer.require_applied(_STATUSES | endpoint.statuses)
-        if answer.status not in endpoint.statuses:
-            answer.require_no_failure()
-        return {"id": id}
+        require_delivered(await post(web, endpoint.secret, key, message), endpoint.statuses)
+        return {"id": f"msg_{key}"}
 
     async def run(ctx: Context, payload: Payload) -> Payload | None:
         timestamp = await ctx.remember("timestamp", _now)

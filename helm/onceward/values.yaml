@@ -93,7 +93,7 @@ receiptKey: {}
 # A key of 64 hex digits, to encrypt Redis and the journal. See docs/encryption.md.
 dataKey: {}
 
-# Any other setting, by its name in a configuration file: concurrency, lease, retention and so on.
+# Any other setting, by its name in a configuration file: concurrency, retention, notify and so on.
 settings: {}
 
 sidecar:

@@ -55,6 +55,10 @@ def test_the_values_schema_is_current():
         ),
         ({"agent": {"volumeMounts": [{"name": "onceward-files"}]}}, "cannot mount onceward-files"),
         ({"plugins": {"psp": {"file": "/etc/onceward/secrets/psp"}}}, "secrets has no psp"),
+        (
+            {"settings": {"notify": {"x": {"url": {"file": "/etc/onceward/secrets/x"}}}}},
+            "secrets has no x",
+        ),
         ({"plugins": {"email": {"timeout": 60.5}}}, "raise longestSendSeconds"),
         ({"sidecar": {"env": [{"name": "ONCEWARD_DURABILITY"}]}}, "cannot set ONCEWARD_DURABILITY"),
         (

@@ -63,6 +63,7 @@ def test_every_setting_that_the_chart_writes_is_one_that_the_program_takes(helm,
         settings = load_settings({}, as_the_kubelet_would(objects, spec, container, tmp_path)[1])
         assert settings.plugins == {"psp": {"path": "$(HOME) and $5"}}
         assert settings.redis_password_file.read_text() == content(secret("redis"))
+        assert settings.notify["chat"].url.get_secret_value() == content(secret("chat"))
         assert (settings.retention, settings.limits["psp"].rate) == (31536000, 50)
 
 

@@ -33,6 +33,7 @@ CASES = [
     ("DataLost", 'alarms_total{code="store_lost"}', BORN, 20),
     ("DataLost", 'alarms_total{code="offsets_lost"}', RISES, 20),
     ("JournalGrowing", 'alarms_total{code="checkpoint_failed"}', "0x19 3 6x39", 21),
+    ("NoticesFailing", 'alarms_total{code="notice_failed"}', BORN, 20),
     ("StoreDown", "store_up", "1x19 0x40", 22),
     ("KafkaUnreadable", 'alarms_total{code="partition_unreadable"}', BORN, 20),
     ("OutboxStuck", "outbox_age_seconds", "0x19 0+60x40", 25),

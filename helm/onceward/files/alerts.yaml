@@ -113,6 +113,17 @@ groups:
         annotations:
           summary: Checkpoints of the journal keep failing.
           runbook: docs/runbooks.md#oncewardjournalgrowing
+      - alert: OncewardNoticesFailing
+        expr: |
+          sum by (namespace, job) (
+            increase(onceward_alarms_total{code="notice_failed"}[15m]) > 0
+            or last_over_time(onceward_alarms_total{code="notice_failed"}[15m]) > 0
+              unless last_over_time(onceward_alarms_total[15m]) == last_over_time(onceward_alarms_total[1d] offset 15m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: A receiver does not take its notices, so people may not know that they are needed.
+          runbook: docs/runbooks.md#oncewardnoticesfailing
       - alert: OncewardStoreDown
         expr: count by (namespace, job) (onceward_store_up == 0)
         for: 2m

@@ -89,9 +89,11 @@
   {{- end -}}
 {{- end -}}
 
-{{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $values.plugins) -1 -}}
-  {{- if not (hasKey $values.secrets (base .)) -}}
-    {{- $problems = append $problems (printf "plugins refers to %s, but secrets has no %s" . (base .)) -}}
+{{- range $where, $section := dict "plugins" $values.plugins "settings.notify" $values.settings.notify -}}
+  {{- range regexFindAll "/etc/onceward/secrets/[^\"]+" (toJson $section) -1 -}}
+    {{- if not (hasKey $values.secrets (base .)) -}}
+      {{- $problems = append $problems (printf "%s refers to %s, but secrets has no %s" $where . (base .)) -}}
+    {{- end -}}
   {{- end -}}
 {{- end -}}
 

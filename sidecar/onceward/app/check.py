@@ -9,6 +9,7 @@ from typing import cast
 from onceward.app.backend import load_catalog, require_kafka
 from onceward.app.folder import STORE_FILE, require_usual_place, was_used
 from onceward.app.folderstore import FolderStore
+from onceward.app.notify import hooks_of
 from onceward.app.sidecar import check_handlers, topics_in_use
 from onceward.app.stores import check_marks, make_redis, make_vault, seal, seal_with_log
 from onceward.errors import OncewardError, SetupError, StoreLost
@@ -52,6 +53,8 @@ class Checker:
             self._check_plugins()
         with self._trying("keys"):
             self._check_keys()
+        with self._trying("notify"):
+            self._check_notify()
         if settings.embedded:
             with self._trying("store"):
                 await self._check_embedded()
@@ -96,6 +99,13 @@ class Checker:
         if path := self._settings.receipt_key:
             SigningKey.load(path)
             self._ok("keys", f"the receipt key {path} can be read")
+
+    def _check_notify(self) -> None:
+        where = "" if "relay" in self._settings.roles else ", from a sidecar with the role relay"
+        for name, hook in hooks_of(self._settings).items():
+            what = "signed webhooks" if hook.secret else "chat messages"
+            when = ", ".join(self._settings.notify[name].when)
+            self._ok("notify", f"{name} gets {what} for {when}{where}")
 
     async def _check_embedded(self) -> None:
         require_usual_place(self._settings)

@@ -56,6 +56,10 @@ class Sidecar:
             self._publisher,
             backend.keyring,
         )
+        if settings.notify and "relay" in settings.roles:
+            from onceward.app.notify import notifier_of
+
+            self.node.notifier = notifier_of(settings, self.engine)
         self.consumer: Consumer | None = None
         self.started = False
         """From here on `node` can be used."""

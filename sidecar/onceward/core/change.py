@@ -124,7 +124,7 @@ class Change:
     def require_facts(self, facts: tuple[tuple[str, int], ...]) -> None:
         if facts and self.facts_changed:
             raise FactsChanged
-        self.facts = facts
+        self.facts += facts
 
     def note(self, what: str, who: str = "", /, **detail: Any) -> None:
         entry = Entry(self.now_ms, what, who, self.policy.where, detail)

@@ -5,7 +5,8 @@ from functools import lru_cache
 from msgspec import json
 
 from onceward.core.identity import digest
-from onceward.core.record import Record, Step, Wait
+from onceward.core.notices import is_untold
+from onceward.core.record import NOTICE, Record, Step, Wait
 from onceward.core.states import State
 
 ALARMS = "alarms"
@@ -19,6 +20,12 @@ BUDGETS = "budgets"
 BUDGETS_DUE = "budgets:due"
 """Balances by when a sweep is to look at them: at once with reservations, else to delete them."""
 UNDERCHARGED = "budgets:undercharged"
+UNTOLD = "notices:untold"
+"""Actions whose need for a person has begun or ended since people were last told."""
+TOLD = "notices:told"
+"""Actions by the round of notices that last had them."""
+NOTICES = "notices"
+_MAY_NEED = {State.UNKNOWN, State.STALLED, State.AWAITING_APPROVAL, State.QUARANTINED}
 _BALANCE_KEPT_MS = 60_000
 
 
@@ -101,6 +108,8 @@ def indexes_of(record: Record) -> dict[str, int]:
     """Each index with the record's score in it, which is a time in all but `WAITING`."""
     if record.alias_of:
         return {}
+    if record.type == NOTICE:
+        return {NOTICES: record.created_ms}
     if balance := record.balance:
         due_ms = record.created_ms if balance.reserved else forgotten_at(record)
         named = {budgets_of(balance.scope): record.created_ms} if balance.scope else {}
@@ -131,4 +140,8 @@ def indexes_of(record: Record) -> dict[str, int]:
             found[UNDERCHARGED] = record.created_ms
     if record.alarms:
         found[ALARMS] = record.since_ms
+    if record.told:
+        found[TOLD] = record.told.round
+    if (record.told or record.alarms or record.state in _MAY_NEED) and is_untold(record):
+        found[UNTOLD] = record.since_ms
     return found

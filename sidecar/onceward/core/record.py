@@ -19,6 +19,8 @@ Fence = tuple[int, int]
 """(epoch, n): names one lease."""
 Progress = Literal["moving", "needs a person", "ended"]
 UNDO_SUFFIX = ".undo"
+NOTICE = "onceward.notice"
+"""The type of Onceward's own messages to people. They run as actions, and count as none."""
 _MOST_CHARGED = 10
 """The duplicates of one effect that its budgets count."""
 DEFAULTS = "\0defaults"
@@ -284,6 +286,14 @@ class Wait(_Stored, frozen=True):
         return replace(self, until_ms=0)
 
 
+class Told(_Stored, frozen=True):
+    """What people were last told that an action needs. See `core.notices`."""
+
+    round: int
+    needs: tuple[str, ...]
+    before: tuple[str, ...]
+
+
 class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, gc=False):
     """A rule changes only its own copy of a record, and replaces the values inside it whole."""
 
@@ -370,10 +380,11 @@ class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, 
     """It is no action, but holds a budget. See `core.rules.budgets`."""
     imported: bool = False
     """Its key was used before Onceward. See `core.rules.imports`."""
+    told: Told | None = None
 
     @property
     def is_action(self) -> bool:
-        return not (self.alias_of or self.balance)
+        return not (self.alias_of or self.balance or self.type == NOTICE)
 
     @property
     def fence(self) -> Fence:

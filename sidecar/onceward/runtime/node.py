@@ -19,6 +19,7 @@ from onceward.runtime.control import Controller
 from onceward.runtime.engine import Engine
 from onceward.runtime.intake import Backlog, Intake
 from onceward.runtime.keyrules import ActionType
+from onceward.runtime.notifier import Notifier
 from onceward.runtime.operations import Operations
 from onceward.runtime.relay import Relay
 from onceward.runtime.telemetry import log
@@ -79,6 +80,8 @@ class Node:
         self.waker = Waker(engine, options.instance)
         self.brakes = brakes(engine, self.waker, options.limits)
         self.worker: Worker | None = None
+        self.notifier: Notifier | None = None
+        """Set before `start`."""
         self.clients = resources.Clients()
         """Set `resources.opened` to this to call a plugin from outside the worker."""
         self._publisher_for = publisher_for
@@ -143,6 +146,9 @@ class Node:
             for shard in range(engine.store.shards):
                 self._relaying.append(self._supervise(f"relay/{shard}", partial(relay.run, shard)))
             self._supervise("retention", partial(retention.keep_sweeping, engine, options.instance))
+        if self.notifier:
+            for name, duty in (await self.notifier.open(self._stack, options.instance)).items():
+                self._supervise(name, duty)
 
     async def _pin(self) -> None:
         key_rules, catalog = self.engine.key_rules, self.catalog
@@ -216,6 +222,8 @@ class Node:
                 await committer.drain()
                 if self.worker:
                     await self.worker.drain()
+                if self.notifier and "notices" in self._duties:
+                    await self.notifier.finish()
         with suppress(TimeoutError):
             async with asyncio.timeout_at(began + deadline_s * 0.95):
                 if self.worker:
@@ -237,6 +245,8 @@ class Node:
         self.engine.committer.abort()
         if self.worker:
             self.worker.abandon()
+        if self.notifier and "notices" in self._duties:
+            self.notifier.worker.abandon()
         for task in self._duties.values():
             task.cancel()
         return list(self._duties.values())

@@ -1,12 +1,13 @@
 """All settings, and the relations between those of different sections."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from onceward.settings.http import HttpSettings
 from onceward.settings.kafka import KafkaSettings
+from onceward.settings.notify import NotifySettings
 from onceward.settings.observe import ObserveSettings
 from onceward.settings.redis import RedisSettings
 from onceward.settings.work import WorkSettings
@@ -37,6 +38,11 @@ class Settings(ObserveSettings, HttpSettings, WorkSettings, RedisSettings, Kafka
         default=None,
         description="A file with a key of 64 hex digits, to encrypt the store and the journal. "
         "During a rotation it has the new key, and the old one on a second line.",
+    )
+    notify: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], NotifySettings] = Field(
+        default={},
+        description="Who is told when an action needs a person. By name: url, and optionally "
+        "secret, when, console, types and scopes.",
     )
     config: Path | None = Field(default=None, description="A YAML file of settings.")
 

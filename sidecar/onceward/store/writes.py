@@ -7,7 +7,7 @@ import msgspec
 from onceward.core import outbox
 from onceward.core.change import Change, due_at
 from onceward.core.indexes import indexes_of, line_of, queue_of
-from onceward.core.record import Record
+from onceward.core.record import NOTICE, Record
 from onceward.core.rules import erasure
 from onceward.core.states import TERMINAL
 from onceward.store.protocol import NO_PARTS, LeaseOp, OutboxEvent, Place, Retire, Stored, Write
@@ -64,6 +64,8 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
         write.release = record.release.number
     if before and before.release and _closed(change, before.release.number):
         write.closes_release = before.release.number
+    if record.type == NOTICE:  # It publishes nothing.
+        return write
     if change.announced:
         write.events = _events_of(change, secret)
     if history and change.entries and record.terminal:

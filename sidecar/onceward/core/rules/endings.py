@@ -1,10 +1,14 @@
 """Where an action goes next, how it is stopped, and how it ends (R8, R9, R15)."""
 
 from onceward.core.change import Change, clip, lapses_at
+from onceward.core.history import history_of
 from onceward.core.identity import compensation_id
-from onceward.core.record import UNDO_SUFFIX, Record, Step, Stop
+from onceward.core.record import NOTICE, UNDO_SUFFIX, Record, Step, Stop
 from onceward.core.rules import later, suspects
 from onceward.core.states import State
+
+_LAST_NOTICE_MS = 3_600_000
+"""The time that a notice has to say that an old alarm was acknowledged."""
 
 
 def route(change: Change, reason: str = "", delay_ms: int = 0, who: str = "") -> None:
@@ -35,6 +39,8 @@ def _give_up(change: Change, reason: str) -> None:
 
 def out_of_attempts(change: Change) -> bool:
     record = change.record
+    if record.type == NOTICE:  # It is tried until it is too old.
+        return False
     if record.failures >= suspects.ALONE and suspects.has_crashed_alone(record):
         return True
     return record.failures >= change.policy.max_attempts
@@ -153,6 +159,8 @@ def retire(change: Change) -> bool:
     kept_until_ms = counted_from_ms + change.policy.retention_ms
     if any(step.needs_late_lookup for step in record.steps):  # The last one is due at that time.
         kept_until_ms += change.policy.reconcile_budget_ms
+    if record.told:
+        kept_until_ms = max(kept_until_ms, history_of(record)[-1].at_ms + _LAST_NOTICE_MS)
     if record.alarms or later.owes_a_lookup(record) or change.now_ms < kept_until_ms:
         return False
     permanent = record.high_consequence or never_too_old or not record.fingerprint

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from onceward.core.record import Stamp
+from onceward.core.record import NOTICE, Stamp
 from onceward.errors import Unavailable
 from onceward.store.journal.fold import Fold
 from onceward.store.journal.frames import (
@@ -107,6 +107,7 @@ def _content(entry: JournalEntry) -> tuple[str, object]:
         return "tombstones", entry.body
     it = unpack(entry.stored(Stamp(turn=entry.turn)))
     kind = "actions" if it.is_action else "aliases" if it.alias_of else "budgets"
+    kind = "notices" if it.type == NOTICE else kind
     if it.ordered and not it.terminal:
         it.stop = it.due_ms = None
     return kind, replace(it, history=b"", entries=0, release=None, parts={})
