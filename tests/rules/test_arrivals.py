@@ -7,8 +7,9 @@ from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
 
 from onceward.core.reach import Reach
 from onceward.errors import BadInput
-from onceward.transport.message import Event
+from onceward.transport.message import Event, Message
 from tests.rules.test_pinned import fleet  # noqa: F401
+from tests.support.sidecars_topics import event
 
 ACME = Reach(name="acme", scopes=("acme",))
 ANY_ACME = Reach(name="any-acme", scopes=("acme*",))
@@ -36,8 +37,8 @@ def flags(tmp_path):
 
 
 def prepare(sidecar, data, reach=None):
-    event = Event("1", "/test", "t", {"order": "a"} | data, reach=reach or Reach())
-    return sidecar.node.admitter.checker.prepare(event, "test")
+    given = Event("1", "/test", "t", {"order": "a"} | data, reach=reach or Reach())
+    return sidecar.node.admitter.checker.prepare(given, "test")
 
 
 @pytest.mark.parametrize("has_handler", [True, False])
@@ -65,3 +66,17 @@ async def test_the_loaded_payload_is_what_the_stored_bytes_give(fleet):  # noqa:
     assert arrival.loaded == again.model_copy(update={"draft": arrival.loaded.draft})
     assert (arrival.loaded.cents, arrival.loaded.model_fields_set) == (5, {"order", "cents"})
     assert (await prepare(await fleet.hub(), {"amount": 5})).loaded is None
+
+
+async def test_a_batch_is_refused_only_by_the_model_that_the_store_has_now(fleet):  # noqa: F811
+    async def take(cents):
+        it = event("t", {"order": str(cents), "cents": cents})
+        (taken,) = await hub.node.intake.take([Message("file", 0, 0, it.value, it.headers)])
+        return taken
+
+    await fleet.deploy(Drafted)
+    hub = await fleet.hub()
+    assert (await take(5)).answer == "accepted"
+    assert (await take("five")).code == "invalid_payload"
+    await fleet.deploy(dict)
+    assert (await take("five")).answer == "accepted"
