@@ -102,7 +102,7 @@ def _codec(thread: int) -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompr
     dictionary = zstandard.ZstdCompressionDict((files(__package__) / "finished.zdict").read_bytes())
     bare = zstandard.FORMAT_ZSTD1_MAGICLESS
     parameters = zstandard.ZstdCompressionParameters.from_level(
-        1, source_size=1024, min_match=4, format=bare, write_content_size=0, write_dict_id=0
+        1, source_size=4096, min_match=4, format=bare, write_content_size=0, write_dict_id=0
     )
     dictionary.precompute_compress(compression_params=parameters)
     return (

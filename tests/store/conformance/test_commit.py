@@ -80,6 +80,17 @@ async def test_a_refused_write_leaves_nothing_and_spares_its_batch(store):
     assert (await store.read_outbox(0, 10)).events == await claim_ids(store) == []
 
 
+@pytest.mark.parametrize("refused", [{0}, {1}, {3}, {1, 2}, {0, 2}, {0, 1, 2, 3}])
+async def test_only_the_events_of_accepted_writes_reach_the_outbox(store, refused):
+    writes = [
+        write(id, events=(event(id, value=b"e" * n),) * (n + 1), not_after_ms=int(n in refused))
+        for n, id in enumerate((A, B, C, D))
+    ]
+    await store.commit(0, writes)
+    accepted = [it for n, w in enumerate(writes) if n not in refused for it in w.events]
+    assert (await store.read_outbox(0, 100)).events == accepted
+
+
 async def test_a_deadline_that_lies_ahead_passes(store):
     assert (await attempt(store, A, not_after_ms=await now_ms(store) + LONG_MS)).verdict == "ok"
 
