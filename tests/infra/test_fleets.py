@@ -8,6 +8,7 @@ import urllib.request
 
 import pytest
 
+from tests.infra import dying_relay
 from tests.support.provider import Act, Hold
 from tests.support.sidecars_topics import order
 
@@ -59,6 +60,21 @@ def test_a_relay_killed_between_publishing_and_recording(deploy, own_redis, dura
     if durability == "journal":
         own_redis.call("FLUSHALL")
     fleet.start(roles="relay")
+    load.judge()
+
+
+def test_a_relay_killed_at_each_point_of_a_transaction_that_began_ahead(
+    deploy, own_redis, provider
+):
+    fleet, load = deploy(own_redis.url, lease=1)
+    provider.lose = 0
+    for point in dying_relay.POINTS:
+        dying = fleet.spawn(name="pod", module=dying_relay.__name__, env={"DIE_AT": point})
+        while dying.process.poll() is None and len(load.events) < 500:
+            [name] = load.send("lookup")
+            fleet.until(lambda d=dying, n=name: d.process.poll() or n in fleet.topics.receipts)
+        assert dying.wait() == -signal.SIGKILL
+    fleet.start(name="pod")
     load.judge()
 
 

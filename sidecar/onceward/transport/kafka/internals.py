@@ -63,7 +63,7 @@ class _Result(fetcher.FetchResult):  # type: ignore[misc]
 
 def _fetcher(largest: int) -> type:
     class Fetcher(fetcher.Fetcher):  # type: ignore[misc]
-        _proc_fetch_request = _using(
+        _fetch = _using(
             fetcher.Fetcher._proc_fetch_request,
             MemoryRecords=partial(Batches, largest=largest),
             PartitionRecords=_Records,
@@ -71,6 +71,13 @@ def _fetcher(largest: int) -> type:
         )
         fetched_records = _using(fetcher.Fetcher.fetched_records, FetchResult=_Result)
         next_record = _using(fetcher.Fetcher.next_record, FetchResult=_Result)
+
+        async def _proc_fetch_request(self, *arguments: Any) -> bool:
+            """aiokafka would wake the reader three loop turns later."""
+            if await self._fetch(*arguments):
+                for waiter in self._fetch_waiters:
+                    self._notify(waiter)
+            return False
 
     return Fetcher
 

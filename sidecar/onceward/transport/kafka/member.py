@@ -250,11 +250,11 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def keep_committing(self) -> None:
         while True:
             await self._commit_wanted.wait()
+            await asyncio.sleep(COMMIT_GAP_S)  # First, so that a lone event's receipt goes ahead.
             self._commit_wanted.clear()
             if not await self.commit(connection.REQUEST_TIMEOUT_S):
                 self._commit_wanted.set()
                 await asyncio.sleep(1)
-            await asyncio.sleep(COMMIT_GAP_S)
 
     async def commit(self, timeout_s: float) -> bool:
         try:
