@@ -176,6 +176,16 @@ async def test_a_storm_is_one_digest_and_so_is_its_end(open_desk, receiver, list
     ]
 
 
+async def test_the_first_round_finds_what_format_1_did_not_index(open_desk, receiver, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(indexes, "is_untold", lambda _: False)
+        async with open_desk({}) as desk:
+            await desk.run("A")
+    async with open_desk() as desk:
+        assert await desk.engine.store.count([indexes.UNTOLD]) == [0]
+    assert receiver.brief == [("needed", "A", "unknown")]
+
+
 async def test_rounds_slow_down_while_news_keeps_coming(open_desk, receiver, monkeypatch):
     async with open_desk(lease=15) as desk:
         desk.sidecar.node._duties["notices"].cancel()
@@ -186,15 +196,10 @@ async def test_rounds_slow_down_while_news_keeps_coming(open_desk, receiver, mon
             before = len(await desk.stored())
             with monkeypatch.context() as patch:
                 patch.setattr(clock, "now_ms", partial(int, start_ms + second * 1001))
-                patch.setattr(desk.engine, "pages", partial(every_page, desk.engine.store))
                 await desk.notifier._tell(hurry=False)
             began_s += [second] * (len(await desk.stored()) - before)
         desk.notifier._alone = False
     assert began_s == [0, 5, 15, 35, 75, 135, 195, 600, 605]
-
-
-async def every_page(store, index, since_ms=0):
-    yield [it for it in await store.scan(index, limit=500) if it.score >= since_ms]
 
 
 async def test_users_text_is_inert_in_a_chat(open_desk, receiver):

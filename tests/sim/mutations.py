@@ -211,7 +211,7 @@ MUTATIONS = [
     handover("R11", "a hand-over skips another process's events", "start == self._end and ", ""),
     gate("R12", "a failed verification releases", " and self.verification.passed", ""),
     gate("R12", "a release does not expire", "        and now_ms < active.expires_ms\n", ""),
-    change("R12", "an intent is not guarded by the generation", "self.facts = facts", "pass"),
+    change("R12", "an intent is not guarded by the generation", "self.facts += facts", "pass"),
     approvals(
         "R12",
         "an approval is not bound to what was shown",

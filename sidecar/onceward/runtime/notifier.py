@@ -18,6 +18,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from itertools import product, starmap
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, json
@@ -29,6 +30,7 @@ from onceward.core.facts import encode_over
 from onceward.core.identity import action_id, lane_name
 from onceward.core.reach import Reach
 from onceward.core.record import NOTICE
+from onceward.core.rules.waits import NEEDING_A_PERSON
 from onceward.core.text import iso
 from onceward.errors import Unavailable
 from onceward.plugins import resources
@@ -60,6 +62,8 @@ class _Round(Struct, frozen=True):
     at_ms: int = 0
     """When it began, which names it."""
     rest_ms: int = 0
+    first: bool = False
+    """It also looks at what format 1 stored, which is not on `UNTOLD`."""
 
 
 class Notifier:
@@ -120,7 +124,7 @@ class Notifier:
             round = json.decode(fact.value, type=_Round) if fact.value else _Round("")
             if round.phase == "resting":
                 rested = began_ms > round.at_ms + (0 if hurry else round.rest_ms)
-                if not (rested and any(await store.count([indexes.UNTOLD]))):
+                if fact.value and not (rested and any(await store.count([indexes.UNTOLD]))):
                     return await self._forget_old()
             else:  # A compare-and-set that fails copies the fact to every shard.
                 await store.set_fact(FACT, -1, b"")
@@ -133,11 +137,16 @@ class Notifier:
         if round.phase == "resting":
             now_ms = max(engine.clock.now_ms(), round.at_ms + 1)
             goes_on = now_ms < round.at_ms + 2 * round.rest_ms + tick_ms
-            rest_ms = round.rest_ms if goes_on else 0
-            return _Round(round.salt or secrets.token_hex(8), "collecting", now_ms, rest_ms)
+            salt, rest_ms = round.salt or secrets.token_hex(8), round.rest_ms if goes_on else 0
+            return _Round(salt, "collecting", now_ms, rest_ms, first=not round.salt)
         if round.phase == "collecting":
-            collect = partial(notices.collect, guard, round.at_ms)
-            await engine.apply_to_index(indexes.UNTOLD, collect)
+            lists = [indexes.UNTOLD]
+            if round.first:
+                types = await engine.key_rules.namings()
+                lists += starmap(indexes.by_state, product(NEEDING_A_PERSON, types))
+                lists += indexes.ALARMS, indexes.OWNED
+            async for page in engine.pages(*lists):
+                await engine.apply_to(page, partial(notices.collect, guard, round.at_ms))
             return replace(round, phase="posting")
         longer_ms = min(2 * round.rest_ms or tick_ms, _LONGEST_REST_MS)
         posted = await self._post(round, guard)
