@@ -104,6 +104,8 @@ LISTS = [
     "GET /v1/types",
     "GET /console/",
     "GET /console/overview",
+    "GET /console/stalled",
+    "POST /console/stalled",
     "GET /console/{path:path}",
     "POST /console/sign-out",
 ]
@@ -115,11 +117,13 @@ FLEET_WIDE = [
     "GET /v1/budgets",
     "GET /console/budgets",
     "GET /console/incidents",
+    "GET /console/lookups",
     "GET /console/pauses",
     "POST /console/pause",
     "POST /console/resume",
     "GET /console/dead",
     "GET /console/dead/{id}",
+    "POST /console/dead/{verb}",
     "POST /console/dead/{id}/{verb}",
 ]
 PUBLIC = [
@@ -139,7 +143,7 @@ def walk(desk, by):
     form = {"csrf": "".join(re.findall(r'name="csrf" value="(\w+)"', page)[:1])}
     form |= {"why": "because", "revision": "1", "target": "all", "paused": "all"}
 
-    def ask(route, id="0", verb="", **more):
+    def ask(route, id="0", verb="dismiss", **more):
         method, path = route.replace("{path:path}", "no-page").split()
         if method == "POST" and path.startswith("/console"):
             more["data"] = form | more.get("data", {})

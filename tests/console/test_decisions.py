@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 from tests.console.desk import new_key
 from tests.support.provider import Act
 from tests.support.sidecars import environment
-from tests.support.sidecars_topics import event
 
 
 def submit(page, section, button, why):
@@ -197,45 +196,6 @@ def test_an_incident_shows_what_it_holds_which_can_be_overridden_or_canceled(des
     submit(page, "cancel", "Cancel it", "no longer wanted")
     shows_state(desk, page, dropped["id"], "canceled")
     assert [desk.provider.applied()[it["key"]] for it in (sent, dropped)] == [1, 0]
-
-
-def test_a_pause_stops_sends_and_a_stale_page_cannot_lift_a_newer_one(desk, visit):
-    page = visit("on-call", "/pauses")
-    page.get_by_label("What", exact=True).select_option("provider")
-    page.locator("#provider").fill("bank")
-    submit(page, "pause", "Pause", "maintenance")
-    expect(page.locator("section", has_text="provider:bank")).to_contain_text("By on-call")
-    id = desk.propose("shop.payout", order := new_key())
-    desk.fleet.until(lambda: "maintenance" in desk.view(id).get("reason", ""))
-
-    def resume():
-        page.get_by_label("Why resume provider:bank").fill("it is over")
-        with page.expect_navigation() as arrived:
-            page.get_by_role("button", name="Resume").click()
-        return arrived.value.status
-
-    desk.command("pause", "--provider", "bank", "--why", "fraud")
-    assert resume() == 409
-    expect(page.locator("section", has_text="provider:bank")).to_contain_text("fraud")
-    assert desk.provider.applied()[order] == 0
-    assert resume() == 200
-    desk.until(id, "succeeded")
-
-
-def test_a_dead_letter_is_shown_and_redriven_once_its_handler_is_deployed(desk, visit):
-    desk.fleet.topics.send([event("shop.late", {"order": (order := new_key())})])
-    desk.fleet.until(lambda: any(order.encode() in it.value for it in desk.fleet.topics.dead))
-    page = visit("on-call", "/dead")
-    page.get_by_role("row", name="shop.late").get_by_role("link").click()
-    expect(page.locator("main")).to_contain_text(order)
-
-    late = desk.fleet.start(handlers=["tests.console.late"], roles=["worker"], plugins=None)
-    submit(page, "redrive", "Redrive", "its handler is deployed")
-    expect(page.get_by_role("status")).to_contain_text("It was redriven")
-    assert desk.fleet.until(lambda: desk.fleet.topics.receipts.get(order))["state"] == "succeeded"
-    late.kill()
-    page.goto(f"{desk.url}/dead")
-    expect(page.get_by_role("row", name="shop.late")).to_have_count(0)
 
 
 def test_stalled_actions_are_retried_in_bulk_and_singly(desk, visit):

@@ -61,7 +61,7 @@ def test_each_decision_needs_its_role(desk, untouched):
         for verb in ("approve", "deny"):
             assert post(desk, name, f"/actions/{asking['id']}/{verb}", **answer).status_code == 403
     verbs = ("resolve", "cancel", "override", "acknowledge")
-    paths = ["/recheck", "/pause", "/resume", "/dead/0/redrive"]
+    paths = ["/recheck", "/pause", "/resume", "/stalled", "/dead/0/redrive", "/dead/dismiss"]
     fields = {"revision": unknown["revision"], "finding": "unverifiable", "target": "all"}
     for name in ("finance", "audit"):
         for path in paths + [f"/actions/{unknown['id']}/{verb}" for verb in verbs]:

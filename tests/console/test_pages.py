@@ -34,7 +34,8 @@ def awkward(desk):
     dead = desk.fleet.topics.dead
     (letter,) = desk.fleet.until(lambda: [it for it in dead if b"loose" in (it.value or b"")])
     with_text = ["/", "/actions", "/incidents", "/pauses", f"/dead/{letter.offset}"]
-    return with_text + [f"/actions/{id}" for id in states], ["/dead", "/overview", "/nothing"]
+    others = ["/dead", "/overview", "/stalled", "/budgets", "/lookups"]
+    return with_text + [f"/actions/{id}" for id in states], [*others, "/nothing"]
 
 
 def test_text_stays_text_and_no_page_loads_or_breaks_anything(desk, visit, awkward):

@@ -149,7 +149,8 @@ class Export:
                 lines.append({"kind": "incident", "name": dependency.name, "detail": detail})
         halts = await operations.halts()
         for kind, decisions in (("pause", halts.pauses), ("resume", halts.resumed)):
-            lines += [{"kind": kind, "name": name, "detail": it} for name, it in decisions.items()]
+            for name, first in decisions.items():
+                lines += [{"kind": kind, "name": name, "detail": it} for it in first.each]
         return lines
 
     def _ids(self) -> AsyncIterator[list[str]]:

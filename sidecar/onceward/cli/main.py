@@ -16,6 +16,7 @@ _MODULE_OF = {
     "migrate": "migrate",
     **dict.fromkeys(("list", "show"), "reading"),
     **dict.fromkeys(("mcp", "wrap"), "mcp"),
+    "stalled": "stalled",
     **dict.fromkeys(("pause", "resume", "breakers"), "pauses"),
     **dict.fromkeys(("approve", "deny", "override", "resolve"), "decisions"),
     **dict.fromkeys(("acknowledge", "cancel", "retry"), "decisions"),

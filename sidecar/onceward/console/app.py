@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from onceward.access import Denied, check_origin
 from onceward.app.backend import Backend
-from onceward.console import budgets, decisions, inbox, letters, pages, pauses
+from onceward.console import budgets, decisions, inbox, letters, lookups, pages, pauses, stalled
 from onceward.console.sessions import LIFETIME_S, Session, Sessions
 from onceward.console.visit import Visit, read_form, status_of
 from onceward.errors import BadInput, OncewardError
@@ -44,13 +44,17 @@ def build_console(backend: Backend) -> Starlette:
             route("POST", "/actions/{id}/{verb}", decisions.decide, tenants=True),
             route("POST", "/recheck", decisions.recheck, tenants=True),
             route("POST", "/retry", decisions.retry, tenants=True),
+            route("GET", "/stalled", stalled.show, tenants=True),
+            route("POST", "/stalled", stalled.retry, tenants=True),
             route("GET", "/incidents", pages.incidents),
             route("GET", "/budgets", budgets.show),
+            route("GET", "/lookups", lookups.show),
             route("GET", "/pauses", pauses.show),
             route("POST", "/pause", pauses.pause),
             route("POST", "/resume", pauses.resume),
             route("GET", "/dead", letters.listing),
             route("GET", "/dead/{id}", letters.show),
+            route("POST", "/dead/{verb}", letters.decide_ticked),
             route("POST", "/dead/{id}/{verb}", letters.decide),
             route("POST", "/sign-in", console.sign_in, public=True),
             route("POST", "/sign-out", console.sign_out, tenants=True),

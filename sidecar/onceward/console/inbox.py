@@ -5,6 +5,7 @@ import asyncio
 from starlette.responses import Response
 
 from onceward.app.letters import describe
+from onceward.console import lookups
 from onceward.console.pages import PAGE, _limit
 from onceward.console.visit import Visit
 from onceward.errors import SetupError, Unavailable
@@ -26,6 +27,7 @@ async def show(visit: Visit) -> Response:
         page=page,
         counts=await search.counts(),
         paused=() if visit.caller.scopes else (await visit.halts()).pauses,
+        lagging=[it for it in await lookups.visible(visit) if it.alarmed],
         letter_count=len(letters[:PAGE]),
         letters=await describe(visit.backend, letters[:_LETTERS_SHOWN]),
         more_letters=is_full(letters, PAGE + 1),

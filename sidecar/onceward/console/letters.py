@@ -1,5 +1,7 @@
 """The pages of dead letters, and the forms that redrive or dismiss them."""
 
+from collections.abc import Sequence
+
 from starlette.responses import Response
 
 from onceward.app import letters
@@ -12,7 +14,7 @@ from onceward.transport.message import MarkKind, is_full
 _VERBS: dict[str, MarkKind] = {"redrive": "redriven", "dismiss": "dismissed"}
 
 
-async def listing(visit: Visit) -> Response:
+async def listing(visit: Visit, refusal: BadInput | None = None) -> Response:
     visit.caller.require_every_type("a dead letter")
     found = await visit.backend.dead.page(
         after=visit.asked("cursor") or None, limit=PAGE + 1, marked=bool(visit.asked("all"))
@@ -20,7 +22,7 @@ async def listing(visit: Visit) -> Response:
     cursor = found[:PAGE][-1].id if is_full(found, PAGE + 1) else ""
     described = await letters.describe(visit.backend, found[:PAGE])
     actions = await letters.actions_of(visit.backend, described)
-    return visit.page("letters", letters=described, actions=actions, cursor=cursor)
+    return visit.page("letters", refusal, letters=described, actions=actions, cursor=cursor)
 
 
 async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
@@ -45,13 +47,32 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
 async def decide(visit: Visit) -> Response:
     visit.caller.require("operate")
     visit.caller.require_every_type("a dead letter")
-    id, verb = visit.request.path_params["id"], visit.request.path_params["verb"]
-    if verb not in _VERBS:
-        raise BadInput("not_found", f"the decisions are {', '.join(_VERBS)}")
+    id = visit.request.path_params["id"]
     try:
-        async for _, refused in letters.decide(visit.backend, [id], _VERBS[verb], _decision(visit)):
-            if refused:
-                raise refused
+        await _decide(visit, [id])
     except BadInput as refusal:
         return await show(visit, refusal)
     return visit.redirect(f"/dead/{id}")
+
+
+async def decide_ticked(visit: Visit) -> Response:
+    visit.caller.require("operate")
+    visit.caller.require_every_type("a dead letter")
+    ids = visit.form.getlist("letter")
+    try:
+        kind = await _decide(visit, ids)
+    except BadInput as refusal:
+        return await listing(visit, refusal)
+    return visit.redirect("/dead", **{kind: len(set(ids))})
+
+
+async def _decide(visit: Visit, ids: Sequence[str]) -> MarkKind:
+    if (kind := _VERBS.get(visit.request.path_params["verb"])) is None:
+        raise BadInput("not_found", f"the decisions are {', '.join(_VERBS)}")
+    if not 1 <= len(ids) <= PAGE:
+        raise BadInput("invalid_payload", f"tick from 1 to {PAGE} letters")
+    outcomes = letters.decide(visit.backend, ids, kind, _decision(visit))
+    if refused := [it async for _, it in outcomes if it]:
+        tally = f"{len(ids) - len(refused)} of {len(ids)} were {kind}, and " if ids[1:] else ""
+        raise BadInput(refused[0].code, tally + "; ".join(map(str, refused[:3])))
+    return kind

@@ -2,6 +2,7 @@
 
 from starlette.responses import Response
 
+from onceward.access import Denied
 from onceward.console.decisions import _decision
 from onceward.console.visit import Visit, whole_number
 from onceward.core import pauses
@@ -17,7 +18,15 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
         for it in await visit.backend.operations.open_breakers()
         if it.failed is None or visit.caller.covers(it.failed.handler_type)
     ]
-    return visit.page("pauses", refusal, halts=halts, breakers=breakers, types=types, known=known)
+    return visit.page(
+        "pauses",
+        refusal,
+        halts=halts,
+        breakers=breakers,
+        types=types,
+        known=known,
+        liftable=[it for it in halts.pauses if _in_reach(visit, it)],
+    )
 
 
 async def pause(visit: Visit) -> Response:
@@ -49,9 +58,11 @@ async def resume(visit: Visit) -> Response:
     return visit.redirect("/pauses")
 
 
-def _require_reach(visit: Visit, target: str) -> None:
+def _in_reach(visit: Visit, target: str) -> bool:
     kind, _, name = target.partition(":")
-    if kind == "type":
-        visit.caller.require_type(name)
-    else:
-        visit.caller.require_every_type("this pause")
+    return visit.caller.covers(name) if kind == "type" else not visit.caller.limited
+
+
+def _require_reach(visit: Visit, target: str) -> None:
+    if not _in_reach(visit, target):
+        raise Denied(403, f"{visit.caller.name} is limited to some types, and this pause is not")

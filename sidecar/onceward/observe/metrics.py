@@ -69,6 +69,7 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
     for provider, count in braked.items():
         scopes.add_metric([provider], count)
     depth = await store.depth([rule.type for rule in rules if not rule.lane])
+    paused = sum(len(it.each) for it in halts.pauses.values())
     incidents = sum(len(it.holds(now_ms)) for it in await operations.dependencies())
     return [
         actions,
@@ -80,7 +81,7 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
         Gauge("onceward_due_actions", "Actions that wait for a worker.", sum(depth.due.values())),
         Gauge("onceward_unacknowledged_alarms", "Actions with an alarm.", alarms),
         Gauge("onceward_open_incidents", "Incidents that are open.", incidents),
-        Gauge("onceward_pauses", "Pauses that are in force.", len(halts.pauses)),
+        Gauge("onceward_pauses", "Pauses that are in force.", paused),
         Gauge("onceward_outbox_events", "Events not yet published.", depth.outbox),
         Gauge("onceward_outbox_age_seconds", "The oldest one's age.", depth.outbox_age_ms / 1000),
     ]

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -211,34 +211,21 @@ class Operations:
             raise BadInput("too_large", "a type or a provider's name can have 200 characters")
         if not force:
             await require_pause_target(self._engine, target)
-
-        def update(value: bytes) -> bytes:
-            halts = pauses.read_halts(value)
-            now_ms = self._engine.clock.now_ms()
-            halts.pauses[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
-            return encode_over(value, halts)
-
-        await self._engine.update_fact(pauses.FACT, update)
+        await self._change_halts(lambda it, now_ms: pauses.add(it, target, decision, now_ms))
 
     async def resume(self, target: str, decision: Decision) -> None:
-        """A pause's revision is its time."""
+        """Lift one pause. If others stand, its actions are woken only to wait for those."""
         operator.require_author(decision)
+        id = pauses.chosen(await self.halts(), target, decision)
+        await self._change_halts(lambda it, now_ms: pauses.lift(it, target, id, decision, now_ms))
+        await wake_all(self._engine, Wait("pause", target))
 
+    async def _change_halts(self, rule: Callable[[pauses.Halts, int], None]) -> None:
         def update(value: bytes) -> bytes:
-            halts = pauses.read_halts(value)
-            pause = halts.pauses.pop(target, None)
-            if pause and decision.revision not in (None, pause.at_ms):
-                raise BadInput("conflict", f"{target} was paused anew; look at it again")
-            now_ms = self._engine.clock.now_ms()
-            halts.resumed[target] = pauses.Pause(decision.by[:200], decision.why[:200], now_ms)
+            rule(halts := pauses.read_halts(value), self._engine.clock.now_ms())
             return encode_over(value, halts)
 
-        if target not in (paused := (await self.halts()).pauses):
-            raise BadInput(
-                "refused", f"{target} is not paused; paused: {', '.join(paused) or 'none'}"
-            )
         await self._engine.update_fact(pauses.FACT, update)
-        await wake_all(self._engine, Wait("pause", target))
 
     def _require_fit(self, record: Record, step: Step, result: bytes) -> None:
         types = self._engine.key_rules.synonyms(record.handler_type)

@@ -51,7 +51,7 @@ async def list_letters(
 def _row(it: letters.Described, action: Record | None) -> list[str]:
     letter, mark = it.letter, it.letter.mark
     decided = f" ({mark.kind} by {mark.by} at {iso(mark.at_ms)}: {mark.why})" if mark else ""
-    name = [text or "-" for text in (it.type[:200], it.key[:200], action and action.id)]
+    name = [text or "-" for text in (it.type[:200], it.label[:200], action and action.id)]
     where = via_of(letter.message)
     return [letter.id, iso(letter.at_ms), letter.code, *name, where, letter.reason + decided]
 

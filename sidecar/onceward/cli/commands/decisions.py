@@ -37,6 +37,7 @@ from onceward.core.rules.operator import (
 )
 from onceward.core.states import State
 from onceward.errors import Unavailable
+from onceward.runtime.causes import cause_id
 from onceward.runtime.operations import Operations, resolution
 from onceward.runtime.paging import MAX_PAGE
 from onceward.runtime.search import Query, Search
@@ -66,6 +67,8 @@ def _deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
         backend: Backend, decision: Decision, as_json: bool, every: bool = False, **flags: Any
     ) -> None:
         action, type, key, scope = [flags.pop(it) for it in ("action", "type", "key", "scope")]
+        if (cause := flags.pop("cause", None)) is not None and not every:
+            raise click.UsageError("--cause goes with --all")
         command, operations = parse(**flags), backend.operations
         if every:
             if command not in _IN_BULK:
@@ -73,7 +76,7 @@ def _deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
             if action or key or decision.revision is not None:
                 raise click.UsageError("--all takes at most --type and --scope")
             query = Query(type=type or "", scope=stored_text(scope, "scope"))
-            await _decide_all(backend, query, decision, command, as_json)
+            await _decide_all(backend, query, cause, decision, command, as_json)
             return
         record = await named_action(backend, action, type, key, scope)
         if isinstance(command, Answer) and not command.digest:
@@ -86,7 +89,12 @@ def _deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
 
 
 async def _decide_all(
-    backend: Backend, query: Query, decision: Decision, command: Command, as_json: bool
+    backend: Backend,
+    query: Query,
+    cause: str | None,
+    decision: Decision,
+    command: Command,
+    as_json: bool,
 ) -> None:
     require_author(decision)
     (state, done), met, refused = _IN_BULK[command], 0, dict[str, str]()
@@ -95,14 +103,15 @@ async def _decide_all(
     with progress(done.capitalize()) as advance:
         while True:
             page = await search.find(replace(query, state=state), cursor=cursor, limit=MAX_PAGE)
-            as_read = {it.id: replace(decision, revision=it.entries) for it in page.records}
+            records = [it for it in page.records if cause is None or cause == cause_id(it)]
+            as_read = {it.id: replace(decision, revision=it.entries) for it in records}
             for id, error in (await backend.operations.decide_each(as_read, command)).items():
                 if isinstance(error, Unavailable):
                     raise error
                 refused[id] = str(error)
             refused |= dict.fromkeys(page.unreadable, "it is damaged, or from a newer Onceward")
-            met += len(page.records) + len(page.unreadable)
-            advance(len(page.records))
+            met += len(records) + len(page.unreadable)
+            advance(len(records))
             if not (cursor := page.cursor):
                 break
     if as_json:
@@ -156,6 +165,7 @@ def cancel() -> Cancel:
 
 @click.command("retry")
 @_all_option("Every stalled action")
+@click.option("--cause", metavar="ID", help="With --all: one of those that `stalled` lists.")
 @revision_option
 @_deciding
 def retry() -> Retry:

@@ -36,28 +36,34 @@ def _with_target(command: Command) -> Command:
 async def pause(
     backend: Backend, target: str, force: bool, decision: Decision, as_json: bool
 ) -> None:
-    """Stop new sends across the fleet. Intake and lookups go on."""
+    """Stop new sends across the fleet. Intake and lookups go on, and other pauses stay."""
     await backend.operations.pause(target, decision, force=force)
-    paused = (await backend.operations.halts()).pauses
-    if as_json:
-        print_json({"paused": paused})
-    else:
-        say(f"Paused: {', '.join(paused)}")
+    await _print_pauses(backend, as_json, f"Paused {target}.")
 
 
 @click.command("resume")
 @_with_target
+@click.option("--pause", "revision", type=int, metavar="ID", help="Which of several to lift.")
 @with_decision
 @json_option
 @on_backend
 async def resume(backend: Backend, target: str, decision: Decision, as_json: bool) -> None:
-    """Lift a pause."""
+    """Lift one pause: the only one, or else your own. Sends go on once none is left."""
     await backend.operations.resume(target, decision)
+    stands = target in (await backend.operations.halts()).pauses
+    done = f"Lifted one pause, but {target} is still paused." if stands else f"Resumed {target}."
+    await _print_pauses(backend, as_json, done)
+
+
+async def _print_pauses(backend: Backend, as_json: bool, done: str) -> None:
     paused = (await backend.operations.halts()).pauses
     if as_json:
         print_json({"paused": paused})
-    else:
-        say(f"Resumed {target}." + (f" Still paused: {', '.join(paused)}" if paused else ""))
+        return
+    say(done)
+    rows = [(name, it.at_ms, it.by, it.why) for name, first in paused.items() for it in first.each]
+    if rows:
+        print_table(["paused", "id", "by", "why"], rows)
 
 
 @click.command("breakers")
