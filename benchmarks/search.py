@@ -99,8 +99,7 @@ async def fill(backend: Backend, count: int) -> None:
             )
             writes.append(write_of(change))
         await engine.store.commit(0, writes)
-    stored = (await Search(engine).counts()).by_type.values()
-    assert sum(sum(states.values()) for states in stored) == count
+    assert (await Search(engine).counts()).of() == count
 
 
 def cpu_ms(server: redis.Redis) -> float:

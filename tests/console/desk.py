@@ -11,12 +11,13 @@ ROLES = {
     "on-call": {"role": "operator"},
     "finance": {"role": "approver"},
     "audit": {"role": "viewer"},
+    "ledger": {"role": "viewer", "scopes": ["c-ledger"]},
     "agent": {"role": "agent"},
     "payouts": {"role": "operator", "types": ["shop.payout"]},
 }
 TOKENS = {name: uuid.uuid4().hex for name in ROLES}
 SETTINGS = {
-    "handlers": ["tests.console.handlers"],
+    "handlers": ["tests.console.handlers", "tests.console.checkout"],
     "credentials": {name: {**it, "token": TOKENS[name]} for name, it in ROLES.items()},
     "reconcile_budget": 0.5,
     "max_attempts": 2,

@@ -15,6 +15,7 @@ from onceward.core.rules.operator import Answer
 from onceward.core.rules.sends import Callback
 from onceward.core.states import State
 from onceward.errors import SetupError
+from onceward.runtime import retention
 from onceward.store.journal.protocols import Part
 from onceward.transport.kafka import read_partition
 from onceward.transport.message import Event
@@ -35,6 +36,7 @@ async def finish_the_work(kind, folder, *servers, **more):
 
     async with running(settings.model_copy(update={"roles": ("consumer",)}), shop) as sidecar:
         records = {key: await until(sidecar, key, state) for key, state in STATES.items()}
+        assert (await sidecar.engine.store.facts(0, [retention.UNMARKED]))[0].value
     assert {record.state for record in records.values()} == set(State) - {State.STALLED}
     assert (records["retired"].tombstone, records["behind"].stamp.waiting) == (True, True)
     assert json.loads(records["succeeded"].result) == {"charged": "succeeded"}
@@ -44,6 +46,7 @@ async def finish_the_work(kind, folder, *servers, **more):
 
     async with running(settings, shop) as sidecar:
         node, operations = sidecar.node, sidecar.node.operations
+        assert any([await retention.index_marks(sidecar.engine) for _ in range(3)])
         for key in STATES:
             assert (await node.admitter.admit(event(key), "again")).answer == "duplicate"
         late = Event("late", "/fixture", "shop.note", {"order": "unarrived"})

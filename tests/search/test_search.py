@@ -19,6 +19,8 @@ from onceward.core.rules import endings
 from onceward.core.states import State
 from onceward.errors import BadInput
 from onceward.runtime import paging, tenantsearch
+from onceward.runtime import search as searching
+from onceward.runtime.counts import endings as ended
 from onceward.runtime.keyrules import ActionType
 from onceward.runtime.search import Query, Search
 from onceward.settings.model import Settings
@@ -159,7 +161,7 @@ async def test_what_needs_a_person_comes_oldest_first_and_once(shelf):
     assert [it.key for it in alarms.records] == ["duplicate", "owned"]
     counts = await shelf.search.counts()
     assert counts.needs == {"unknown": 1, "stalled": 0, "approval": 1, "alarm": 2, "hold": 1}
-    assert (await shelf.search.endings(counts, [0, 40, 80]))[State.SUCCEEDED] == [1, 1]
+    assert (await ended(shelf.engine.store, counts, [0, 40, 80]))[State.SUCCEEDED] == [1, 1]
     assert await shelf.keys(held_on="crm") == ["owned", "the gate's"]
 
     only_mail = Search(shelf.engine, Reach(types=("mail",)))
@@ -248,9 +250,9 @@ async def test_the_list_command_prints_tables_and_json_in_pages(shelf):
 
 @pytest.mark.parametrize("scopes", [("ann",), ("an*",)])
 async def test_a_tenant_pages_through_a_large_store_at_a_bounded_cost(shelf, monkeypatch, scopes):
-    for module in (paging, tenantsearch):
+    for module in (paging, searching, tenantsearch):
         monkeypatch.setattr(module, "MAX_EXAMINED", 20)
-    monkeypatch.setattr(tenantsearch, "MAX_PAGE", 10)
+    monkeypatch.setattr(searching, "MAX_PAGE", 10)
     theirs = [shelf.put(f"k{n}", State.UNKNOWN, scope="bob", at=1000 + n) for n in range(100)]
     theirs = await asyncio.gather(*theirs)
     own = [await shelf.put(f"k{n}", State.UNKNOWN, scope="ann", at=1000 + n) for n in (0, 50, 99)]

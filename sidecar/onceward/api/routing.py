@@ -81,7 +81,7 @@ class Call:
     def show(self, action: Record | Seen, status: int = 200) -> Response:
         seen = action if isinstance(action, Seen) else self.seen(action)
         if (own := self.request.scope.get(CORRELATION)) and own != seen.record.correlation:
-            seen = self.seen(replace(seen.record, correlation=own))
+            seen = Seen(replace(seen.record, correlation=own), seen.policy, seen.linked)
         return Response(seen.json, status, media_type="application/json")
 
     @contextmanager

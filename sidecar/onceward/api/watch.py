@@ -13,6 +13,7 @@ from onceward.api.feed import MISSED, Entry, Feed, action_event
 from onceward.api.problems import Overloaded
 from onceward.core.change import Policy
 from onceward.core.identity import is_action_id
+from onceward.core.ledger import Linked
 from onceward.core.record import Record
 from onceward.core.view import view_of
 from onceward.errors import Unavailable
@@ -34,10 +35,11 @@ class Seen:
 
     record: Record
     policy: Policy
+    linked: Linked | None = None
 
     @cached_property
     def json(self) -> bytes:
-        return msgspec.json.encode(view_of(self.record, self.policy))
+        return msgspec.json.encode(view_of(self.record, self.policy, self.linked or {}))
 
 
 class Follower:

@@ -14,9 +14,10 @@ from onceward.core import jsonvalue
 from onceward.core.change import clip
 from onceward.core.identity import action_of, fields_text, key_text
 from onceward.core.naming import Naming
+from onceward.core.nearmiss import RESPELLINGS
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision, require_author
-from onceward.errors import BadInput, Unavailable
+from onceward.errors import BadInput, SetupError, Unavailable
 from onceward.runtime.paging import MAX_EXAMINED, load_named
 from onceward.store.protocol import Limit
 from onceward.transport.cloudevents import decode
@@ -36,6 +37,7 @@ _AT_ONCE = 50
 _WAIT_S, _WORK_S, _HOLD_S = 20, 45, 60
 """For the lock on a letter: the longest wait for it, the longest use, and when it lapses."""
 _POLL_S = 0.05
+_SEARCH_S = 3
 _PREVIEW_CHARS = 120
 
 
@@ -118,6 +120,20 @@ async def with_key(backend: Backend, *texts: str, limit: int = 5) -> list[Descri
         if len(found) >= limit or (read := read + len(page)) >= MAX_EXAMINED:
             break
     return found[:limit]
+
+
+async def letters_named(backend: Backend, text: str) -> tuple[list[Described], str]:
+    """For a search that found no action: the letters, and a sentence on how that went."""
+    if not text:
+        return [], ""
+    try:
+        async with asyncio.timeout(_SEARCH_S):
+            found = await with_key(backend, text, *[respell(text) for respell in RESPELLINGS])
+    except (Unavailable, SetupError, TimeoutError) as error:
+        return [], f"The dead letters were not searched: {str(error) or 'they took too long'}"
+    if found:
+        return found, "An event with this name was refused, and is a dead letter."
+    return [], f"No dead letter has that name, among the oldest {MAX_EXAMINED:,} that wait."
 
 
 async def refused_again(dead: DeadLetters, letter: DeadLetter) -> DeadLetter | None:

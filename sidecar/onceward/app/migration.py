@@ -10,7 +10,8 @@ Format 2 extends format 1, so no record is converted, and there are only three s
 3. `finish`. Actions that format 1 put off with a timer are made due, so that they join a wait list.
 
 Each step can be repeated, also by several sidecars at once, and a sidecar works only after the
-last. So whichever starts after a kill does what is left.
+last. So whichever starts after a kill does what is left. The indexes of marks are filled in later,
+by `retention.index_marks`, since that reads every record.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from onceward.core.identity import KeyRule
 from onceward.core.record import Record, SendStatus
 from onceward.core.states import State
 from onceward.errors import SetupError, Unavailable
-from onceward.runtime import keyrules
+from onceward.runtime import keyrules, retention
 from onceward.runtime.engine import Engine
 from onceward.runtime.paging import MAX_PAGE, load
 from onceward.runtime.pinned import update_fact
@@ -116,6 +117,8 @@ async def finish(engine: Engine) -> None:
         records = (await load(store, [it.id for it in page])).records
         await asyncio.gather(*[engine.submit(it.id, _end_timer) for it in records if _timed(it)])
         done += len(page)
+    if types:
+        await engine.update_fact(retention.UNMARKED, lambda _: b"1")
     await store.set_fact(_FINISHED, 0, b"")
     if types:
         log.info("migrated the store", to_format=FORMAT)

@@ -38,6 +38,11 @@ class Period(Struct, frozen=True):
         until = f"until {iso(self.until_ms)}" if self.until_ms < FOREVER_MS else ""
         return f"{since} {until}".strip() or "all time"
 
+    @property
+    def edges_ms(self) -> tuple[int, int] | None:
+        """None for all time."""
+        return None if self == Period() else (self.since_ms, self.until_ms)
+
     def holds(self, first_ms: int, last_ms: int) -> bool:
         return self.since_ms <= first_ms and last_ms < self.until_ms
 

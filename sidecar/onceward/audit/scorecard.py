@@ -15,6 +15,7 @@ from onceward.audit.stored import action_ids, state_indexes
 from onceward.core import indexes
 from onceward.core.history import Entry, history_of
 from onceward.core.identity import Kind
+from onceward.core.marks import group_of
 from onceward.core.record import Record, Step
 from onceward.core.states import TERMINAL, State
 from onceward.core.text import iso
@@ -111,9 +112,7 @@ async def scorecard(
             ):
                 continue
             read += 1
-            if (record.imported and not record.fingerprint) or not _arrived(
-                history := history_of(record)
-            ):
+            if group_of(record) == "unproposed":
                 continue
             steps: defaultdict[str, list[Step]] = defaultdict(list)
             for step in record.steps:
@@ -125,7 +124,7 @@ async def scorecard(
                 own[provider] = rows.get(name) or rows.setdefault(name, Score(*name))
                 _count_effects(own[provider], record, steps[provider])
             _count_effects(totals[record.kind], record, record.steps)
-            _count_history(record, history, own, now_ms)
+            _count_history(record, history_of(record), own, now_ms)
         done(len(ids))
     unread = size - read if size > limit else len(damaged)
     for row in rows.values():
@@ -167,11 +166,6 @@ async def _newest(
 async def _in_pages(ids: list[str]) -> AsyncIterator[list[str]]:
     for at in range(0, len(ids), MAX_BATCH):
         yield ids[at : at + MAX_BATCH]
-
-
-def _arrived(history: list[Entry]) -> bool:
-    """A cancel of what nobody ever proposed is no intended action."""
-    return not history[0].detail.get("early") or any(entry.what == "delivered" for entry in history)
 
 
 def _count_effects(score: Score, record: Record, steps: Sequence[Step]) -> None:

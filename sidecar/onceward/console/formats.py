@@ -12,9 +12,11 @@ from markupsafe import Markup
 
 from onceward.audit.periods import DAY_MS, Period
 from onceward.core.history import Entry
+from onceward.core.ledger import UNREAD, Linked, lines_of, title_of
+from onceward.core.marks import is_partial
 from onceward.core.record import Record, SendStatus, Step
-from onceward.core.text import iso, printable
-from onceward.core.view import tombstone_summary
+from onceward.core.text import iso, printable, span
+from onceward.core.view import belief_was_erased, tombstone_summary
 from onceward.errors import BadInput
 
 _MAX_INDENTED_BYTES = 4_000_000
@@ -45,6 +47,13 @@ _TONES = {
     "ask": ("awaiting_approval", "approval", "resolved", "retried", "acknowledged"),
     "held": ("quarantined", "held", "hold"),
     "busy": ("running", "reconciling", "intent"),
+}
+_STANDINGS = {
+    "applied": "good",
+    "undone": "plain",
+    "open": "warn",
+    "duplicate": "bad",
+    "not_undone": "bad",
 }
 _TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
 
@@ -83,17 +92,6 @@ def number(count: int) -> str:
     return f"{count:,}"
 
 
-def span(length_ms: int) -> str:
-    seconds = max(length_ms, 0) // 1000
-    if seconds < 60:
-        return f"{seconds} s"
-    if seconds < 3600:
-        return f"{seconds // 60} min"
-    if seconds < 86400:
-        return f"{seconds // 3600} h {seconds % 3600 // 60} min"
-    return f"{seconds // 86400} d {seconds % 86400 // 3600} h"
-
-
 def moment(at_ms: int, layout: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return strftime(layout, gmtime(at_ms // 1000))
 
@@ -128,7 +126,7 @@ def truth(step: Step) -> str:
     if step.open:
         return f"Nothing shows yet whether {step.provider} applied it."
     if step.rejection is not None:
-        return f"{step.provider} rejected it: {step.rejection}"
+        return f"{step.provider} rejected it{': ' if step.rejection else '.'}{step.rejection}"
     return f"{step.provider} did not apply it."
 
 
@@ -147,12 +145,6 @@ def runs(history: Sequence[Entry], seen: int) -> list[tuple[list[Entry], bool]]:
     ]
 
 
-def label(record: Record) -> str:
-    if record.kind == "action" or not record.target:
-        return record.key or record.id
-    return f"{record.kind.capitalize()} of {record.target}"
-
-
 def gist(record: Record) -> str:
     """One line on why an action stands where it does."""
     if record.alarms:
@@ -165,13 +157,24 @@ def gist(record: Record) -> str:
     for hold in holds:
         if hold.owner:
             return f"{hold.dependency} waits for {hold.owner}: {hold.needs}"
-    if record.reason:
-        return sentence(record.reason)
-    return ", ".join(f"{step.name} applied at {step.provider}" for step in record.applied)
+    if record.erased:
+        return "Its content was erased."
+    return sentence(record.reason) if record.reason else ""
 
 
-FILTERS: list[Callable[..., str]] = [tone, entry_tone, words, sentence, number, span, moment]
-FILTERS += [clock, iso, pretty, text, details, truth, label, gist]
+def label(record: Record, linked: Linked = UNREAD) -> str:
+    return title_of(record, linked)
+
+
+def effects(record: Record, linked: Linked) -> list[tuple[str, str]]:
+    """Each line with its tone. The unusual come first, since a row shows only a few."""
+    lines = sorted(lines_of(record, linked), key=lambda it: it.standing in ("applied", "undone"))
+    return [(it.text, _STANDINGS[it.standing]) for it in lines]
+
+
+FILTERS: list[Callable[..., object]] = [tone, entry_tone, words, sentence, number, span, moment]
+FILTERS += [clock, iso, pretty, text, details, truth, label, gist, effects]
+FILTERS += [belief_was_erased, is_partial]
 
 
 _MINUTE_MS = 60_000

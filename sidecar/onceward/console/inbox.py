@@ -24,7 +24,7 @@ async def show(visit: Visit) -> Response:
     return visit.page(
         "inbox",
         need=need,
-        page=page,
+        page=await search.to_show(page),
         counts=await search.counts(),
         paused=() if visit.caller.scopes else (await visit.halts()).pauses,
         lagging=[it for it in await lookups.visible(visit) if it.alarmed],

@@ -1,17 +1,24 @@
 """The pages that only read."""
 
+from functools import partial
+
 from starlette.responses import Response
 
+from onceward.app.letters import Described, letters_named
 from onceward.audit.periods import Period
 from onceward.audit.scorecard import scorecard, tables
 from onceward.console import formats
 from onceward.console.formats import runs
 from onceward.console.visit import Visit, whole_number
 from onceward.core.history import history_of
+from onceward.core.marks import MARKS
 from onceward.core.rules import approvals, operator, reconciliation
 from onceward.core.states import TERMINAL, State
+from onceward.core.text import iso
 from onceward.core.view import explain
 from onceward.errors import BadInput
+from onceward.runtime.counts import TITLES, endings
+from onceward.runtime.nearsearch import near
 from onceward.runtime.paging import MAX_EXAMINED, Page
 from onceward.runtime.search import Query
 
@@ -22,35 +29,64 @@ _CLOSED_SHOWN = 50
 
 
 async def actions(visit: Visit) -> Response:
-    page, refusal, asked = Page([]), None, visit.asked
+    search, asked = visit.search, visit.asked
+    types = await search.types()
+    show = partial(visit.page, "actions", types=types, states=list(State), marks=TITLES)
     try:
-        state = next((it for it in State if it == asked("state")), None)
-        if asked("state") and state is None:
-            raise BadInput("not_found", f"the states are {', '.join(State)}")
-        query = Query(
-            text=asked("q"),
-            key=asked("key"),
-            scope=asked("scope"),
-            correlation=asked("correlation"),
-            held_on=asked("dependency"),
-            type=asked("type"),
-            state=state,
-            oldest_first=asked("order") == "oldest",
-        )
-        page = await visit.search.find(query, cursor=asked("cursor"), limit=_limit(visit))
-    except BadInput as error:
-        refusal = error
+        query = _query(visit)
+        page = await search.find(query, cursor=asked("cursor"), limit=_limit(visit))
+    except BadInput as refusal:
+        return show(refusal, page=Page([]), total=None, near=None)
     only_one = len(page.records) == 1 and not page.cursor
     if only_one and list(visit.request.query_params) == ["q"] and asked("q"):
         return visit.redirect(f"/actions/{page.records[0].id}")
-    types = await visit.search.types()
-    return visit.page("actions", refusal, page=page, types=types, states=list(State))
+    if asked("cursor"):
+        return show(page=await search.to_show(page), total=None, near=None)
+    total = await search.total(query, page)
+    missed = None if page.records or page.cursor else await near(search, query)
+    letters, letters_told = list[Described](), ""
+    if missed and not (missed.filtered or visit.caller.limited):
+        letters, letters_told = await letters_named(
+            visit.backend, query.text or query.key or query.scope
+        )
+    return show(
+        page=await search.to_show(Page(missed.records) if missed else page),
+        total=total,
+        coverage=search.coverage(query, total),
+        near=missed,
+        letters=letters,
+        letters_told=letters_told,
+    )
+
+
+def _query(visit: Visit) -> Query:
+    asked = visit.asked
+    state = next((it for it in State if it == asked("state")), None)
+    if asked("state") and state is None:
+        raise BadInput("not_found", f"the states are {', '.join(State)}")
+    only = next((it for it in MARKS if it == asked("only")), None)
+    if asked("only") and only is None:
+        raise BadInput("not_found", f"a list can keep to {', '.join(MARKS)}")
+    return Query(
+        text=asked("q"),
+        key=asked("key"),
+        scope=asked("scope"),
+        correlation=asked("correlation"),
+        held_on=asked("dependency"),
+        type=asked("type"),
+        state=state,
+        only=only,
+        period_ms=Period.read(asked("since"), asked("until")).edges_ms,
+        oldest_first=asked("order") == "oldest",
+    )
 
 
 async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
     record = await visit.record(visit.request.path_params["id"])
     policy, step = visit.backend.engine.policy, record.open_step
     history = history_of(record)
+    related = await visit.search.related(record)
+    shown = await visit.search.to_show(Page([record, *[it.record for it in related]]))
     # After a decision, or one that was refused, the entries that its page lacked are marked.
     given = visit.typed("revision") or visit.asked("seen")
     seen = int(given) if given.isdecimal() and len(given) < 16 else len(history)
@@ -65,7 +101,8 @@ async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
         correctable=operator.correctable(record),
         quiet_ms=reconciliation.absence_is_proof_at(policy, step) if step else 0,
         approval=approvals.awaited(record) if record.state is State.AWAITING_APPROVAL else None,
-        related=await visit.search.related(record),
+        related=related,
+        linked=shown.linked,
     )
 
 
@@ -82,7 +119,9 @@ async def incidents(visit: Visit) -> Response:
     current.sort(key=lambda it: it[1][0].at_ms if it[1] else 0)
     closed.sort(key=lambda it: -it[1].at_ms)
     held = {
-        name: await visit.search.find(Query(held_on=name, oldest_first=True), limit=_HELD_SHOWN)
+        name: await visit.search.to_show(
+            await visit.search.find(Query(held_on=name, oldest_first=True), limit=_HELD_SHOWN)
+        )
         for name, _, _ in current[:_OPEN_WITH_ACTIONS]
     }
     quarantined = (await visit.search.counts()).of(State.QUARANTINED)
@@ -99,18 +138,22 @@ async def overview(visit: Visit) -> Response:
     counts = await visit.search.counts()
     window = formats.WINDOWS.get(visit.asked("window"), formats.WINDOWS["day"])
     edges_ms, refusal = window.edges(visit.now_ms), None
+    kept = {"since": iso(edges_ms[0]), "until": iso(edges_ms[-1])}
     if first := visit.asked("since") or visit.asked("until"):
         try:
             days = Period.read(first, visit.asked("until") or first)
             window = formats.calendar_window(days)
             edges_ms = window.edges(days.until_ms - 1)
+            kept = {"since": iso(days.since_ms)[:10], "until": iso(days.until_ms - 1)[:10]}
         except BadInput as error:
             refusal = error
     period = Period(edges_ms[0], edges_ms[-1])
-    engine, only = visit.backend.engine, None if counts.read is None else list(counts.read)
-    card = await scorecard(engine, list(counts.by_type), period, limit=MAX_EXAMINED, only=only)
-    endings = await visit.search.endings(counts, edges_ms)
-    others = {state.value: series for state, series in endings.items()}
+    engine = visit.backend.engine
+    within = await visit.search.counts(Query(period_ms=period.edges_ms))
+    only = None if within.read is None else list(within.read)
+    card = await scorecard(engine, counts.types, period, limit=MAX_EXAMINED, only=only)
+    ended = await endings(engine.store, within, edges_ms)
+    others = {state.value: series for state, series in ended.items()}
     succeeded = {"succeeded": others.pop("succeeded")}
     return visit.page(
         "overview",
@@ -120,7 +163,10 @@ async def overview(visit: Visit) -> Response:
         tables=tables(card),
         counts=counts,
         unfinished={state: counts.of(state) for state in State if state not in TERMINAL},
-        states=[state for state in State if counts.of(state)],
+        within=within,
+        kept=kept,
+        marks={mark: title for mark, title in TITLES.items() if within.of(mark=mark)},
+        states=[state for state in State if within.of(state)],
         depth=None if visit.caller.scopes else await engine.store.depth([]),
         window=window,
         windows=formats.WINDOWS,

@@ -12,6 +12,12 @@ MAX_OPEN_INCIDENTS = 50
 _CLOSED_KEPT = 200
 
 
+class Opening(Struct, frozen=True):
+    at_ms: int
+    by: str
+    reason: str
+
+
 class Incident(Struct, frozen=True, kw_only=True):
     id: str
     open: bool
@@ -22,6 +28,12 @@ class Incident(Struct, frozen=True, kw_only=True):
     owner: str = ""
     repair: RepairRequest | None = None
     generation: int = 0
+    opened: Opening | None = None
+    """The report that last opened it, once a later one has replaced that."""
+
+    @property
+    def opening(self) -> Opening | None:
+        return self.opened or (Opening(self.at_ms, self.by, self.reason) if self.open else None)
 
 
 class Dependency(Struct, frozen=True):
@@ -65,6 +77,7 @@ def report(dependency: Dependency, incident: Incident, *, reopen: bool = False) 
             repair=incident.repair or known.repair,
             owner=incident.owner or known.owner,
             reason=incident.reason or known.reason,
+            opened=known.opening if known.open or not incident.open else None,
         )
     incidents = {**dependency.incidents, incident.id: incident}
     closed = sorted((it for it in incidents.values() if not it.open), key=lambda it: it.at_ms)

@@ -5,9 +5,10 @@ from functools import lru_cache
 from msgspec import json
 
 from onceward.core.identity import digest
+from onceward.core.marks import Mark, unusual
 from onceward.core.notices import is_untold
 from onceward.core.record import NOTICE, Record, Step, Wait
-from onceward.core.states import State
+from onceward.core.states import TERMINAL, State
 
 ALARMS = "alarms"
 WAITING = "waiting"
@@ -27,6 +28,7 @@ TOLD = "notices:told"
 NOTICES = "notices"
 _MAY_NEED = {State.UNKNOWN, State.STALLED, State.AWAITING_APPROVAL, State.QUARANTINED}
 _BALANCE_KEPT_MS = 60_000
+_UNSUCCESSFUL = frozenset(TERMINAL) - {State.SUCCEEDED}
 
 
 @lru_cache(maxsize=4096)  # Each of an action's commits asks again.
@@ -37,6 +39,11 @@ def _short(text: str) -> str:
 @lru_cache(maxsize=1024)
 def by_state(state: State, type: str) -> str:
     return f"state:{state}:{type}"
+
+
+def by_mark(mark: Mark, state: State, type: str) -> str:
+    """A part of `by_state`, with the same scores."""
+    return f"{mark}:{state}:{type}"
 
 
 def by_scope(scope: str) -> str:
@@ -130,7 +137,10 @@ def indexes_of(record: Record) -> dict[str, int]:
     if record.wait:
         name, found[WAITING] = wait_list(record.wait)
         found[name] = record.created_ms
+    marked = not record.fingerprint or record.kind != "action" or record.state in _UNSUCCESSFUL
     for step in record.steps:
+        if step.matches > 1:
+            marked = True
         if step.sample:
             name = samples_of(record, step)
             found[name] = step.took_effect_ms(step.sample.confirmed_ms)
@@ -138,6 +148,9 @@ def indexes_of(record: Record) -> dict[str, int]:
                 found[of_scope(name, record.scope)] = found[name]
         if step.charge and step.is_undercharged:
             found[UNDERCHARGED] = record.created_ms
+    if marked and not record.unarrived:
+        for mark in unusual(record):
+            found[by_mark(mark, record.state, record.handler_type)] = record.since_ms
     if record.alarms:
         found[ALARMS] = record.since_ms
     if record.told:

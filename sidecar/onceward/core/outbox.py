@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Policy
 from onceward.core.history import Chained, action_secret, canonical, chain_of, keyed
+from onceward.core.marks import is_partial
 from onceward.core.record import Record
 from onceward.core.states import State
 from onceward.core.text import iso
@@ -18,7 +19,6 @@ from onceward.core.view import (
     Link,
     effects_of,
     explain,
-    is_partial,
     links_of,
     name_of,
 )

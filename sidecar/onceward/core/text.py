@@ -15,6 +15,17 @@ def iso(at_ms: int) -> str:
     return f"{second.zfill(19)}.{at_ms % 1000:03}Z"  # Not every system pads the year.
 
 
+def span(length_ms: int) -> str:
+    seconds = max(length_ms, 0) // 1000
+    if seconds < 60:
+        return f"{seconds} s"
+    if seconds < 3600:
+        return f"{seconds // 60} min"
+    if seconds < 86400:
+        return f"{seconds // 3600} h {seconds % 3600 // 60} min".removesuffix(" 0 min")
+    return f"{seconds // 86400} d {seconds % 86400 // 3600} h".removesuffix(" 0 h")
+
+
 def unless_unset(at_ms: int | None) -> int | None:
     """Producers write -1, 0 or the year 1, in any time zone, where they have no time."""
     return at_ms if at_ms is not None and at_ms > _DAY_MS else None

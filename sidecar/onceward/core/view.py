@@ -6,7 +6,10 @@ Each view holds the same explanation: where the action stands, who must act, and
 from msgspec import Raw, Struct
 
 from onceward.core.change import Policy
+from onceward.core.history import history_of
 from onceward.core.identity import Kind, external_key
+from onceward.core.ledger import UNREAD, Linked, undos_of
+from onceward.core.marks import is_partial
 from onceward.core.record import EffectState, Hold, Record, Step
 from onceward.core.rules import approvals, reconciliation
 from onceward.core.states import State
@@ -30,6 +33,12 @@ _OPENINGS = {
     State.RECONCILING: "An effect is open, and is being settled",
     State.UNKNOWN: "Its outcome is unknown",
     State.STALLED: "It has stalled",
+}
+_WAITS = {
+    "pause": "It waits for a pause to be lifted",
+    "breaker": "It waits for a failing provider to recover",
+    "limit": "It waits for room under a limit",
+    "change": "It waits for another action",
 }
 _OWNERS = {
     State.PENDING: "sidecar",
@@ -94,6 +103,8 @@ def explain(record: Record, policy: Policy) -> Explanation:
             "awaits an approval holds it until a person acts, and a list of the scope's actions "
             "shows it"
         )
+    elif record.wait and record.wait.kind == "pause":
+        told.next = f"an operator must resume {record.wait.name}"
     if record.state is State.QUARANTINED:
         told.next = "; ".join(f"{b.dependency}: {b.needs}" for b in told.blockers)
     if record.state is State.AWAITING_APPROVAL and (asked := approvals.awaited(record)):
@@ -126,8 +137,10 @@ def _summary(record: Record) -> str:
         )
     if record.state is State.PENDING and record.stamp.waiting:
         return "It waits for its turn: an earlier action of its scope has not ended."
-    if record.state is State.PENDING and record.due_ms and record.due_ms > record.since_ms:
-        opening = f"It waits until {iso(record.due_ms)}"
+    if record.state is State.PENDING and record.wait:  # Its due time is only when it gives up.
+        opening = _WAITS[record.wait.kind]
+    elif record.state is State.PENDING and record.due_ms and record.due_ms > record.since_ms:
+        opening = f"It waits until {iso(record.due_ms)}, and from then for a worker"
     elif record.terminal:
         partly = " after some of its effects were applied" if is_partial(record) else ""
         opening = f"It ended as {record.state}{partly}"
@@ -136,7 +149,10 @@ def _summary(record: Record) -> str:
     stopping = record.stop and not record.terminal
     tail = f" Nothing more is sent: it is to be {record.stop.state}." if record.stop else ""
     said = f"{opening}: {record.reason.rstrip('.')}." if record.reason else f"{opening}."
-    return said + (tail if stopping else "")
+    for step in record.steps:
+        if step.matches > 1:
+            said += f" Its effect {step.name} was applied {step.matches} times."
+    return said + (tail if stopping else "") + (" Its content was erased." if record.erased else "")
 
 
 def tombstone_summary(record: Record) -> str:
@@ -146,6 +162,10 @@ def tombstone_summary(record: Record) -> str:
         f"It ended as {record.state} on {since_of(record)}. {_KEPT_EFFECTS[record.had_effects]} "
         "Its retention has passed, and no more is kept."
     )
+
+
+def belief_was_erased(record: Record) -> bool:
+    return record.erased and any(entry.what == "belief" for entry in history_of(record))
 
 
 def since_of(record: Record) -> str:
@@ -164,11 +184,6 @@ def _owner(record: Record) -> str:
 
 def needs_a_person(record: Record) -> bool:
     return _owner(record) not in ("sidecar", "worker", "gate", "nobody")
-
-
-def is_partial(record: Record) -> bool:
-    unsuccessful = record.state is not State.SUCCEEDED and record.terminal
-    return unsuccessful and bool(record.applied or record.had_effects) and not record.imported
 
 
 def _blocker(hold: Hold) -> Blocker:
@@ -251,6 +266,12 @@ class ActionView(Struct, kw_only=True, omit_defaults=True):
     """Only a tombstone is left. It keeps no name, kind, result, attempts, effects or history."""
     imported: bool = False
     """It was done before Onceward, and is not done again."""
+    erased: bool = False
+    """Its key, scope, results, reason and belief were erased."""
+    duplicates: int = 0
+    """The objects that providers hold beyond the first of each effect."""
+    undos: dict[str, State] = {}
+    """By step, the state of the undo of an applied effect. Streams and decisions leave it out."""
 
 
 def name_of(record: Record) -> ActionName:
@@ -275,7 +296,7 @@ def links_of(record: Record) -> list[Link]:
     return [Link(*link) for link in record.links]
 
 
-def view_of(record: Record, policy: Policy) -> ActionView:
+def view_of(record: Record, policy: Policy, linked: Linked = UNREAD) -> ActionView:
     view = ActionView(
         id=record.id,
         type=record.type,
@@ -297,7 +318,11 @@ def view_of(record: Record, policy: Policy) -> ActionView:
         revision=record.entries,
         correlationid=record.correlation,
         imported=record.imported,
+        erased=record.erased,
+        duplicates=sum([step.matches - 1 for step in record.steps if step.matches]),
     )
+    if linked:
+        view.undos = undos_of(record, linked)
     if record.tombstone:
         view.retired, view.created_at = True, None
         if record.had_effects is None and record.state is not State.SUCCEEDED:

@@ -7,7 +7,10 @@ from itertools import chain, islice
 
 from msgspec import Struct
 
+from onceward.core.identity import is_action_id
+from onceward.core.ledger import Brief, Linked, made_for, undo_ids
 from onceward.core.naming import stands_for
+from onceward.core.reach import EVERYWHERE, Reach
 from onceward.core.record import Record
 from onceward.errors import BadInput
 from onceward.store.protocol import Position, Store, Stored, load_in_pieces
@@ -29,6 +32,8 @@ class Page(Struct, frozen=True):
     """Where the next page starts. Empty on the last one."""
     unreadable: list[str] = []
     """The ids of damaged records that were met on the way."""
+    linked: Linked = {}
+    """From `load_linked`, where the page is to be shown."""
 
 
 class Source(Struct, frozen=True):
@@ -37,6 +42,8 @@ class Source(Struct, frozen=True):
     name: str
     indexes: Sequence[str] = ()
     named: Sequence[Record] = ()
+    scores: tuple[int, int] | None = None
+    """Only the entries from the first of these up to below the second are walked."""
 
 
 async def walk(
@@ -50,6 +57,9 @@ async def walk(
     if not 1 <= limit <= MAX_PAGE:
         raise BadInput("too_large", f"a page holds from 1 to {MAX_PAGE} actions")
     after = _read_cursor(cursor, source.name)
+    if source.scores and not after:
+        low, high = source.scores
+        after = Position(high, "0" * 24) if reverse else Position(low - 1, "f" * 24)
     names = source.indexes
     if len(names) > 1:  # Most pairs of a type and a state have no action.
         sizes = await store.count(names)
@@ -60,6 +70,8 @@ async def walk(
     examined, step, size = 0, limit + 1, 0
     while examined < MAX_EXAMINED:
         positions = await _next(store, names, source.named, after, step, reverse)
+        if source.scores:
+            positions = [it for it in positions if source.scores[0] <= it.score < source.scores[1]]
         places = iter(positions)
         async for piece in load_in_pieces(store, [it.id for it in positions]):
             loaded = _unpacked(piece)
@@ -131,6 +143,17 @@ async def load_each(
             unreadable += page.unreadable
         for record in page.records:
             yield record
+
+
+async def load_linked(store: Store, records: Sequence[Record], reach: Reach = EVERYWHERE) -> Linked:
+    """The undos of these records, and the actions that those which are undos or repairs are for."""
+    undos = dict.fromkeys(id for it in records if it.links for id in undo_ids(it).values())
+    ids = [*filter(is_action_id, {made_for(it) for it in records}), *undos][:MAX_EXAMINED]
+    return {
+        it.id: Brief(it.state, it.key)
+        async for it in load_each(store, ids)
+        if it.id in undos or reach.sees(it)  # An undo has its action's type and scope.
+    }
 
 
 def _unpacked(found: Sequence[Stored | None]) -> Page:

@@ -3,17 +3,45 @@
 import asyncio
 
 from onceward.core import indexes
+from onceward.core.change import Change
+from onceward.core.marks import unusual
 from onceward.core.rules import endings
-from onceward.core.states import TERMINAL
+from onceward.core.states import TERMINAL, State
 from onceward.runtime.engine import LONGEST_COMMIT_MS, Engine
+from onceward.runtime.paging import load_each
+from onceward.store.protocol import Verdict, shard_of
+from onceward.store.writes import write_of
+
+UNMARKED = "format/unmarked"
+"""A fact that has a value while records of format 1 are missing from the indexes of their marks."""
 
 
 async def keep_sweeping(engine: Engine, me: str) -> None:
+    marked = False
     while True:
         period_ms = min(60_000, max(1000, engine.policy.retention_ms // 10))
         await asyncio.sleep(period_ms / 1000)
         if await engine.store.lead("retention", me, 2 * period_ms):
             await sweep(engine)
+            marked = marked or await index_marks(engine)
+
+
+async def index_marks(engine: Engine) -> bool:
+    """Write each unusual record again, with all of its indexes. False if that must be repeated."""
+    store, whole = engine.store, True
+    if not (await store.facts(0, [UNMARKED]))[0].value:
+        return True
+    types = [it.rule.type for it in await engine.key_rules.types()]
+    async for page in engine.pages(*[indexes.by_state(at, it) for it in types for at in State]):
+        async for record in load_each(store, [it.id for it in page]):
+            if unusual(record) and not record.tombstone:
+                write = write_of(Change(record.id, record, engine.clock.now_ms(), engine.policy))
+                write.index_add = tuple(indexes.indexes_of(record).items())
+                (outcome,) = await store.commit(shard_of(record.id, store.shards), [write])
+                whole &= outcome.verdict is Verdict.OK
+    if whole:
+        await engine.update_fact(UNMARKED, lambda _: b"")
+    return whole
 
 
 async def sweep(engine: Engine) -> None:

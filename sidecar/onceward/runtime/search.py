@@ -1,6 +1,7 @@
 """Finding actions by index, a page at a time, at a cost that does not grow with the store."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, get_args
 
@@ -16,13 +17,25 @@ from onceward.core.identity import (
     external_key,
     is_action_id,
 )
+from onceward.core.marks import Mark, marks_of
 from onceward.core.naming import Naming, Spellings
 from onceward.core.reach import EVERYWHERE, Reach
 from onceward.core.record import UNDO_SUFFIX, Record
-from onceward.core.states import TERMINAL, State
+from onceward.core.states import State
+from onceward.core.text import span
 from onceward.errors import BadInput
+from onceward.runtime.counts import Counts, from_indexes, index_of
 from onceward.runtime.engine import Engine
-from onceward.runtime.paging import MAX_PAGE, Page, Source, load, load_named, walk
+from onceward.runtime.paging import (
+    MAX_EXAMINED,
+    MAX_PAGE,
+    Page,
+    Source,
+    load,
+    load_linked,
+    load_named,
+    walk,
+)
 
 Need = Literal["unknown", "stalled", "approval", "alarm", "hold"]
 NEEDS: tuple[Need, ...] = get_args(Need)
@@ -43,6 +56,9 @@ class Query(Struct, frozen=True, kw_only=True):
     """A dependency."""
     type: str = ""
     state: State | None = None
+    only: Mark | None = None
+    period_ms: tuple[int, int] | None = None
+    """It ended, or last changed its state, from the first of these times until the second."""
     oldest_first: bool = False
 
 
@@ -81,25 +97,6 @@ class Related(Struct, frozen=True):
     record: Record
 
 
-class Counts(Struct, frozen=True):
-    by_type: dict[str, dict[State, int]]
-    needs: dict[Need, int]
-    """An action with two needs counts under both."""
-    read: dict[str, tuple[State, int]] | None = None
-    """Where actions were read to be counted: by id, the state of each and since when."""
-    partial: bool = False
-
-    @classmethod
-    def of_sizes(cls, types: Sequence[str], size: Mapping[str, int]) -> "Counts":
-        return cls(
-            {type: {it: size[indexes.by_state(it, type)] for it in State} for type in types},
-            {need: sum(size[it] for it in names) for need, names in _need_indexes(types).items()},
-        )
-
-    def of(self, state: State) -> int:
-        return sum(states[state] for states in self.by_type.values())
-
-
 def waiting_since_ms(record: Record) -> int:
     """A hold counts from its start, however often the gate has tried since."""
     held = record.state is State.QUARANTINED
@@ -132,6 +129,19 @@ class Search:
 
         return await self._page(sources, wanted, cursor, limit, not query.oldest_first)
 
+    async def to_show(self, page: Page) -> Page:
+        return replace(page, linked=await load_linked(self._store, page.records, self._reach))
+
+    async def newest(self, query: Query) -> AsyncIterator[Page]:
+        """Its first few pages. If they end early and it has no term, also what needs a person."""
+        query, cursor = replace(query, oldest_first=False), ""
+        for _ in range(MAX_EXAMINED // MAX_PAGE):
+            yield (page := await self.find(query, cursor=cursor, limit=MAX_PAGE))
+            if not (cursor := page.cursor) or len(page.records) < MAX_PAGE:
+                break
+        if cursor and query == Query():
+            yield replace(await self.needing_a_person(limit=MAX_PAGE), cursor=cursor)
+
     async def needing_a_person(
         self, need: Need | None = None, *, cursor: str = "", limit: int = 50
     ) -> Page:
@@ -146,24 +156,68 @@ class Search:
         source = Source("needs", sorted(names))
         return await self._page([source], at_its_oldest_need, cursor, limit)
 
-    async def counts(self) -> Counts:
+    async def counts(self, query: Query | None = None) -> Counts:
+        """Of what the query finds. Without one it is of everything, and has the needs too."""
         types = await self.types()
-        names = [indexes.by_state(state, type) for type in types for state in State]
-        names += _MIXED.values()
+        lists, size = _need_indexes(types), Counter[str]()
+        asked = query or Query()
+        type = asked.type.removesuffix(UNDO_SUFFIX)
+        indexed = Query(type=type, state=asked.state, period_ms=asked.period_ms)
+        # No index counts by state what has a name, or what is a tenant's.
+        if self._reach.scopes or replace(asked, only=None, oldest_first=False) != indexed:
+            counts = Counts(types)
+            async for page in self.newest(asked):
+                for record in counts.add(page.records):
+                    size.update(indexes.indexes_of(record).keys())
+                counts.partial = bool(page.cursor)
+        else:
+            _check(asked)
+            own = _of_type(types, _Terms.of(await self._engine.key_rules.namings(), asked), asked)
+            states = [asked.state] if asked.state else list(State)
+            counts = await from_indexes(self._store, own, states, asked.period_ms)
+            if only := asked.only:
+                counts.cells = Counter({it: n for it, n in counts.cells.items() if it[0] == only})
+            if query is None:
+                size.update(await self._sizes_of_needs(lists))
+        if query is None:
+            counts.needs = {need: sum(size[it] for it in names) for need, names in lists.items()}
+        return counts
+
+    async def total(self, query: Query, first: Page) -> Counts:
+        """Given the query's first page, which is usually all of it."""
+        if first.cursor:
+            return await self.counts(query)
+        counts = Counts(await self.types())
+        counts.add(first.records)
+        return counts
+
+    def coverage(self, query: Query, counts: Counts) -> str:
+        """What a total leaves out."""
+        now_ms = self._engine.clock.now_ms()
+        kept_ms = self._engine.policy.remembers_from_ms(now_ms)
+        said = []
+        if counts.partial:
+            said.append(f"Only the newest {len(counts.read or ()):,} are counted.")
+        if query.period_ms:
+            said.append("An action belongs to the time at which it ended or last changed state.")
+        if not query.period_ms or query.period_ms[0] < kept_ms:
+            said.append(
+                f"Actions that ended more than {span(now_ms - kept_ms)} ago may be past their "
+                "retention, and are then in no list or total."
+            )
+            if not self._reach.limited:
+                said.append("An id, an external key, or a key with its scope still finds them.")
+        if query.scope or query.text or self._reach.scopes:
+            said.append("Erased actions have no key or scope, and are left out too.")
+        return " ".join(said)
+
+    async def _sizes_of_needs(self, lists: Mapping[Need, list[str]]) -> dict[str, int]:
+        names = [name for it in lists.values() for name in it]
         size = dict(zip(names, await self._store.count(names), strict=True))
         if self._reach.types:  # These two lists mix types, so only reading them tells.
             for need, name in _MIXED.items():
                 size[name] = len((await self.needing_a_person(need, limit=MAX_PAGE)).records)
-        return Counts.of_sizes(types, size)
-
-    async def endings(self, counts: Counts, edges_ms: Sequence[int]) -> dict[State, list[int]]:
-        """How many actions ended each way between each edge and the next, within retention."""
-        found = {}
-        for state in TERMINAL:
-            types = [type for type, states in counts.by_type.items() if states[state]]
-            names = [indexes.by_state(state, type) for type in types]
-            found[state] = await self._store.histogram(names, edges_ms)
-        return found
+        return size
 
     async def held(self, dependencies: Sequence[str]) -> list[int]:
         return await self._store.count([indexes.held_on(name) for name in dependencies])
@@ -188,12 +242,7 @@ class Search:
 
     async def _sources(self, query: Query, terms: _Terms) -> list[Source]:
         """Each of these holds every match."""
-        types = await self.types()
-        if query.type:
-            known, types = types, [it for it in types if {it, it + UNDO_SUFFIX} & {*terms.types}]
-            if not types:
-                listed = ", ".join(known[:20]) or "none"
-                raise BadInput("unknown_type", f"no type is named {query.type!r}; known: {listed}")
+        types = _of_type(await self.types(), terms, query)
         sources = []
         if query.external_key:
             sources.append(Source("external", named=await self._owner_of(query.external_key)))
@@ -216,10 +265,10 @@ class Search:
             sources.append(Source("correlation", [indexes.by_correlation(query.correlation)]))
         if query.held_on:
             sources.append(Source("held", [indexes.held_on(query.held_on)]))
-        if query.state or query.type or not sources:
+        if query.state or query.type or query.only or query.period_ms or not sources:
             states = [query.state] if query.state else list(State)
-            names = [indexes.by_state(state, type) for type in types for state in states]
-            sources.append(Source("state", names))
+            names = [index_of((query.only or "action", it, at)) for it in types for at in states]
+            sources.append(Source("state", names, scores=query.period_ms))
         # A tombstone or an alias is in no index, so only the source that named it has it.
         return [
             source
@@ -284,6 +333,14 @@ class Search:
         return sources[totals.index(min(totals))]
 
 
+def _of_type(known: list[str], terms: _Terms, query: Query) -> list[str]:
+    types = [it for it in known if not query.type or {it, it + UNDO_SUFFIX} & {*terms.types}]
+    if query.type and not types:
+        listed = ", ".join(known[:20]) or "none"
+        raise BadInput("unknown_type", f"no type is named {query.type!r}; known: {listed}")
+    return types
+
+
 def _need_indexes(types: Sequence[str]) -> dict[Need, list[str]]:
     return {
         "unknown": [indexes.by_state(State.UNKNOWN, type) for type in types],
@@ -323,6 +380,8 @@ def _matches(query: Query, terms: _Terms, record: Record) -> bool:
         and query.held_on in ("", *(hold.dependency for hold in holds))
         and (not query.external_key or _has_effect(record, query.external_key))
         and has_text
+        and (not query.only or query.only in marks_of(record))
+        and (not query.period_ms or query.period_ms[0] <= record.since_ms < query.period_ms[1])
     )
 
 

@@ -5,9 +5,7 @@ whole, and then nothing that others store changes an answer. Otherwise the small
 and filtered. That may stop at another tenant's action, so a cursor is encrypted.
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
@@ -18,11 +16,10 @@ from onceward.core.identity import digest
 from onceward.core.naming import Spellings
 from onceward.core.reach import Reach
 from onceward.core.record import Record
-from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.engine import Engine
-from onceward.runtime.paging import MAX_EXAMINED, MAX_PAGE, Page, Source, walk
-from onceward.runtime.search import Counts, Query, Search
+from onceward.runtime.paging import MAX_EXAMINED, Page, Source, walk
+from onceward.runtime.search import Query, Search
 
 
 class TenantSearch(Search):
@@ -30,38 +27,10 @@ class TenantSearch(Search):
         super().__init__(engine, reach)
         self._cipher = AESSIV(bytes.fromhex(digest("cursor", secret.hex(), reach.name)))
 
-    async def counts(self) -> Counts:
-        """Of its newest actions and of those that need a person, since no index counts them."""
-        types, cursor, size = await self.types(), "", Counter[str]()
-        read: dict[str, tuple[State, int]] = {}
-
-        def count(page: Page) -> None:
-            for it in page.records:
-                if it.id not in read:
-                    read[it.id] = it.state, it.since_ms
-                    size.update(indexes.indexes_of(it).keys())
-
-        for _ in range(MAX_EXAMINED // MAX_PAGE):
-            count(page := await self.find(Query(), cursor=cursor, limit=MAX_PAGE))
-            if not (cursor := page.cursor) or len(page.records) < MAX_PAGE:
-                break
-        if cursor:
-            count(await self.needing_a_person(limit=MAX_PAGE))
-        return replace(Counts.of_sizes(types, size), read=read, partial=bool(cursor))
-
     async def find(self, query: Query, *, cursor: str = "", limit: int = 50) -> Page:
         """Its only scope goes without saying, which lets a key find its action through an alias."""
         query = replace(query, scope=query.scope or self._reach.only_scope)
         return await super().find(query, cursor=cursor, limit=limit)
-
-    async def endings(self, counts: Counts, edges_ms: Sequence[int]) -> dict[State, list[int]]:
-        found = {}
-        for state in TERMINAL:
-            times = [ms for it, ms in (counts.read or {}).values() if it is state]
-            found[state] = [
-                sum(low <= ms < high for ms in times) for low, high in pairwise(edges_ms)
-            ]
-        return found
 
     async def _page(
         self,

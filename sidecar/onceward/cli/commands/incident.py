@@ -86,6 +86,8 @@ async def list_incidents(backend: Backend, closed_too: bool, as_json: bool) -> N
             "time": iso(it.at_ms),
             "by": it.by,
             "reason": it.reason,
+            "opened": iso(it.opening.at_ms) if it.opening else "",
+            "opened_for": it.opening.reason if it.opening else "",
         }
         for dependency, count in zip(dependencies, held, strict=True)
         for it in dependency.incidents.values()
