@@ -16,7 +16,7 @@ from typing import Any, Literal, Self
 import aiosmtplib
 from pydantic import BaseModel, Field, model_validator
 
-from onceward import Context, Handler, NotApplied, Rejected, Secret, effect, handler
+from onceward import Handler, NotApplied, Rejected, Secret, effect, handler
 from onceward_handlers.common.actions import Names, dependencies
 from onceward_handlers.common.budgets import Budgets, cap
 from onceward_handlers.common.config import (
@@ -127,6 +127,7 @@ def build(section: Any) -> Iterator[Handler]:
 
     @effect(provider="email", timeout=config.timeout, settle=config.settle)
     async def message(key: str, request: Message) -> Sent | None:
+        """Send one email to one recipient."""
         if allowed and request.to.rpartition("@")[2].lower() not in allowed:
             raise Rejected("the recipient is in none of allowed_domains")
         await _submit(config, smtp_tls, request.to, _compose(config, request, sent(key)))
@@ -141,12 +142,8 @@ def build(section: Any) -> Iterator[Handler]:
     cap(message, config.budgets, Message.model_fields)
     held_by = dependencies(config.depends_on, Message)
 
-    @handler("email.message.send", key="reference", depends_on=held_by)
-    async def send_message(ctx: Context, request: Message) -> Sent | None:
-        """Send one email to one recipient."""
-        return await ctx.perform(message, request)
-
-    yield send_message
+    declare = handler("email.message.send", key="reference", depends_on=held_by)
+    yield declare(message.as_handler())
 
 
 def _compose(config: Config, request: Message, sent: Sent) -> bytes:

@@ -12,7 +12,6 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 from onceward import (
     Accepted,
-    Context,
     Handler,
     Incoming,
     Receiver,
@@ -104,6 +103,7 @@ def build(section: Any) -> Iterator[Handler | Receiver]:
         callback_within=config.callback_within,
     )
     async def message(key: str, request: Message) -> Sent | None:
+        """Send one text message to one number."""
         if config.allowed_prefixes and not request.to.startswith(tuple(config.allowed_prefixes)):
             raise Rejected("the number starts with none of allowed_prefixes")
         form = {
@@ -129,10 +129,8 @@ def build(section: Any) -> Iterator[Handler | Receiver]:
     cap(message, config.budgets, Message.model_fields)
     held_by = dependencies(config.depends_on, Message)
 
-    @handler("sms.message.send", key="reference", depends_on=held_by, uses=[web.client])
-    async def send_message(ctx: Context, request: Message) -> Sent | None:
-        """Send one text message to one number."""
-        return await ctx.perform(message, request)
+    declare = handler("sms.message.send", key="reference", depends_on=held_by, uses=[web.client])
+    send_message = declare(message.as_handler())
 
     @receiver("sms")
     async def status_callback(request: Incoming) -> Report:

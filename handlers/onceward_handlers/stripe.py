@@ -3,13 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import httpx2
 import stripe
 from pydantic import BaseModel, Field
 
-from onceward import Accepted, Context, Handler, NotApplied, Rejected, current_send, effect, handler
+from onceward import Accepted, Handler, NotApplied, Rejected, current_send, effect, handler
 from onceward_handlers.common import outcomes
 from onceward_handlers.common.actions import Names, dependencies
 from onceward_handlers.common.budgets import Budgets, cap
@@ -101,6 +102,7 @@ def build(section: Any) -> Iterator[Handler]:
 
     @at_stripe
     async def payment(key: str, order: Payment) -> Movement | None:
+        """Charge a customer's saved payment method."""
         limit(order.amount)
         # Stripe refuses an empty description, and the action would fail for good.
         fields = {name: it for name, it in order if it and name != "reference"}
@@ -113,6 +115,7 @@ def build(section: Any) -> Iterator[Handler]:
 
     @at_stripe
     async def refund(key: str, order: Refund) -> Movement | None:
+        """Give back a payment, or a part of it."""
         limit(order.amount)
         fields = order.model_dump(exclude={"reference"})
         return await refunds.create(
@@ -131,17 +134,9 @@ def build(section: Any) -> Iterator[Handler]:
     cap(refund, config.refund_budgets, Refund.model_fields)
     held_by = dependencies(config.depends_on, Payment)
 
-    @handler("stripe.payment.create", key="reference", depends_on=held_by, uses=[web.client])
-    async def pay(ctx: Context, order: Payment) -> Movement | None:
-        """Charge a customer's saved payment method."""
-        return await ctx.perform(payment, order)
-
-    @handler("stripe.refund.create", key="reference", uses=[web.client])
-    async def pay_back(ctx: Context, order: Refund) -> Movement | None:
-        """Give back a payment, or a part of it."""
-        return await ctx.perform(refund, order)
-
-    yield from (pay, pay_back)
+    declare = partial(handler, key="reference", uses=[web.client])
+    yield declare("stripe.payment.create", depends_on=held_by)(payment.as_handler())
+    yield declare("stripe.refund.create")(refund.as_handler())
 
 
 class _Ledger:

@@ -58,6 +58,7 @@ class Shape(Generic[T]):
         self._plain = self._kinds <= _EXACT_IN_PYDANTIC and not self._untyped
         # A generator can be read only once, so its owner cannot be searched for defaults.
         self.has_defaults = "default" in self._kinds and "generator" not in self._kinds
+        self.runs_code_to_dump = any(callable(node.get("function")) for node in nodes)
         self._any_object = annotation in (Any, dict, dict[str, Any])
         # Where a field is read and written under different aliases, only its name can round-trip.
         by_alias = all(

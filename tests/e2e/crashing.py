@@ -14,6 +14,7 @@ from aiokafka import AIOKafkaConsumer
 from onceward.cli.main import main
 from onceward.runtime import sending
 from onceward.runtime.attempt import Attempt
+from onceward.runtime.dispatch import Dispatch
 from onceward.runtime.gate import Reviewer
 from onceward.runtime.relay import Relay
 from onceward.runtime.telemetry import Observers
@@ -118,11 +119,11 @@ def after_provider_commit():
 
 
 def after_state_stored():
-    async def once_the_reply_is_stored(attempt, *_):
-        await attempt._engine.committer.drain()
+    async def once_the_reply_is_stored(_dispatch, lease, *_):
+        await lease.engine.committer.drain()
         await crash_with_the_last()
 
-    wrap(Attempt, "_send", after=once_the_reply_is_stored)
+    wrap(Dispatch, "run", after=once_the_reply_is_stored)
 
 
 def after_outbox_write():
@@ -144,11 +145,11 @@ def after_repair():
     all_linked = asyncio.Event()
     on_commits(lambda change: change.record.links, ACTIONS, all_linked.set)
 
-    async def repair_only_once_all_wait_for_it(worker, duty, lease, program):
+    async def repair_only_once_all_wait_for_it(worker, lease, *_):
         if lease.record.kind == "repair":
             await all_linked.wait()
 
-    wrap(Worker, "_do", before=repair_only_once_all_wait_for_it)
+    wrap(Worker, "_prepare", before=repair_only_once_all_wait_for_it)
     on_commits(lambda change: change.record.kind == "repair" and ended(change), 1, crash)
 
 
@@ -157,7 +158,7 @@ def after_verification():
 
 
 def after_release():
-    async def once_released(attempt):
+    async def once_released(attempt, _):
         if attempt._lease.record.release:
             await crash_with_the_last()
 

@@ -50,23 +50,46 @@ FREEZES = {
     "after_provider_commit": ("running", 1, ONCE, REPEATED_UNDER_ITS_KEY, ONCE),
     "during_publication": ("succeeded", 1, ONCE, ONCE, ONCE),
 }
+# A declared action has its intent from the moment that it is admitted.
+DECLARED_KILLS = {
+    "before_offset_commit": KILLS["after_intent"],
+    "after_offset_commit": KILLS["after_intent"],
+    **{
+        it: KILLS[it]
+        for it in ("after_provider_commit", "after_state_stored", "after_outbox_write")
+    },
+}
+DECLARED_FREEZES = {it: FREEZES[it] for it in ("after_lease", "after_provider_commit")}
+MATRIX = {
+    ("kill", "handler"): KILLS,
+    ("freeze", "handler"): FREEZES,
+    ("kill", "declared"): DECLARED_KILLS,
+    ("freeze", "declared"): DECLARED_FREEZES,
+}
 GATED = ("after_repair", "after_verification", "after_release")
 
 
 class Run:
     """Three actions, named for their kinds, and a sidecar that signals itself at one point."""
 
-    def __init__(self, fleet, provider, point):
+    def __init__(self, fleet, provider, point, style, found):
         self.fleet, self.provider, self.point = fleet, provider, point
-        self.types = {kind: f"{'gated' if point in GATED else 'shop'}.{kind}" for kind in KINDS}
+        self.found = found
+        family = "declared" if style == "declared" else "gated" if point in GATED else "shop"
+        self.types = {kind: f"{family}.{kind}" for kind in KINDS}
         fleet.env["SHOP_TIMEOUT"] = 4
         fleet.settings |= {"kafka_partitions": 1, "handlers": ["tests.support.shop"]}
         if point in GATED:
             fleet.settings["handlers"] = ["tests.e2e.gated_shop"]
+        if style == "declared":  # A ramp would send a sidecar's first actions the usual way.
+            fleet.settings |= {
+                "handlers": ["tests.e2e.declared_shop"],
+                "limits": {"*": {"ramp": 0}},
+            }
 
     def kill(self):
         fleet = self.fleet
-        victim = self._reach("SIGKILL", *KILLS[self.point][:2])
+        victim = self._reach("SIGKILL", *self.found)
         assert victim.wait() == -signal.SIGKILL
         if self.point.endswith("offset_commit"):
             assert fleet.topics.lag() == (3 if self.point.startswith("before") else 0)
@@ -76,7 +99,7 @@ class Run:
 
     def freeze(self):
         fleet = self.fleet
-        victim = self._reach("SIGSTOP", *FREEZES[self.point][:2])
+        victim = self._reach("SIGSTOP", *self.found)
         fleet.spawn(roles=["worker", "relay"])
         self._come_to_rest()
         victim.thaw()
@@ -138,23 +161,24 @@ class Run:
 def runs(request, kafka, redis_url, tmp_path_factory):
     """The selected runs, several at a time, since each mostly waits for a lease to run out."""
 
-    def run(fault, point, folder):
+    def run(fault, style, point, folder):
         namespace = f"t{uuid.uuid4().hex[:12]}"
         with Provider() as provider, Fleet(kafka, redis_url, namespace, folder, provider) as fleet:
-            return getattr(Run(fleet, provider, point), fault)()
+            found = MATRIX[fault, style][point][:2]
+            return getattr(Run(fleet, provider, point, style, found), fault)()
 
     cases = [it.callspec.params for it in request.session.items if it.module is request.module]
     with ThreadPoolExecutor(3) as pool:
         yield {
             case: pool.submit(run, *case, tmp_path_factory.mktemp("-".join(case)))
-            for case in dict.fromkeys((it["fault"], it["point"]) for it in cases)
+            for case in dict.fromkeys((it["fault"], it["style"], it["point"]) for it in cases)
         }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("fault", "point"), [("kill", it) for it in KILLS] + [("freeze", it) for it in FREEZES]
+    ("fault", "style", "point"), [(*case, point) for case in MATRIX for point in MATRIX[case]]
 )
-def test_an_action_has_at_most_one_effect_and_a_true_outcome(runs, fault, point, kind):
-    expected = dict(zip(KINDS, (KILLS if fault == "kill" else FREEZES)[point][2:], strict=True))
-    assert runs[fault, point].result()[kind] == expected[kind]
+def test_an_action_has_at_most_one_effect_and_a_true_outcome(runs, fault, style, point, kind):
+    expected = dict(zip(KINDS, MATRIX[fault, style][point][2:], strict=True))
+    assert runs[fault, style, point].result()[kind] == expected[kind]

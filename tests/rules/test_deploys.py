@@ -17,11 +17,15 @@ from onceward.core import jsonvalue
 from onceward.core.record import DEFAULTS
 from onceward.core.rules import sends
 from onceward.plugins.catalog import Catalog
-from onceward.runtime.program import load_with_defaults
+from onceward.runtime.program import with_defaults
 from onceward.shapes import Shape
 from onceward.testing import Sidecar
 from tests.rules.bank import lost, whats
 from tests.rules.test_handlers import performing
+
+
+def load_with_defaults(shape, raw, stored):
+    return with_defaults(shape, shape.load(raw), raw, stored)
 
 
 def deploy(catalog, *handlers):

@@ -61,6 +61,7 @@ BRANCHES = [
     *("superseded in its own batch", "sent at the end of a chain of successors"),
     "an action was given an alias",
     "a batch was read first",
+    *("an intent shared admission's commit", "an unconfirmed intent was taken back"),
     "a scope was braked",
     *("reserved", "over_budget", "postponed: budget"),
     "a suspect ran",

@@ -1,12 +1,26 @@
 """The plugins that simulated sidecars run. A job's payload says which steps it takes."""
 
 import asyncio
+import inspect
 from functools import cache
+from typing import get_type_hints
 from uuid import UUID
 
 from pydantic import BaseModel
 
-from onceward import Budget, Clear, Obsolete, Rejected, Repair, Stale, effect, handler, verifier
+from onceward import (
+    Budget,
+    Clear,
+    Obsolete,
+    Rejected,
+    Repair,
+    Stale,
+    action,
+    current_send,
+    effect,
+    handler,
+    verifier,
+)
 from onceward.core.rules.gate import Finding
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.verifiers import ASPECTS
@@ -85,6 +99,54 @@ def start_thread(function, *args):
 
 def _world():
     return PROCESS.get().world
+
+
+def _order_of(job):
+    """What `_work` would send as its first step."""
+    purpose = f"{label_of(job.key)}/0"
+    order = {"purpose": purpose, "version": job.version, "variant": job.variant, "draft": 0}
+    return order | {"note": job.note and purpose + job.note}
+
+
+@cache
+def _declared(type, name):
+    """An `@action` whose one step is of this kind."""
+    kind = KINDS[name]
+
+    async def send(**job):
+        job = Job(**job)
+        # To freeze here, after the last look at the clock, would be outside the stated limit.
+        await _hit_poison(job.poison, current_send().key[8:])
+        return await _world().provider.send(kind, current_send().key, _order_of(job))
+
+    def send_blocking(**job):
+        return _Blocking(_world().provider.send(kind, current_send().key, _order_of(Job(**job))))
+
+    function = send_blocking if kind.threaded else send
+    function.__signature__ = inspect.signature(Job).replace(
+        return_annotation=inspect.Signature.empty
+    )
+    function.__annotations__ = get_type_hints(Job)
+    declared = action(
+        type,
+        key="key",
+        scope="scope" if type == "scoped" else (),
+        consequence="low" if type == "low" else "high",
+        provider="provider",
+        timeout=TIMEOUT_S,
+        settle=SETTLE_S,
+        key_window=WINDOW_S if kind.keyed else None,
+        callback_within=CALLBACK_S if kind.calls_back else None,
+    )(function)
+
+    async def find(external_key):
+        return await _world().provider.look_up(kind, external_key)
+
+    if kind.lookup:
+        declared.lookup(proves_absence=kind.proves_absence)(find)
+    if kind.polled:
+        declared.poll(EFFECTS[name]._poll)
+    return declared._onceward_handler
 
 
 def _declare(name, kind):
@@ -237,3 +299,8 @@ def first_name(type):
 @cache
 def catalog_of(types, verified):
     return Catalog([_HANDLERS[type] for type in types] + ([_verify] if verified else []))
+
+
+@cache
+def declared_catalog(type, kind):
+    return Catalog([_declared(type, kind)])

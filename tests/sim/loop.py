@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from heapq import heappop, heappush
 
-from onceward.errors import Unavailable
+from onceward.errors import BadInput, Unavailable
 
 MAX_CALLBACKS = 300_000
 
@@ -140,7 +140,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             for task in self._tasks:
                 if task.done() and not task.cancelled() and task._log_traceback:
                     error = task.exception()
-                    if not (isinstance(error, Unavailable) and self._is_held(task)):
+                    if not (isinstance(error, Unavailable | BadInput) and self._is_held(task)):
                         self._on_error(error)
         finally:
             self._on_error = lambda error: None

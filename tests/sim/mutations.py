@@ -28,6 +28,9 @@ sampler = _in("runtime/sampler.py")
 reconciliation = _in("core/rules/reconciliation.py")
 change = _in("core/change.py")
 attempt = _in("runtime/attempt.py")
+admit = _in("runtime/admit.py")
+declared = _in("runtime/declared.py")
+dispatch = _in("runtime/dispatch.py")
 brakes = _in("runtime/brakes.py")
 breakers = _in("core/breakers.py")
 ramp = _in("core/ramp.py")
@@ -55,20 +58,33 @@ tail = _in("store/journal/replay.py")
 writer = _in("store/journal/writer.py")
 
 MUTATIONS = [
-    attempt(
+    dispatch(
         "R1",
         "the deadline starts after the intent's commit",
-        "            return send, deadline\n",
-        "            return send, sending.Deadline(self._engine.clock, intent.terms.timeout_ms)\n",
+        "        engine, effect = lease.engine, self.effect\n",
+        "        engine, effect = lease.engine, self.effect\n"
+        "        self.deadline = sending.Deadline(engine.clock, self.intent.terms.timeout_ms)\n",
     ),
     attempt(
         "R1",
         "no answer from the store counts as yes",
         "            except FactsChanged:\n",
         "            except Unavailable:\n"
-        "                deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)\n"
         "                send = Send(1, self._fence, 0, 0)\n"
+        "                dispatch.deadline = sending.Deadline(self._engine.clock, 200)\n"
         "            except FactsChanged:\n",
+    ),
+    admit(
+        "R1",
+        "an admission that was refused sends all the same",
+        "        self._program = self._intended = None\n",
+        "",
+    ),
+    declared(
+        "R2",
+        "an unconfirmed intent takes back that of another delivery",
+        "mark = self._process, next(self._numbers)",
+        "mark = -1, 0",
     ),
     evidence(
         "R1",

@@ -1,6 +1,7 @@
 """One simulated sidecar: the production `Node`, in a process that can be made to suffer."""
 
 import asyncio
+from functools import partial
 
 from onceward.core.change import FactsChanged, LeaseLost, RulesChanged
 from onceward.errors import BadInput, Unavailable
@@ -34,7 +35,7 @@ class Pod(Process):
             wall=lambda: world.wall() + self.ahead_s,
             monotonic=world.loop.time,
         )
-        engine.submit = engine.committer.submit = self._watching(engine.submit)
+        engine.committer.post = self._watching(engine.committer.post)
         engine.committer._read = self._counting(engine.committer._read)
         if serves:
             self.node = Node(
@@ -47,18 +48,17 @@ class Pod(Process):
             )
         self.started = self.spawn(self._start())
 
-    def _watching(self, submit):
+    def _watching(self, post):
         """The runtime survives an exception in a rule, and so would hide it."""
 
-        def check(future):
-            error = None if future.cancelled() else future.exception()
-            if error is not None and not isinstance(error, _EXPECTED):
-                self.world.failed(error)
+        def check(job, settle, record):
+            if job.error is not None and not isinstance(job.error, _EXPECTED):
+                self.world.failed(job.error)
+            settle(record)
 
-        def watched(action_id, rule, candidates=()):
-            future = submit(action_id, rule, candidates)
-            future.add_done_callback(check)
-            return future
+        def watched(action_id, job):
+            job.settle = partial(check, job, job.settle)
+            return post(action_id, job)
 
         return watched
 

@@ -14,7 +14,7 @@ from onceward.runtime.operations import Operations
 from onceward.transport.cloudevents import parse_time
 from tests.sim import spending
 from tests.sim.faults import Chaos
-from tests.sim.handlers import APPROVAL_S, catalog_of, label_of, spellings_of
+from tests.sim.handlers import APPROVAL_S, catalog_of, declared_catalog, label_of, spellings_of
 from tests.sim.journal import Journal
 from tests.sim.provider import KINDS, SETTLE_S, TIMEOUT_S
 from tests.sim.waiting import stand_still
@@ -45,10 +45,13 @@ FEATURES = {
     "poison": 0.04,
     "bad_index": 0.06,
     "budgets": 0.15,
+    "declared": 0.3,
 }
 """Each with the share of the seeds that have it."""
 _CROWDED = 0.25
 _WITHOUT_A_CONTROL = ("retention", "rollouts", "deploys", "checks", "incidents", "revoked_key")
+
+_NEED_A_HANDLER = ("approvals", "checks", "incidents", "deploys", "rollouts", "budgets")
 
 _OPERATOR = Decision("operator", "looked at the provider")
 _MAX_DECISIONS = 12
@@ -80,6 +83,10 @@ class Scenario(World):
             self.features = [it for it in self.features if it not in _WITHOUT_A_CONTROL]
         if self.has("bad_index") and self.has("budgets"):  # A capped effect would have no control.
             self.features.remove("bad_index" if "budgets" in having else "budgets")
+        if "declared" in having:
+            self.features = [it for it in self.features if it not in _NEED_A_HANDLER]
+        elif self.has("declared") and any(map(self.has, _NEED_A_HANDLER)):
+            self.features.remove("declared")
         self.faults = Chaos(self)
         self.keeps_cursor = random.random() < 0.7
         self.large_batch = 1 if random.random() < 0.3 else self.large_batch
@@ -111,6 +118,13 @@ class Scenario(World):
         if self._renames:
             old, new = random.choice((old, new)), "renamed"
         self.catalog, self._new = (catalog_of((it, *more), verified) for it in (old, new))
+        self._kinds = random.sample(list(KINDS), random.choice((1, 2)))
+        if self.has("bad_index"):
+            self._kinds = [random.choice(("lookup", "thread"))]
+        if self.has("declared"):
+            self.type = "scoped" if self.type in SCOPED else self.type
+            self._kinds = self._kinds[:1]
+            self.catalog = self._new = declared_catalog(self.type, self._kinds[0])
         self._restarts_old = self.chance(0.5)
         """In a rollout, an old pod can come back, and pin its key rule again."""
         self._typed = []
@@ -146,12 +160,14 @@ class Scenario(World):
             options["limits"] = {"*": random.choice(_LIMITS[2:] if scoped else _LIMITS[:3])}
         elif self.has("revoked_key"):
             options["limits"] = {"*": random.choice(_LIMITS[:2])}
+        if self.has("declared") and self.chance(0.8):  # A ramp holds a few actions back at first.
+            given = options.get("limits", {}).get("*", ProviderLimits())
+            options["limits"] = {"*": replace(given, ramp=0)}
         self.revoked = "acme" if self.has("revoked_key") else None
         for number in range(random.choice((1, 1, 2, 2, 2, 3))):
             await self.add_pod(self._release(), relay=number < 2, **options).started
-        kinds = random.sample(list(KINDS), random.choice((1, 2)))
+        kinds = self._kinds
         if self.has("bad_index"):
-            kinds = [random.choice(("lookup", "thread"))]
             await self._spoil_the_index(kinds)
         self.faults.on = True
 
@@ -251,7 +267,7 @@ class Scenario(World):
         random, start_s = self.random, self.soon() / 3
         start_s += self.soon() if self._renames else 0  # So that many arrive in the rollout.
         suffixes = ("", "_checked", "_checked") if self.has("checks") else ("",)
-        count = random.choice((1, 1, 1, 2, 2, 3))
+        count = 1 if self.has("declared") else random.choice((1, 1, 1, 2, 2, 3))
         alone = not self.has("supersedes") and self.chance(0.3)
         self._scopes[key] = "globex" if alone else "acme"
         job = {

@@ -165,6 +165,10 @@ class Watch:
                 world.reach(what)
             if "late" in detail:
                 world.reach("a reply came after its lease")
+            if what == "intent" and not before:
+                world.reach("an intent shared admission's commit")
+            if what == "reply" and "late" in detail and "not confirmed" in detail.get("reason", ""):
+                world.reach("an unconfirmed intent was taken back")
             if what == "intent":
                 self._intended(record, detail)
                 request = json.loads(record.step(detail["step"]).request or "{}")
@@ -455,7 +459,9 @@ class Watch:
             yield "forgotten_value", "two steps saw different remembered values"
         if record.state == "succeeded" and sent:
             results = [it["result"] for it in sorted(lines, key=lambda it: it["purpose"])]
-            if len(lines) != len(sent[0][0]["steps"]) or json.loads(record.result) != results:
+            told = json.loads(record.result)
+            told = [told] if record.step("call") else told  # That is the step of an `@action`.
+            if len(lines) != len(sent[0][0]["steps"]) or told != results:
                 yield "false_receipt", f"it succeeded with {record.result}, and did {results}"
         yield from self._compensation(record, lines)
 
@@ -464,7 +470,7 @@ class Watch:
         children = [self.records.get(id) for how, id in record.links if how == "compensation"]
         receipt = self._world.receipts.get(record.id)
         settled = receipt and all(effect["state"] != "open" for effect in receipt["effects"])
-        owed = settled and record.state != "succeeded"
+        owed = settled and record.state != "succeeded" and not record.step("call")
         if owed and len([it for it in children if it]) != len(lines):
             yield "missing_compensation", f"it is {record.state}, with {len(lines)} effects"
         if not owed and any(line["result"]["line"] in undone for line in lines):

@@ -101,8 +101,6 @@ class World:
             await schedule(self)
             await self.rest()
 
-        # A pod that is killed in the middle of a batch leaves these, for the collector to find.
-        warnings.filterwarnings("ignore", r"coroutine 'Admitter\..*' was never awaited")
         task = self.outside.spawn(main())
         with self._stand_ins():
             try:

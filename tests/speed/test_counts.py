@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import BaseModel
 
-from onceward import Context, effect, handler
+from onceward import Context, action, effect, handler
 from onceward.app.backend import Backend
 from onceward.core.states import State
 from onceward.core.text import iso
@@ -61,6 +61,11 @@ async def found(ctx: Context, order: Order) -> dict:
     return await ctx.perform(book, order)
 
 
+@action("shop.declared", key="order", provider="charge", timeout=60)
+async def declared(order: str, cents: int, note: str, currency: str = "eur") -> dict:
+    return {"charge": order}
+
+
 class Meter(Observer):
     """Runs batches through a node on real Redis, and counts what each one takes."""
 
@@ -107,7 +112,13 @@ async def metered(redis, folder, warm=True, **more):
     backend = Backend(settings, [meter])
     options = Options(instance="one", relay=False, concurrency=4 * BATCH)
     dead = DeadFile(folder / "dead")
-    meter.node = node = Node(backend.engine, Catalog([plain, gated, found]), options, dead, None)
+    meter.node = node = Node(
+        backend.engine,
+        Catalog([plain, gated, found, declared._onceward_handler]),
+        options,
+        dead,
+        None,
+    )
     try:
         await backend.engine.store.open()
         await node.start()
@@ -143,6 +154,13 @@ async def test_a_batch_shares_its_round_trips_and_commands(meter):
     one = await meter.run("shop.plain", [1])
     many = await meter.run("shop.plain", range(2, 2 + BATCH))
     assert many == one | {"commits": 3 * BATCH}
+
+
+async def test_a_declared_action_takes_two_commits_and_its_batch_two_round_trips(meter):
+    await meter.run("shop.declared", [0])  # The first of a type pins that it has no scope.
+    for numbers in ([1], range(2, 2 + BATCH)):
+        cost = await meter.run("shop.declared", numbers)
+        assert (cost["commits"], cost["scripts"]) == (2 * len(numbers), 2)
 
 
 async def test_an_effect_that_is_no_sample_costs_nothing_for_its_lookup(meter):

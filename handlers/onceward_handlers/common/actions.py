@@ -152,7 +152,7 @@ class Action(Closed):
         uses: Sequence[object],
         lane: str = "",
     ) -> Handler:
-        run.__doc__ = self.description
+        run.__doc__, run.__annotations__["payload"] = self.description, Payload
         if self.fields is not None:
             members = {name: field.annotation() for name, field in self.fields.items()}
             shape = TypedDict("Payload", members)  # type: ignore[misc]

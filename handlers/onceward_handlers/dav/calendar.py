@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from onceward import Context, Handler, effect, handler
+from onceward import Handler, effect, handler
 from onceward_handlers.common.actions import dependencies
 from onceward_handlers.common.budgets import cap
 from onceward_handlers.common.config import Closed, Line, Moment, Reference, Text
@@ -47,6 +47,7 @@ def build(section: Any) -> Iterator[Handler]:
     # No key window: If-None-Match stops no second event where the server chooses the address.
     @effect(provider="calendar", timeout=config.timeout, settle=config.settle)
     async def booking(key: str, event: Event) -> Booked | None:
+        """Put one event in the calendar."""
         answer = await calendar.put(key, _content(key, event))
         if not uid_is_taken(answer):  # Only this booking has that UID.
             await require_stored(answer, lambda: find(key, event), conflict="ambiguous")
@@ -62,12 +63,9 @@ def build(section: Any) -> Iterator[Handler]:
     cap(booking, config.budgets, Event.model_fields)
     held_by = dependencies(config.depends_on, Event)
 
-    @handler("calendar.event.book", key="reference", depends_on=held_by, uses=[calendar.web.client])
-    async def book(ctx: Context, event: Event) -> Booked | None:
-        """Put one event in the calendar."""
-        return await ctx.perform(booking, event)
-
-    yield book
+    uses = [calendar.web.client]
+    declare = handler("calendar.event.book", key="reference", depends_on=held_by, uses=uses)
+    yield declare(booking.as_handler())
 
 
 def _content(key: str, event: Event) -> list[str]:

@@ -49,14 +49,17 @@ def _declare(type: str, call: Call, provider: str, web: Web) -> Handler:
             read = partial(web.read, lookup.method, headers=headers, body=body)
             return [pick(it, lookup.result) for it in await find(lookup, values, url, read)]
 
+    # What cannot be looked up must not be sent, so both paths are tried before the intent.
+    paths = [it.path for it in (call.request, lookup) if it]
+
     async def run(ctx: Context, payload: Payload) -> Payload | None:
-        # What cannot be looked up must not be sent, so both paths are tried before the intent.
-        for request in filter(None, (call.request, lookup)):
-            template.fill_path(request.path, template.values_of(payload, "key"))
+        for path in paths:
+            template.fill_path(path, template.values_of(payload, "key"))
         return await ctx.perform(send, payload)
 
     cap(send, call.budgets, call.fields)
-    return call.declare(type, run, uses=[web.client])
+    has_payload_in_path = set(template.names_in(paths)) - {"key"}
+    return call.declare(type, run if has_payload_in_path else send.as_handler(), uses=[web.client])
 
 
 def _result(answer: Answer, call: Call) -> Payload:

@@ -10,7 +10,7 @@ from typing import Any
 from jsonschema import exceptions, validators
 from referencing import Registry
 
-from onceward import Context, Handler, NotApplied, Resource, Tool, effect, resource
+from onceward import Handler, NotApplied, Resource, Tool, effect, resource
 from onceward_handlers.common import template
 from onceward_handlers.common.actions import Payload
 from onceward_handlers.common.budgets import cap
@@ -151,11 +151,8 @@ def _write(
 
             return await find(write, template.values_of(payload, key), ask)
 
-    async def run(ctx: Context, payload: Payload) -> Any:
-        return await ctx.perform(send, payload)
-
     cap(send, write.budgets, None)
-    yield write.declare(type, run, uses=[link])
+    yield write.declare(type, send.as_handler(), uses=[link])
     yield Tool(type, define, check=check)
 
 

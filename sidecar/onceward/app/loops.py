@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from onceward.core import jsonvalue
+from onceward.plugins.actions import Arguments
 from onceward.plugins.catalog import Catalog, reachable
 from onceward.plugins.handlers import Handler
 from onceward.plugins.resources import Resource
@@ -47,7 +48,7 @@ class Loops:
 
 def _is_guest(handler: Handler) -> bool:
     """An async resource is opened on the runtime's loop, so its users stay there."""
-    return handler._step is not None and not any(
+    return isinstance(handler._step and handler._step._request, Arguments) and not any(
         isinstance(it, Resource) and inspect.isasyncgenfunction(it._function)
         for it in reachable([handler._step, *handler._uses])
     )

@@ -67,6 +67,7 @@ class SendStatus(IntEnum):
 class Send(_Stored, frozen=True):
     number: int
     fence: Fence
+    """Of its lease. An intent that shared admission's commit has a negative mark instead."""
     at_ms: int
     deadline_ms: int
     status: SendStatus = SendStatus.IN_FLIGHT
@@ -147,7 +148,17 @@ class Step(_Stored, frozen=True, omit_defaults=True):
     @property
     def open(self) -> bool:
         """Until it is applied or every one of its sends is refuted (R2)."""
-        return not self.matches and any(send.open for send in self.sends)
+        if not self.matches:
+            for send in self.sends:
+                if send.open:
+                    return True
+        return False
+
+    def send_of(self, fence: Fence) -> Send | None:
+        for send in self.sends:
+            if send.fence == fence:
+                return send
+        return None
 
     @property
     def state(self) -> EffectState:

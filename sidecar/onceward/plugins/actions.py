@@ -2,8 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial, update_wrapper
@@ -16,7 +15,7 @@ from typing_extensions import TypedDict
 from onceward.core import jsonvalue
 from onceward.errors import BadInput
 from onceward.plugins.effects import Effect, is_async
-from onceward.plugins.handlers import Context, Handler, HandlerFunction
+from onceward.plugins.handlers import Handler, HandlerFunction
 from onceward.shapes import Shape, explain
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -174,8 +173,9 @@ def _adapted(
     """`call`, under the name of `function`, and async if that is."""
 
     async def call_async(key: str, request: Any, *result: Any) -> Any:
-        start, place = partial(call, key, request, *result), placement.get()
-        return await (place(handler(), request, start) if place else start())
+        if place := placement.get():
+            return await place(handler(), request, partial(call, key, request, *result))
+        return await call(key, request, *result)
 
     return _named_as(function, call_async if is_awaited(function) else call)
 
@@ -197,31 +197,34 @@ def declare(
     rest = {it.name for it in parameters if it.kind is it.VAR_KEYWORD}
     named = {it.name for it in parameters if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)}
 
-    def call(key: str, payload: Payload) -> Any:
+    positional = [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD]
+    is_plain = len(positional) == len(parameters)
+
+    def start(payload: Payload) -> Any:
+        if is_plain:
+            return function(*map(payload.__getitem__, positional))
         bound = signature.bind_partial()
         bound.arguments.update(payload)
         for it in rest & payload.keys():  # No member of `**rest` may stand in for the key or scope.
             bound.arguments[it] = {k: v for k, v in payload[it].items() if k not in named}
-        with _noting_failure(key):
-            return function(*bound.args, **bound.kwargs)
+        return function(*bound.args, **bound.kwargs)
+
+    def call(key: str, payload: Payload) -> Any:
+        with _NotingFailure(key):
+            return start(payload)
 
     async def call_async(key: str, payload: Payload) -> Any:
-        with _noting_failure(key):
-            return await call(key, payload)
+        with _NotingFailure(key):
+            return await start(payload)
 
-    async def handle(ctx: Context, payload: Payload) -> Any:
-        return await ctx.perform(effect, payload)
-
-    send, handle = (
-        _adapted(function, call_async if is_awaited(function) else call, lambda: handler),
-        _named_as(function, handle),
-    )
+    send = _adapted(function, call_async if is_awaited(function) else call, lambda: handler)
     try:
         hints = get_type_hints(function, include_extras=True)
         payload, result = _payload_of(function.__name__, signature, hints), hints.get("return", Any)
         send.__annotations__ = {"return": result}
-        handle.__annotations__ = {"payload": payload, "return": result}
-        effect, handler = as_effect(send), as_handler(handle)
+        effect = as_effect(send)
+        effect._request, effect._modules = Arguments(payload), (ORIGIN,)
+        handler = as_handler(effect.as_handler())
     except NameError as error:
         raise TypeError(f"the annotations of {name} cannot be read: {error}") from None
     except PydanticUserError as error:
@@ -229,23 +232,24 @@ def declare(
             f"the arguments and the result of {name} are stored as JSON, so take a client or a "
             f"context from elsewhere: {error.message.partition('. ')[0]}"
         ) from None
-    effect._request, effect._modules, handler._step = Arguments(payload), (ORIGIN,), effect
     if "<locals>" not in name and inspect.isfunction(function):
         by_module.setdefault(function.__module__, {})[f"{name} {handler.type}"] = handler
     return handler, effect
 
 
-@contextmanager
-def _noting_failure(key: str) -> Iterator[None]:
-    noted = failures.get({})
-    noted.pop(key, None)
-    try:
-        yield
-    except Exception as error:
-        noted[key] = error
-        for old in list(noted)[:-_MAX_FAILURES]:
-            noted.pop(old, None)
-        raise
+class _NotingFailure:
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        failures.get({}).pop(self._key, None)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            noted = failures.get({})
+            noted[self._key] = error
+            for old in list(noted)[:-_MAX_FAILURES]:
+                noted.pop(old, None)
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

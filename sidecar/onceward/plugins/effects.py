@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Protocol, TypeVar, get_type_hints, overload
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -30,6 +31,9 @@ class Sending:
     """Counts the sends of this effect from 1. A negative callback should name it."""
     deadline: datetime
 
+
+only_step: WeakKeyDictionary[Callable[..., Any], "Effect[Any, Any]"] = WeakKeyDictionary()
+"""The effect of each function that `as_handler` made. A wrapper around one is not among them."""
 
 sending: ContextVar[Callable[[], Sending]] = ContextVar("sending")
 
@@ -108,6 +112,22 @@ class Effect(Generic[Request, Result]):
         raise TypeError(
             f"an effect is not called directly: use `await ctx.perform({self.name}, request)`"
         )
+
+    def as_handler(self) -> Callable[[Any, Request], Awaitable[Result]]:
+        """A function for `handler(...)` that performs this effect with its payload, and no more.
+
+        It has this effect's types and docstring. Like an `@action`, it saves a commit.
+        """
+
+        async def perform(ctx: Any, payload: Any) -> Any:
+            return await ctx.perform(self, payload)
+
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            setattr(perform, name, getattr(self._send, name, ""))
+        types = self._request.annotation, self._result.annotation
+        perform.__annotations__ = dict(zip(("payload", "return"), types, strict=True))
+        only_step[perform] = self
+        return perform
 
     @overload
     def lookup(self, find: Function, /) -> Function: ...

@@ -13,7 +13,7 @@ from onceward.core.identity import Former, KeyRule
 from onceward.core.record import UNDO_SUFFIX
 from onceward.coreschema import fields_of, json_key, path_to
 from onceward.outline import Outline, form_of, is_composite, outline_of
-from onceward.plugins.effects import Effect, Request, Result, annotations_of, is_async
+from onceward.plugins.effects import Effect, Request, Result, annotations_of, is_async, only_step
 from onceward.plugins.renaming import Renamer
 from onceward.plugins.signals import Duration, require_type
 from onceward.shapes import Shape
@@ -100,8 +100,8 @@ class Handler:
         self._depends_on = depends_on
         self._policy = policy
         self._uses = tuple(uses)
-        self._step: Effect[Any, Any] | None = None
-        """Set by `@action`: all that it does is to perform this effect with its payload."""
+        self._step = only_step.get(function) if inspect.isfunction(function) else None
+        """Of a declared action: all that it does is to perform this effect with its payload."""
 
     def __repr__(self) -> str:
         return f"{self._function.__module__}:{self._function.__qualname__}"

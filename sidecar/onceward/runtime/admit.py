@@ -6,7 +6,7 @@ admitted in the same commit as that stop, so no worker can claim it in between.
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Generator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,12 +19,13 @@ from onceward.core.reach import SCOPES
 from onceward.core.record import Record
 from onceward.core.rules import admission
 from onceward.core.rules.admission import Answer
-from onceward.core.states import State
-from onceward.errors import BadInput, OncewardError
+from onceward.errors import BadInput, OncewardError, StoreFull
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.arrivals import Arrival, Checker
-from onceward.runtime.committer import Committed
+from onceward.runtime.committer import Job
+from onceward.runtime.dispatch import Dispatch
 from onceward.runtime.engine import Engine
+from onceward.runtime.program import Program
 from onceward.runtime.stops import Stopping
 from onceward.runtime.worker import Worker
 from onceward.transport.message import Event
@@ -92,7 +93,7 @@ class Admitter:
             if isinstance(it, Arrival):
                 it.has_stopped = n in stops
                 if not it.left and n < last_stop.get(it.names.current.id, 0):
-                    settled[n] = asyncio.ensure_future(self._submit(it, take=False))
+                    settled[n] = asyncio.ensure_future(self._submit(it, None))
         await asyncio.gather(*stopping.values(), *settled.values(), return_exceptions=True)
         # A successor fails with its stop, since it must not run beside what it supersedes.
         return settled | {
@@ -124,41 +125,20 @@ class Admitter:
 
         Until the loop time `wait_until`, it may wait for a slot of this sidecar's worker.
         """
-        proposal, lane = arrival.proposal, arrival.proposal.lane
-        may_lease = proposal.readable and not (proposal.rule.ordered or proposal.links)
-        worker = self._worker if may_lease else None
-        if worker and not worker.scheduler.has_memory_for(lane, len(proposal.payload)):
-            worker = None
-        take = worker is not None and (
-            worker.scheduler.reserve(lane) or await worker.scheduler.reserve_by(lane, wait_until)
-        )
-        return self._submit(arrival, take)
+        proposal, worker = arrival.proposal, self._worker
+        if worker and proposal.readable and not (proposal.rule.ordered or proposal.links):
+            lane, scheduler = proposal.lane, worker.scheduler
+            if scheduler.has_memory_for(lane, len(proposal.payload)) and (
+                scheduler.reserve(lane) or await scheduler.reserve_by(lane, wait_until)
+            ):
+                return self._submit(arrival, worker)
+        return self._submit(arrival, None)
 
-    def _submit(self, arrival: Arrival, take: bool) -> Awaitable[Admitted]:
-        event, names, lane = arrival.event, arrival.names, arrival.proposal.lane
-        self.lanes[lane] = event.type
-
-        def admit(change: Change) -> Answer:
-            answer = self._apply(arrival, change, take)
-            if arrival.supersedes and not (arrival.has_stopped or answer in admission.REFUSALS):
-                raise RulesChanged  # Its copy was refused, so it has yet to stop its predecessor.
-            return answer
-
-        async def finish() -> Admitted:
-            try:
-                answer, record = await committed
-            except RulesChanged:
-                via, by = arrival.delivery.via, arrival.proposal.proposer
-                again = await self.begin(event, via, proposer=by, received_ms=arrival.received_ms)
-                return await again
-            if answer is Answer.CONFLICT:
-                raise Conflict(record, arrival.differing_fields(record))
-            return Admitted(answer, record)
-
-        committed = self._engine.submit(names.current.id, admit, names.ids)
-        if take:
-            committed.add_done_callback(lambda done: self._hand_over(lane, done))
-        return finish()
+    def _submit(self, arrival: Arrival, worker: Worker | None) -> "_Admission":
+        self.lanes[arrival.proposal.lane] = arrival.event.type
+        job = _Admission(self, arrival, worker)
+        self._engine.committer.post(arrival.names.current.id, job)
+        return job
 
     def _apply(self, arrival: Arrival, change: Change, take: bool) -> Answer:
         event, names, latest = arrival.event, arrival.names, arrival.proposal
@@ -182,11 +162,70 @@ class Admitter:
             change.record.remembered = {SCOPES: jsonvalue.dumps(event.reach.scopes)}
         return answer
 
-    def _hand_over(self, lane: str, committed: Committed[Answer]) -> None:
-        assert self._worker
-        if not committed.cancelled() and committed.exception() is None:
-            answer, record = committed.result()
-            if answer is Answer.ACCEPTED and record.state is State.RUNNING:
-                self._worker.start(record, begun=True)
-                return
-        self._worker.scheduler.release(lane)
+
+class _Admission(Job):
+    """Awaiting it needs a future only until its commit, so a batch of them makes one in all."""
+
+    _record: Record | None = None
+    _is_settled = False
+    _waiter: "asyncio.Future[None] | None" = None
+    _program: Program | None = None
+    _intended: Dispatch | None = None
+
+    def __init__(self, admitter: Admitter, arrival: Arrival, worker: Worker | None) -> None:
+        """`worker` has kept a slot for the action."""
+        self._admitter = admitter
+        self._arrival = arrival
+        self._worker = worker
+        self.candidates = arrival.names.ids
+
+    def rule(self, change: Change) -> Answer:
+        arrival = self._arrival
+        if self._intended:  # The store refused the write that had it.
+            self._intended.leave()
+        self._program = self._intended = None
+        answer = self._admitter._apply(arrival, change, self._worker is not None)
+        if arrival.supersedes and not (arrival.has_stopped or answer in admission.REFUSALS):
+            raise RulesChanged  # Its copy was refused, so it has yet to stop its predecessor.
+        return answer
+
+    def last_rule(self, change: Change) -> None:
+        """A new version or a cancel that shares the write has taken the lease away by now."""
+        if (worker := self._worker) and self.value is Answer.ACCEPTED and change.lease == "take":
+            self._program = worker.program_of(change.record, self._arrival.loaded)
+            self._intended = worker.first_intents.intend(change, self._program)
+
+    def settle(self, record: Record) -> None:
+        self._record, self._is_settled = record, True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+        if (worker := self._worker) is None:
+            return
+        if self._program and not self.error:
+            worker.start(record, self._program, self._intended)
+            return
+        worker.scheduler.release(self._arrival.proposal.lane)
+        if self._intended:
+            self._intended.leave()
+            if not isinstance(self.error, StoreFull):
+                worker.first_intents.take_back(self._intended)
+
+    def __await__(self) -> Generator[Any, None, Admitted]:
+        if not self._is_settled:
+            self._waiter = asyncio.get_running_loop().create_future()
+            yield from self._waiter
+        if isinstance(self.error, RulesChanged):
+            return (yield from self._again().__await__())
+        if self.error:
+            raise self.error
+        assert self._record
+        if self.value is Answer.CONFLICT:
+            raise Conflict(self._record, self._arrival.differing_fields(self._record))
+        return Admitted(self.value, self._record)
+
+    async def _again(self) -> Admitted:
+        it = self._arrival
+        by, at_ms = it.proposal.proposer, it.received_ms
+        return await (
+            await self._admitter.begin(it.event, it.delivery.via, proposer=by, received_ms=at_ms)
+        )

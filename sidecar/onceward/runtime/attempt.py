@@ -5,16 +5,15 @@ import gc
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from onceward.core.change import MAX_STEPS, Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
-from onceward.core.record import Fence, Record, Send, SendStatus
+from onceward.core.record import Record, Send, SendStatus, Step
 from onceward.core.rules import approvals, attempts, budgets, replay, sends
 from onceward.core.rules.budgets import Claim, Refusal
-from onceward.core.rules.gate import Clearance
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
 from onceward.plugins.budgets import OverBudget
@@ -24,19 +23,17 @@ from onceward.runtime import sending
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.calls import Background
 from onceward.runtime.committer import Rule
-from onceward.runtime.engine import Engine, Lease
+from onceward.runtime.dispatch import STUCK, UNCONFIRMED, Dispatch
+from onceward.runtime.engine import Lease
 from onceward.runtime.gate import MAX_FACT_ROUNDS, Gate
 from onceward.runtime.program import Program, UnreadablePayload, same_request, shape_returned_by
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe, scrub
 
 T = TypeVar("T")
-_Intend = Callable[[Change, Fence, sends.SendIntent, Clearance | None], Send | Refusal | None]
+_Intend = Callable[..., Send | Refusal | None]
 
 LATE_STEP = "ctx.perform was called after the handler had returned, and that step was not sent"
-
-_UNCONFIRMED = sending.never_started("its intent was not confirmed")
-_STUCK = sends.Reply(SendStatus.AMBIGUOUS, reason="its code could not be stopped", running=True)
 
 
 class AttemptOver(BaseException):
@@ -48,11 +45,13 @@ def _step_came_late(change: Change) -> None:
         change.alarm("contradiction", LATE_STEP)
 
 
-def _result(effect: Effect[Any, Any], name: str, result: bytes) -> Any:
+def _replayed(effect: Effect[Any, Any], step: Step) -> Any:
+    if not step.matches:
+        raise Rejected(step.rejection or "")
     try:
-        return effect._result.load(result)
+        return effect._result.load(step.result)
     except BadInput as error:
-        raise replay.Diverged(f"the result of {name!r} does not fit: {error}") from None
+        raise replay.Diverged(f"the result of {step.name!r} does not fit: {error}") from None
 
 
 def _rejection_for(it: Refusal) -> Rejected:
@@ -78,44 +77,43 @@ class _Context:
 
 
 class Attempt:
-    def __init__(
-        self, engine: Engine, gate: Gate, brakes: Brakes, lease: Lease, program: Program
-    ) -> None:
-        self._engine = engine
+    # Class attributes are the defaults, so that the usual attempt sets few of them.
+    unreadable = False
+    _over = _returned = _probed = False
+    _asked = _approvals = _unstarted = 0
+    _recalled: frozenset[str] = frozenset()
+    _stepper: asyncio.Task[Any] | None = None
+    """The task that is performing a step."""
+    _dispatch: Dispatch | None = None
+    """The latest send."""
+
+    def __init__(self, gate: Gate, brakes: Brakes, lease: Lease, program: Program) -> None:
+        self._engine = lease.engine
         self._gate = gate
         self._brakes = brakes
         self._lease = lease
         self._fence = lease.fence
         self._program = program
         self._turn = asyncio.Lock()
-        self._over = False
         self._performed: set[str] = set()
-        self._recalled: set[str] = set()
         self._unsaved: dict[str, bytes] = {}
-        self._asked = self._approvals = self._unstarted = 0
-        self._probed = self._returned = False
-        self._stepper: asyncio.Task[Any] | None = None
-        """The task that is performing a step."""
-        self._sending: tuple[sending.Deadline, Callable[[sends.Reply], None]] | None = None
-        """The send in flight: its deadline, and where its reply goes."""
-        self.unreadable = False
-        self._own_time_from = engine.clock.monotonic()
+        self._own_time_from = self._engine.clock.monotonic()
 
-    async def run(self) -> None:
-        ending = await self._call_handler()
-        async with self._turn:  # A step that the handler did not await may be under way.
-            if not self._over:
-                self._over = self._returned = True
-                await self._commit(ending)
-
-    async def _call_handler(self) -> Rule[None]:
+    async def run(self, intended: Dispatch | None = None) -> None:
+        """`intended` is the one send of a declared action, whose intent admission has stored."""
+        ending: Rule[None]
         try:
-            value = await self._run_to_its_end()
+            if intended:
+                self._unstarted, self._dispatch = 1, intended
+                value = await self._perform(intended.effect, None, None, 0, intended)
+            else:
+                value = await self._run_to_its_end()
             if self._unstarted:
                 raise RuntimeError("the handler returned without awaiting ctx.perform")
-            result = self._program.result(value)
+            ending = partial(self._unless_diverged, attempts.succeed, self._program.result(value))
         except Rejected as error:
-            return partial(self._unless_diverged, attempts.reject, scrub(str(error)) or "rejected")
+            reason = scrub(str(error)) or "rejected"
+            ending = partial(self._unless_diverged, attempts.reject, reason)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -123,35 +121,48 @@ class Attempt:
             cause = self._cause(error)
             if not (self._over or self._lease.abandoned):
                 log.warning("handler failed", action=self._lease.id, error=cause)
-            return lambda change: attempts.fail(change, self._fence, cause)
-        return partial(self._unless_diverged, attempts.succeed, result)
+            ending = partial(attempts.fail, fence=self._fence, reason=cause)
+        await self._turn.acquire()  # A step that the handler did not await may be under way.
+        try:
+            if not self._over:
+                self._over = self._returned = True
+                await self._commit(ending)
+        finally:
+            self._turn.release()
 
     async def _run_to_its_end(self) -> Any:
         """A handler has not ended while a task or a thread that it started can perform a step."""
         ctx = _Context(self, self._lease.record)
-        held = weakref.ref(ctx, lambda _: background.notify())
-        with closing(Background(self._program.function)) as background:
+        background = Background(self._program.handler._function)
+        try:
             with background:
                 value = await self._program.run(ctx, self._unsaved)
-            del ctx
-            error = None
+            if background.has_work:
+                held = weakref.ref(ctx, lambda _: background.notify())
+                del ctx
+                await self._outwait(background, held)
+        finally:
+            background.close()
+        return value
 
-            def ended() -> bool:
-                nonlocal error
-                if held() and not error:  # A task that failed holds it through its traceback.
-                    error = background.error()
-                    return bool(error) or not (background.running() or background.has_helpers())
-                return True
+    async def _outwait(self, background: Background, held: Callable[[], object]) -> None:
+        error = None
 
-            patience_s = 1
-            while not ended():
-                await background.wait(ended, patience_s)
-                if not (ended() or self._turn.locked()):
-                    gc.collect()  # Garbage may be all that holds it, such as an old traceback.
-                    patience_s *= 4
+        def ended() -> bool:
+            nonlocal error
+            if held() and not error:  # A task that failed holds it through its traceback.
+                error = background.error()
+                return bool(error) or not (background.running() or background.has_helpers())
+            return True
+
+        patience_s = 1
+        while not ended():
+            await background.wait(ended, patience_s)
+            if not (ended() or self._turn.locked()):
+                gc.collect()  # Garbage may be all that holds it, such as an old traceback.
+                patience_s *= 4
         if error:
             raise error
-        return value
 
     def _cause(self, error: BaseException) -> str:
         return "the sidecar stopped" if self._lease.abandoned else describe(error)
@@ -171,15 +182,15 @@ class Attempt:
 
     def is_late(self) -> bool:
         """Whether its effect or its check goes on although its timeout has passed."""
-        if self._sending:
-            return self._sending[0].left_s() < 0
+        if (it := self._dispatch) and it.started and not it.ended:
+            return it.deadline.left_s() < 0
         return bool(self._stepper and self._stepper.cancelling())
 
     def give_up(self) -> None:
         """Stop waiting for what is late. A send stays open until its real reply comes (R17)."""
-        if self._sending:
-            self._sending[1](_STUCK)
-        self._fail_eventually(_STUCK.reason)
+        if (it := self._dispatch) and it.started and not it.ended:
+            it.report(self._lease, STUCK)
+        self._fail_eventually(STUCK.reason)
 
     def _fail_eventually(self, reason: str) -> None:
         if not self._over:
@@ -191,36 +202,58 @@ class Attempt:
     ) -> Coroutine[Any, Any, Any]:
         """No `async def`, so that a call that is never awaited is noticed. So too `approval`."""
         self._unstarted += 1
-        return self._perform_in_turn(effect, request, step, self._asked)
+        return self._perform(effect, request, step, self._asked)
 
-    async def _perform_in_turn(
-        self, effect: Effect[Any, Any], request: Any, step: str | None, asked: int
+    async def _perform(
+        self,
+        effect: Effect[Any, Any],
+        request: Any,
+        step: str | None,
+        asked: int,
+        intended: Dispatch | None = None,
     ) -> Any:
         self._unstarted -= 1
-        async with self._turn:
+        await self._turn.acquire()
+        try:
             if self._over:
                 if self._returned:
                     self._lease.commit_eventually(_step_came_late)
                 raise AttemptOver
-            try:
-                if asked > self._approvals:
-                    raise RuntimeError("await ctx.approval before the step that it is for")
-                self._stepper = asyncio.current_task()
-                return await self._perform(effect, request, step)
-            except (Rejected, AttemptOver, GeneratorExit):
-                raise
-            except (LeaseLost, Unavailable, sending.Abandoned):
-                self._over = True
-                raise AttemptOver from None
-            except replay.Diverged as error:
-                await self._end(attempts.diverge, str(error))
-            except BaseException as error:
-                await self._end(attempts.fail, self._cause(error))
-            finally:
-                self._stepper = None
-                self._own_time_from = self._engine.clock.monotonic()
+            if asked > self._approvals:
+                raise RuntimeError("await ctx.approval before the step that it is for")
+            self._stepper = asyncio.current_task()
+            intent = intended.intent if intended else self._plan(effect, request, step)
+            if isinstance(intent, Step):
+                return _replayed(effect, intent)
+            self._performed.add(intent.step)
+            key = external_key(self._lease.id, intent.step)
+            # The effect is given what its lookup will be given: the request as it is stored.
+            arguments = effect._arguments(effect._request.load(intent.request))
+            dispatch = intended or await self._intend(effect, intent, key)
+            reply = await dispatch.run(self._lease, key, arguments)
+            if reply.status is SendStatus.APPLIED and not reply.reason:
+                return reply.value
+            await self._raise_for(intent.step, reply)
+        except (Rejected, AttemptOver, GeneratorExit):
+            raise
+        except (LeaseLost, Unavailable, sending.Abandoned):
+            self._over = True
+            raise AttemptOver from None
+        except replay.Diverged as error:
+            await self._end(attempts.diverge, str(error))
+        except BaseException as error:
+            if intended and not intended.ended:
+                intended.report(self._lease, sending.never_started(self._cause(error)))
+            await self._end(attempts.fail, self._cause(error))
+        finally:
+            self._stepper = None
+            self._own_time_from = self._engine.clock.monotonic()
+            self._turn.release()
 
-    async def _perform(self, effect: Effect[Any, Any], request: Any, step: str | None) -> Any:
+    def _plan(
+        self, effect: Effect[Any, Any], request: Any, step: str | None
+    ) -> sends.SendIntent | Step:
+        """What is to be sent, or the stored step whose outcome the handler is given again."""
         origin = self._program.origin(effect)
         name = effect.name if step is None else step
         if not isinstance(name, str) or not 0 < len(name) <= 200:
@@ -235,25 +268,21 @@ class Attempt:
         record = self._lease.record
         if record.remembered and (refusal := budgets.stored_refusal(record, name)):
             raise _rejection_for(refusal)
-        known = record.step(name)
-        same = known and known.effect == effect.name and same_request(effect, known.request, raw)
-        is_its_effect = known and self._program.effect_of(known) is effect
-        if stored := replay.stored_outcome(
-            record, name, self._performed, bool(same), bool(is_its_effect)
-        ):
-            if not stored.matches:
-                raise Rejected(stored.rejection or "")
-            return _result(effect, name, stored.result)
+        if known := record.step(name):
+            same = known.effect == effect.name and same_request(effect, known.request, raw)
+            is_its_effect = self._program.effect_of(known) is effect
+            if replay.is_settled(known, same, is_its_effect):
+                return known
+        if why := replay.skipped(record.steps, self._performed):
+            raise replay.Diverged(why)
         if known is None:
             replay.check_room(record, name)
             replay.check_size(record, self._unsaved, raw)
+        return sends.SendIntent(name, effect.name, effect.provider, effect._terms, raw, origin)
 
-        intent = sends.SendIntent(name, effect.name, effect.provider, effect._terms, raw, origin)
-        reply = await self._send(effect, intent)
+    async def _raise_for(self, name: str, reply: sends.Reply) -> NoReturn:
         if reply.status is SendStatus.APPLIED:
-            if reply.reason:
-                raise replay.Diverged(f"{name!r} was applied, but {reply.reason}")
-            return _result(effect, name, reply.result)
+            raise replay.Diverged(f"{name!r} was applied, but {reply.reason}")
         if reply.status is SendStatus.REJECTED:
             rejection = await self._commit(lambda change: self._rejection(change, name))
             if rejection is not None:
@@ -266,71 +295,30 @@ class Attempt:
         step = change.require_lease(self._fence).step(name)
         return step.rejection if step and not step.open else None
 
-    async def _send(self, effect: Effect[Any, Any], intent: sends.SendIntent) -> sends.Reply:
-        lease, engine = self._lease, self._engine
-        key = external_key(lease.id, intent.step)
-        # The effect is given what its lookup will be given: the request as it is stored.
-        arguments = effect._arguments(effect._request.load(intent.request))
+    async def _intend(
+        self, effect: Effect[Any, Any], intent: sends.SendIntent, key: str
+    ) -> Dispatch:
+        """Pass the brakes, the budgets and the gate, and commit the intent."""
+        lease, brakes = self._lease, self._brakes
         claims = await self._claims(effect, intent, key) if effect._budgets else None
-        permit = await self._brakes.enter(lease.record, effect)
+        record = lease.record
+        permit = brakes.enter_at_once(record, effect) or await brakes.enter(record, effect)
         if isinstance(permit, attempts.Brake):
             await self._end(attempts.postpone, permit)
         self._probed = bool(permit.probe)
-        reply: sends.Reply | None = _UNCONFIRMED
-        started, reported, background = False, False, Background(effect._send)
-
-        def report(seen: sends.Reply | None) -> None:
-            nonlocal reported
-            if not reported:
-                reported = True
-                self._brakes.leave(permit, seen if started else None)
-            if seen is not None:
-                lease.commit_eventually(
-                    lambda it: sends.take_reply(it, self._fence, intent.step, seen)
-                )
-
+        dispatch = self._dispatch = Dispatch(brakes, permit, effect, intent, self._fence)
         try:
-            if effect._budgets is None:
-                send, deadline = await self._intend(effect, intent, key, sends.intend)
+            if effect._budgets:
+                dispatch.send = await self._intend_within(claims, dispatch, key)
             else:
-                send, deadline = await self._intend_within(claims, effect, intent, key)
-                self._brakes.start_timing(permit)
-            if lease.lost or engine.clock.latest_ms() >= lease.record.stamp.lease_until_ms:
-                reply = sending.never_started("its worker lost the lease")
-            else:
-                reply, started, self._sending = None, True, (deadline, report)
-                with engine.observer.span("send", lease.record, step=intent.step, key=key):
-                    reply = await sending.send(
-                        effect, key, arguments, send, deadline, lambda: lease.abandoned, background
-                    )
-            return reply
+                dispatch.send = await self._pass_gate(dispatch, key, sends.intend)
         except (AttemptOver, Rejected):
-            reply = None
+            dispatch.leave()
             raise
-        except sending.Abandoned:
-            if engine.outlived:
-                report(_STUCK)
+        except BaseException:
+            dispatch.report(lease, UNCONFIRMED)
             raise
-        finally:
-            self._sending = None
-            report(reply)
-            if reply and reply.running and not background.lost_track:
-                self._await_ending(background, intent.step)
-            else:
-                background.close()
-
-    def _await_ending(self, background: Background, step: str) -> None:
-        """No worker waits for what a send left running. Its ending is evidence, like a reply."""
-        engine, ended = self._engine, background.outlive()
-
-        def report(_: object) -> None:
-            at_ms = engine.clock.latest_ms()
-            self._lease.commit_eventually(
-                lambda it: sends.take_ending(it, self._fence, step, at_ms)
-            )
-
-        engine.leave_running(ended, self._lease.id)
-        ended.add_done_callback(report)
+        return dispatch
 
     async def _claims(
         self, effect: Effect[Any, Any], intent: sends.SendIntent, key: str
@@ -340,39 +328,41 @@ class Attempt:
             raise ValueError(f"an action can have {MAX_STEPS} steps")
         if (step := self._lease.record.step(intent.step)) and step.open:
             return None
+        # It has a copy of its own, so that it cannot change what is sent.
         arguments = effect._arguments(effect._request.load(intent.request))
         return await self._engine.budgets.claims(effect, key, arguments)
 
     async def _intend_within(
-        self,
-        claims: list[Claim] | Refusal | None,
-        effect: Effect[Any, Any],
-        intent: sends.SendIntent,
-        key: str,
-    ) -> tuple[Send, sending.Deadline]:
-        if not isinstance(claims, list):
-            return await self._intend(effect, intent, key, partial(budgets.intend, claims))
-        lease, engine = self._lease, self._engine
+        self, claims: list[Claim] | Refusal | None, dispatch: Dispatch, key: str
+    ) -> Send:
+        lease, engine, intent = self._lease, self._engine, dispatch.intent
         try:
-            answer = await engine.budgets.reserve(lease.record, intent.step, claims)
-            if answer is None:
-                why = "it waits for other actions that have reserved in one of its budgets"
-                await self._end(attempts.postpone, attempts.Brake("budget", effect.provider, why))
-            return await self._intend(effect, intent, key, partial(budgets.intend, answer))
+            answer: Any = claims
+            if isinstance(claims, list):
+                answer = await engine.budgets.reserve(lease.record, intent.step, claims)
+                if answer is None:
+                    why = "it waits for other actions that have reserved in one of its budgets"
+                    brake = attempts.Brake("budget", intent.provider, why)
+                    await self._end(attempts.postpone, brake)
+            send = await self._pass_gate(dispatch, key, partial(budgets.intend, answer))
         except (AttemptOver, Rejected):
-            engine.budgets.follow(lease.record, [it.share for it in claims])
+            if isinstance(claims, list):
+                engine.budgets.follow(lease.record, [it.share for it in claims])
             raise
+        self._brakes.start_timing(dispatch.permit)
+        return send
 
-    async def _intend(
-        self, effect: Effect[Any, Any], intent: sends.SendIntent, key: str, rule: _Intend
-    ) -> tuple[Send, sending.Deadline]:
+    async def _pass_gate(self, dispatch: Dispatch, key: str, rule: _Intend) -> Send:
+        effect, program, clearance = dispatch.effect, self._program, None
         for _ in range(MAX_FACT_ROUNDS):
             record = self._lease.record
-            clearance = await self._gate.inspect(record, self._program, effect, intent, key)
+            if program.is_gated or effect._check:
+                clearance = await self._gate.inspect(record, program, effect, dispatch.intent, key)
             if brake := self._brakes.halt(record, effect.provider):
                 await self._end(attempts.postpone, brake)
             try:
-                send, deadline = await self._commit(partial(self._timed, rule, intent, clearance))
+                intend = partial(dispatch.intend, self._engine.clock, rule, clearance)
+                send = await self._commit(intend)
             except FactsChanged:
                 continue
             if send is None:
@@ -380,14 +370,8 @@ class Attempt:
                 raise AttemptOver
             if isinstance(send, Refusal):
                 raise _rejection_for(send)
-            return send, deadline
+            return send
         raise RuntimeError("its dependencies kept changing")
-
-    def _timed(
-        self, rule: _Intend, intent: sends.SendIntent, clearance: Clearance | None, change: Change
-    ) -> tuple[Send | Refusal | None, sending.Deadline]:
-        deadline = sending.Deadline(self._engine.clock, intent.terms.timeout_ms)
-        return rule(change, self._fence, intent, clearance), deadline
 
     async def remember(self, name: str, compute: Callable[[], Any]) -> Any:
         if self._over:
@@ -397,7 +381,7 @@ class Attempt:
                 await self._end(attempts.diverge, f"{name!r} was remembered twice")
         if not isinstance(name, str) or len(name) > 200 or len(self._recalled) >= MAX_STEPS:
             raise ValueError(f"remember takes {MAX_STEPS} names of up to 200 characters")
-        self._recalled.add(name)
+        self._recalled |= {name}
         shape = shape_returned_by(compute)
         raw = self._lease.record.remembered.get(name)
         if raw is None:
@@ -408,7 +392,7 @@ class Attempt:
                 replay.check_size(self._lease.record, self._unsaved, raw)
                 self._unsaved[name] = raw
             except BaseException:
-                self._recalled.discard(name)  # The handler may try again.
+                self._recalled -= {name}  # The handler may try again.
                 raise
         return shape.load(raw)
 

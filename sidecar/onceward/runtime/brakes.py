@@ -64,6 +64,9 @@ class Permit(Struct, gc=False):
 class _Provider:
     def __init__(self, limits: ProviderLimits, ramp: Ramp) -> None:
         self.limits = limits
+        self.is_limited = any(
+            (limits.rate, limits.concurrency, limits.scope_rate, limits.scope_concurrency)
+        )
         self.ramp = ramp
         self.tally = breakers.Tally()
         self.line = asyncio.Lock()
@@ -104,14 +107,16 @@ class Brakes:
         """What forbids a send right now, if anything."""
         if self.draining:
             return Brake("draining", provider, "its sidecar is shutting down")
-        clock = self._engine.clock
+        clock, halts = self._engine.clock, self.halts
         if (skew_ms := clock.skew_ms()) > self._engine.policy.max_skew_ms:
             reason = f"the clocks of {self._engine.policy.where} and the store disagree"
             log.error("sends are stopped by clock skew", skew_ms=skew_ms)
             return Brake("skew", provider, reason)
+        if not (halts.pauses or halts.breakers or halts.scopes):
+            return None
         types = self._engine.key_rules.synonyms(record.handler_type)
-        paused = pauses.brake(self.halts, types, provider)
-        return paused or breakers.brake(self.halts, provider, record.scope, clock.now_ms())
+        paused = pauses.brake(halts, types, provider)
+        return paused or breakers.brake(halts, provider, record.scope, clock.now_ms())
 
     def waits_out_an_outage(self, record: Record) -> bool:
         """Whether its breaker is at its longest cooldown, after a probe of this process.
@@ -123,6 +128,22 @@ class Brakes:
         cooldown_ms = breakers.cooldown_of(self.halts, record.wait.name)
         probed = self._provider(record.brake).probed
         return probed and cooldown_ms >= self._engine.policy.max_backoff_ms
+
+    def enter_at_once(self, record: Record, effect: Effect[Any, Any]) -> Permit | None:
+        """As `enter`, where that would neither wait, ask the store nor give a brake."""
+        name = effect.provider
+        provider = self._provider(name)
+        if provider.is_limited or record.quarantine or record.braked or self.halt(record, name):
+            return None
+        if breakers.in_front_of(self.halts, name, record.scope):
+            return None
+        permit = Permit(name, record.scope, record.id, self._engine.clock.monotonic())
+        if provider.limits.ramp:
+            permit.seat = Seat(record.scope or record.type, effect.name, effect._terms.timeout_ms)
+            if not provider.ramp.take(permit.seat):
+                return None
+            provider.ramp.begin(permit.seat, permit.began_at)
+        return permit
 
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
         """Wait for room under the provider's limits. A permit must be given to `leave`."""

@@ -86,16 +86,19 @@ async def read(function: Callable[..., Any], *args: Any, timeout_ms: int) -> Any
 class Background:
     """Enter it around the call of `function`, and close it once nothing more is asked of it."""
 
+    has_work = False
+    """The function has started a task or a thread. Without one, there is nothing to ask."""
+    lost_track = False
+    """Work was left running whose end cannot be seen."""
+    _listener: Callable[[], None] | None = None
+    _closed = _keeps_errors = False
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._loop = asyncio.get_running_loop()
         self._own: dict[Started, asyncio.Task[Any] | None] = {}
         """With the task that started each."""
         self._helpers: set[Started] = set()
-        self._listener: Callable[[], None] | None = None
-        self._closed = self._keeps_errors = False
-        self.lost_track = False
-        """Work was left running whose end cannot be seen."""
 
     def __enter__(self) -> Self:
         if not isinstance(self._loop.get_task_factory(), _TaskFactory):
@@ -107,8 +110,9 @@ class Background:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not GeneratorExit:  # The collector may close a coroutine in any context.
             current.reset(self._token)
-        for it in [it for it in self._own if it.done() and not isinstance(it, _Task)]:
-            del self._own[it]  # Only a `_Task` knows whether its outcome was read.
+        if self._own:
+            for it in [it for it in self._own if it.done() and not isinstance(it, _Task)]:
+                del self._own[it]  # Only a `_Task` knows whether its outcome was read.
 
     def close(self) -> None:
         self._closed, self._listener = True, None
@@ -118,6 +122,7 @@ class Background:
     def add(self, started: Started, *, helper: bool = False) -> None:
         if self._closed:
             return
+        self.has_work = True
         if helper:
             self._helpers.add(started)
         else:

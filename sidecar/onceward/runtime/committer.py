@@ -1,9 +1,9 @@
 """Group commit: every change that is ready shares one store call and one durability wait.
 
 Nothing writes a record directly. A caller submits a rule, which is a pure function that changes a
-copy of one record, and gets a future. The committer gathers the rules that wait for one shard,
-applies each action's rules in order, and sends all the results to the store in one call. Whatever
-is submitted during that call forms the next batch, so batches grow with the load.
+copy of one record, and is told when that is durable. The committer gathers the rules that wait for
+one shard, applies each action's rules in order, and sends all the results to the store in one call.
+Whatever is submitted during that call forms the next batch, so batches grow with the load.
 
 To save a read, the rules first run on a guess. For an action that this process has leased, the
 guess is the record as it last wrote it. For any other action the guess is that it is new. Each
@@ -25,14 +25,13 @@ which more of its rules gather. So a larger fleet makes larger batches, and not 
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 from zlib import crc32
 
 from msgspec import Struct
 
-from onceward.core.change import Change, LeaseLost
+from onceward.core.change import Change, LeaseLost, Policy
 from onceward.core.record import Record
 from onceward.core.rules import admission
 from onceward.core.rules.budgets import OnBalance
@@ -61,19 +60,74 @@ _NO_CHANGE: Any = None
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
 
 
-class _Job(Struct):
-    rule: Rule[Any]
-    future: Committed[Any]
+class Job:
+    """A rule on its way to a commit. A subclass says what follows, which saves it a future."""
+
     candidates: Sequence[str] = ()
+    """If the store has any of these ids, the rule applies to the first of those instead."""
     value: Any = None
+    """What the rule returned."""
     error: Exception | None = None
+    """What the rule raised, or why it could not be committed."""
+
+    def rule(self, change: Change, /) -> Any:
+        raise NotImplementedError
+
+    def last_rule(self, change: Change) -> None:
+        """Runs after all the rules that share a write of a new action. It must not raise."""
+
+    def settle(self, record: Record) -> None:
+        """Called once. Unless there is an `error`, this is the record as it is stored."""
+        raise NotImplementedError
+
+
+class _Awaited(Job):
+    def __init__(self, rule: Rule[Any], future: Committed[Any], candidates: Sequence[str]) -> None:
+        self.rule = rule  # type: ignore[method-assign]
+        self._future, self.candidates = future, candidates
+
+    def settle(self, record: Record) -> None:
+        future = self._future
+        if future.done():
+            return
+        if self.error:
+            future.set_exception(self.error)
+            future.exception()  # Whoever submitted it may have been cancelled since.
+        else:
+            future.set_result((self.value, record))
+
+
+class _Evidence(Job):
+    def __init__(self, rule: Rule[None], committer: "Committer", action_id: str) -> None:
+        self.rule = rule  # type: ignore[method-assign]
+        self._committer, self._id = committer, action_id
+
+    def settle(self, record: Record) -> None:
+        if isinstance(self.error, Unavailable):
+            self._committer.spawn(self._keep_trying())
+
+    async def _keep_trying(self) -> None:
+        loop = asyncio.get_running_loop()
+        until = loop.time() + _RETRY_FOR_S
+        while loop.time() < until:
+            await asyncio.sleep(1)
+            try:
+                await self._committer.submit(self._id, self.rule)
+            except Unavailable:
+                continue
+            except LeaseLost:
+                pass  # The next lease finds out where it stands.
+            except OncewardError:
+                break
+            return
+        log.error("evidence could not be stored", action=self._id)
 
 
 class _Pending(Struct):
     """The rules that wait for one action, and the best guess at its record."""
 
     id: str
-    jobs: list[_Job]
+    jobs: list[Job]
     base: Record | None = None
     just_read: bool = False
     """The base was just read from the store, and so is more than a guess."""
@@ -84,6 +138,9 @@ class _Pending(Struct):
     """The store had no room for an action before it, which it must not overtake."""
     rounds: int = 0
     change: Change = _NO_CHANGE
+    writes: bool = False
+    refuses: bool = False
+    """One of its rules raised `BadInput`."""
     pinned: tuple[tuple[str, int], ...] = ()
     """The versions of the pinned facts under which the change was decided."""
 
@@ -93,19 +150,14 @@ class _Pending(Struct):
 
     def fail(self, error: Exception) -> None:
         for job in self.jobs:
-            if not job.future.done():
-                job.future.set_exception(error)
-                job.future.exception()  # Whoever submitted it may have been cancelled since.
+            job.error = error
+        self.finish(None)
 
-    def finish(self) -> None:
-        record: Any = self.change.after  # None only where a rule accepts that there is none.
-        for job in self.jobs:
-            if job.future.done():
-                continue
-            if job.error:
-                job.future.set_exception(job.error)
-            else:
-                job.future.set_result((job.value, record))
+    def finish(self, record: Any) -> None:
+        """The record is None only after an error, or where a rule accepts that there is none."""
+        jobs, self.jobs = self.jobs, []
+        for job in jobs:
+            job.settle(record)
 
 
 class Committer:
@@ -129,27 +181,22 @@ class Committer:
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._aside: dict[str, _Pending] = {}
         self._reads_first = False
+        self.is_failing = False
+        """The latest commit got no answer."""
         self.leased: dict[str, Record] = {}
         """The latest known record of each action that a worker of this process holds."""
 
     def submit(self, action_id: str, rule: Rule[T], candidates: Sequence[str] = ()) -> Committed[T]:
-        """Rules for one action apply in the order submitted, whether or not anyone waits.
+        future: Committed[T] = asyncio.Future(loop=self._loop)
+        self.post(action_id, _Awaited(rule, future, candidates))
+        return future
 
-        If the store has any of the `candidates`, the rule applies to the first of those instead.
-        """
-        job = _Job(rule, self._loop.create_future(), candidates)
-        self._enqueue(action_id, job)
-        return job.future
+    def submit_until_stored(self, action_id: str, rule: Rule[None]) -> None:
+        """Commit evidence in the background, through an outage. The rule may be applied twice."""
+        self.post(action_id, _Evidence(rule, self, action_id))
 
-    def _queue_for(self, action_id: str) -> dict[str, _Pending]:
-        shard = shard_of(action_id, self._store.shards)
-        queue = self._waiting.get(shard)
-        if queue is None:
-            queue = self._waiting[shard] = {}
-            self.spawn(self._flush(shard, queue))
-        return queue
-
-    def _enqueue(self, action_id: str, job: _Job) -> _Pending:
+    def post(self, action_id: str, job: Job) -> _Pending:
+        """Rules for one action apply in the order posted, whether or not anyone waits."""
         queue = self._aside if action_id in self._aside else self._queue_for(action_id)
         if pending := queue.get(action_id):
             pending.jobs.append(job)
@@ -158,28 +205,14 @@ class Committer:
             pending = queue[action_id] = _Pending(action_id, [job])
         return pending
 
-    def submit_until_stored(self, action_id: str, rule: Rule[None]) -> None:
-        """Commit evidence in the background, through an outage. The rule may be applied twice."""
-        self.submit(action_id, rule).add_done_callback(partial(self._follow_up, action_id, rule))
-
-    def _follow_up(self, action_id: str, rule: Rule[None], future: Committed[None]) -> None:
-        if not future.cancelled() and isinstance(future.exception(), Unavailable):
-            self.spawn(self._keep_trying(action_id, rule))
-
-    async def _keep_trying(self, action_id: str, rule: Rule[None]) -> None:
-        until = self._loop.time() + _RETRY_FOR_S
-        while self._loop.time() < until:
-            await asyncio.sleep(1)
-            try:
-                await self.submit(action_id, rule)
-            except Unavailable:
-                continue
-            except LeaseLost:
-                pass  # The next lease finds out where it stands.
-            except OncewardError:
-                break
-            return
-        log.error("evidence could not be stored", action=action_id)
+    def _queue_for(self, action_id: str) -> dict[str, _Pending]:
+        shards = self._store.shards
+        shard = shard_of(action_id, shards) if shards > 1 else 0
+        queue = self._waiting.get(shard)
+        if queue is None:
+            queue = self._waiting[shard] = {}
+            self.spawn(self._flush(shard, queue))
+        return queue
 
     async def drain(self) -> None:
         while self._tasks:
@@ -208,13 +241,15 @@ class Committer:
                         self._aside[pending.id] = queue.pop(pending.id)
                         self.spawn(self._come_back(pending))
         except BaseException as error:
+            del self._waiting[shard]
+            self.is_failing = True
             # Those behind fail too, or they would overtake in their scope's order.
             cause = error if isinstance(error, Exception) else Unavailable("the sidecar stopped")
             for pending in (*batch, *queue.values()):
                 pending.fail(cause)
             if not isinstance(error, Exception):
                 raise
-        finally:
+        else:
             del self._waiting[shard]
 
     async def _come_back(self, pending: _Pending) -> None:
@@ -234,8 +269,9 @@ class Committer:
         self, shard: int, batch: list[_Pending], queued_after: dict[str, _Pending]
     ) -> list[_Pending]:
         """Make one commit, and return what needs another."""
-        if named := [it for it in batch if it.at_alias or any(job.candidates for job in it.jobs)]:
-            await self._resolve(named)
+        named = {it.id: it for it in batch for job in it.jobs if job.candidates}
+        if named := named | {it.id: it for it in batch if it.base and it.at_alias}:
+            await self._resolve(list(named.values()))
         assumed_new = [
             it for it in batch if not (it.rounds or it.just_read or it.id in self.leased)
         ]
@@ -243,15 +279,13 @@ class Committer:
         if is_large and self._reads_first:
             assumed_new = await self._read(assumed_new, batch, queued_after)
         # An answer that writes nothing has no guard, so it needs a real read.
-        if needs_read := [it for it in batch if not self._evaluate(it) and not it.just_read]:
-            for pending in await self._read(needs_read, batch, queued_after):
-                self._evaluate(pending)
+        self._evaluate(batch)
+        if needs_read := [it for it in batch if not (it.writes or it.just_read)]:
+            self._evaluate(await self._read(needs_read, batch, queued_after))
         # Nor has a refusal, which may rest on a retention that has changed since.
-        if refused := [it for it in batch if any(isinstance(j.error, BadInput) for j in it.jobs)]:
+        if refused := [it for it in batch if it.refuses]:
             await self._pinned.refresh()
-            for pending in refused:
-                if pending.pinned != self._pinned.versions:
-                    self._evaluate(pending)
+            self._evaluate([it for it in refused if it.pinned != self._pinned.versions])
         again = await self._write(shard, batch, queued_after)
         if is_large:
             self._reads_first = 2 * sum([it.base is not None for it in assumed_new]) > len(
@@ -270,7 +304,7 @@ class Committer:
                 job.candidates = ()
                 if id == pending.id:
                     pending.jobs.append(job)
-                elif (moved := self._enqueue(id, job)).jobs[0] is job and id in read:
+                elif (moved := self.post(id, job)).jobs[0] is job and id in read:
                     self._learn(moved, read[id], None)
             if pending.id in read:
                 self._learn(pending, read[pending.id], None)
@@ -297,16 +331,18 @@ class Committer:
     ) -> list[_Pending]:
         writing, later, size = [], [], 0
         for pending in batch:
-            if pending.at_alias and not pending.dangling:
+            change = pending.change
+            if pending.base and pending.at_alias and not pending.dangling:
                 later.append(pending)
-            elif not pending.change.dirty:
-                pending.finish()
-            elif pending.after_full and pending.change.intake:
+            elif not pending.writes:
+                pending.finish(change.after)
+            elif pending.after_full and change.intake:
                 pending.fail(_full())
             elif size > MAX_BATCH_BYTES:
                 later.append(pending)
             else:
-                size += 2 * (len(pending.change.record.payload) + len(pending.change.record.result))
+                record = change.record
+                size += 2 * (len(record.payload) + len(record.result))
                 writing.append(pending)
         writing, writes = self._encode(writing)
         for pending, write in zip(writing, writes, strict=True):
@@ -314,6 +350,7 @@ class Committer:
         if not writing:
             return later
         outcomes = await self._store.commit(shard, writes)
+        self.is_failing = False
         verdicts = [outcome.verdict for outcome in outcomes]
         if Verdict.FACT_CHANGED in verdicts:
             await self._pinned.refresh()
@@ -334,37 +371,53 @@ class Committer:
         parts = [self._encode([pending]) for pending in batch]
         return [it for kept, _ in parts for it in kept], [it for _, made in parts for it in made]
 
-    def _evaluate(self, pending: _Pending) -> bool:
-        """Apply the rules in order, leaving out each that raises. True if there is a write."""
+    def _evaluate(self, batch: list[_Pending]) -> None:
+        now_ms, policy, pinned = self._clock.now_ms(), self._key_rules.policy, self._pinned.versions
+        concealed: dict[str, tuple[str, ...]] = {}
+        for pending in batch:
+            pending.pinned = pinned
+            change = pending.change = self._apply_rules(pending, now_ms, policy)
+            pending.writes = change.dirty
+            if pending.writes:
+                record = change.record
+                if record.type not in concealed:
+                    concealed[record.type] = self._key_rules.concealed(record.handler_type)
+                if parts := concealed[record.type]:
+                    admission.conceal(change, parts)
+
+    def _apply_rules(self, pending: _Pending, now_ms: int, policy: Policy) -> Change:
+        """Apply the rules in order. If one raises, begin again without it."""
         base, held = pending.base, self.leased.get(pending.id)
         if held and not pending.just_read and (base is None or _newer(held, base)):
             base, pending.refusal = held, None
+        pending.refuses = False
         for job in pending.jobs:
             job.error = None
             if base and base.balance and not isinstance(job.rule, OnBalance):
                 job.error = BadInput("not_found", f"there is no action {pending.id}")
-        pending.pinned, policy = self._pinned.versions, self._key_rules.policy
+                pending.refuses = True
+        jobs = () if base and base.alias_of else pending.jobs
         while True:
-            change = pending.change = Change(pending.id, base, self._clock.now_ms(), policy)
+            change = Change(pending.id, base, now_ms, policy)
             if pending.refusal:
                 change.lease_lapsed = pending.refusal is Verdict.NO_LEASE
                 change.facts_changed = pending.refusal is Verdict.FACT_CHANGED
-            for job in () if base and base.alias_of else pending.jobs:
+            for job in jobs:
                 if job.error is None:
                     try:
                         job.value = job.rule(change)
                     except Exception as error:
                         job.error = error
+                        pending.refuses |= isinstance(error, BadInput)
                         break
             else:
                 break
+        for job in () if base else jobs:
+            if job.error is None:
+                job.last_rule(change)
         if pending.dangling:
             change.retire = "delete"
-        if not change.dirty:
-            return False
-        if parts := self._key_rules.concealed(change.record.handler_type):
-            admission.conceal(change, parts)
-        return True
+        return change
 
     def _settle(self, pending: _Pending, write: Write, outcome: Outcome) -> bool:
         """Take the store's verdict. True if the rules must run again."""
@@ -378,7 +431,7 @@ class Committer:
             if record.is_action:
                 self._remember(record)
                 self._observer.committed(pending.change)
-            pending.finish()
+            pending.finish(record)
         elif verdict is Verdict.FULL:
             pending.fail(_full())
         # Every tombstone has the first version's stamp, so a stale write can match it.
@@ -401,7 +454,7 @@ class Committer:
         except Unreadable as error:
             self._observer.alarm("unreadable_record", str(error))
             pending.fail(error)
-            pending.base, pending.jobs = None, []
+            pending.base = None
         if pending.base:
             self._remember(pending.base)
 
@@ -412,7 +465,8 @@ class Committer:
 
 
 def _newer(one: Record, other: Record) -> bool:
-    return (one.stamp.epoch, one.stamp.version) > (other.stamp.epoch, other.stamp.version)
+    mine, theirs = one.stamp, other.stamp
+    return (mine.epoch, mine.version) > (theirs.epoch, theirs.version)
 
 
 def _requeue(again: list[_Pending], queue: dict[str, _Pending]) -> None:

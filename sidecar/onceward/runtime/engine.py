@@ -16,7 +16,7 @@ from onceward.core.record import Record
 from onceward.core.states import TERMINAL, State
 from onceward.errors import BadInput
 from onceward.runtime.budgets import Budgets
-from onceward.runtime.clock import Clock
+from onceward.runtime.clock import Clock, Timeouts
 from onceward.runtime.committer import MAX_BATCH, Committed, Committer, Rule
 from onceward.runtime.keyrules import KeyRules, Rename
 from onceward.runtime.names import resolve
@@ -52,6 +52,7 @@ class Engine:
         self.store = store
         self.observer = Observers(observers)
         self.clock = Clock(store, wall, monotonic)
+        self.timeouts = Timeouts()
         self.pinned = Pinned(store)
         self.key_rules = KeyRules(store, self.pinned, self.clock, policy, self._alias_stored)
         self.committer = Committer(
@@ -174,7 +175,7 @@ class Lease:
     """The sidecar is exiting, and waits no longer."""
 
     def __init__(self, engine: Engine, record: Record) -> None:
-        self._engine = engine
+        self.engine = engine
         self.record = record
         """As of this worker's last commit."""
         self.id = record.id
@@ -188,17 +189,17 @@ class Lease:
         def check(future: Committed[T]) -> None:
             self.lost |= future.cancelled() or future.exception() is not None
 
-        self._engine.submit(self.id, partial(self._own, rule)).add_done_callback(check)
+        self.engine.submit(self.id, partial(self._own, rule)).add_done_callback(check)
 
     async def commit(self, rule: Rule[T]) -> T:
         if self.lost:
             raise LeaseLost
-        value, self.record = await self._engine.submit(self.id, partial(self._own, rule))
+        value, self.record = await self.engine.submit(self.id, partial(self._own, rule))
         return value
 
     def commit_eventually(self, rule: Rule[None]) -> None:
         """Commit what this worker saw in the background, also after the lease is lost."""
-        self._engine.committer.submit_until_stored(self.id, partial(self._own, rule))
+        self.engine.committer.submit_until_stored(self.id, partial(self._own, rule))
 
     def _own(self, rule: Rule[T], change: Change) -> T:
         """An id that was deleted and used again is another action, whose fences begin anew."""

@@ -47,20 +47,25 @@ def payload_of(record: Record) -> Any:
 
 
 class Program:
-    def __init__(self, catalog: Catalog, record: Record, types: Sequence[str]) -> None:
-        """`types` are all the names that the action's type has had."""
+    _load_error: Exception | None = None
+
+    def __init__(
+        self, catalog: Catalog, record: Record, types: Sequence[str], loaded: Any = None
+    ) -> None:
+        """`types` are all the names that the action's type has had.
+
+        `loaded` is the payload as admission has just read it, which saves one reading.
+        """
         self._catalog = catalog
         self._record = record
         self._types = types
+        self._loaded = loaded
         handler = catalog.handler_of(types)
         assert handler
-        self._handler = handler
+        self.handler = handler
         self._undoing = record.kind == "compensation"
-        self._defaults = record.remembered.get(DEFAULTS, b"")
-        self._load_error: Exception | None = None
-        self.renamer = self._handler._renamer
-        self.function = self._handler._function
-        self.policy = "" if self._undoing else self._handler._policy
+        self.defaults = record.remembered.get(DEFAULTS, b"")
+        self.policy = "" if self._undoing else handler._policy
 
     def run(self, ctx: Context, unsaved: dict[str, bytes]) -> Awaitable[Any]:
         """`unsaved` is given what must be durable no later than the next intent."""
@@ -72,18 +77,18 @@ class Program:
             return ctx.perform(undo, undo._request.load(record.payload))
         if self._load_error:
             raise self._load_error
-        payload = self._payload()
-        if self._defaults != record.remembered.get(DEFAULTS, b""):
-            unsaved[DEFAULTS] = self._defaults
-        return self._handler._function(ctx, payload)
+        payload = self.payload()
+        if self.defaults != record.remembered.get(DEFAULTS, b""):
+            unsaved[DEFAULTS] = self.defaults
+        return self.handler._function(ctx, payload)
 
     def renamed(self) -> tuple[dict[str, Any], bool] | None:
         """What `Renamer.renamed` gives, for an action that has yet to send."""
-        return None if self._record.steps else self._validated(self.renamer)
+        return None if self._record.steps else self._validated(self.handler._renamer)
 
     def scope_fields(self) -> dict[str, Any] | None:
         """As validators give them to a version that has yet to send. None if they have no text."""
-        renamer = self._handler._scope_renamer
+        renamer = self.handler._scope_renamer
         if not (renamer.can_rename and all(step.void for step in self._record.steps)):
             return {}
         if validated := self._validated(renamer):
@@ -94,30 +99,35 @@ class Program:
         if self._record.kind != "action":
             return None
         try:
-            payload = self._payload()
+            payload = self.payload()
         except Exception as error:  # The handler must not run without its name.
             self._load_error = error
             return None
         return renamer.renamed(payload, self._record.payload)
 
-    def _payload(self) -> Any:
-        shape, raw = self._handler._payload, self._record.payload
+    def payload(self) -> Any:
+        """A copy of its own for each caller."""
+        shape, raw = self.handler._payload, self._record.payload
+        payload, self._loaded = self._loaded, None
         try:
-            payload, self._defaults = load_with_defaults(shape, raw, self._defaults)
+            if payload is None:
+                payload = shape.load(raw)
+            if shape.has_defaults:
+                payload, self.defaults = with_defaults(shape, payload, raw, self.defaults)
         except BadInput as error:
             raise UnreadablePayload(f"the handler's model refuses the payload: {error}") from None
         return payload
 
     def result(self, value: Any) -> bytes:
-        raw = (ANYTHING if self._undoing else self._handler._result).dump(value)
+        raw = (ANYTHING if self._undoing else self.handler._result).dump(value)
         if len(raw) > jsonvalue.MAX_BYTES:
             raise ValueError(f"the handler's result is larger than {jsonvalue.MAX_BYTES} bytes")
         return raw
 
     def effect(self, name: str, origin: str) -> Effect[Any, Any] | None:
         if not self._undoing:
-            return self._catalog.effect(self._handler.type, name, origin)
-        undone = self._catalog.effect(self._handler.type, self._record.target, self._record.origin)
+            return self._catalog.effect(self.handler.type, name, origin)
+        undone = self._catalog.effect(self.handler.type, self._record.target, self._record.origin)
         return undone._undo if undone else None
 
     def effect_of(self, step: Step) -> Effect[Any, Any] | None:
@@ -133,13 +143,17 @@ class Program:
             raise TypeError(f"ctx.perform takes an @effect, not {effect!r}")
         if self._undoing:
             return self._record.origin
-        return self._catalog.origin(self._handler.type, effect)
+        return self._catalog.origin(self.handler.type, effect)
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.policy or self.handler._depends_on)
 
     def dependencies(self) -> tuple[str, ...]:
-        handler = self._handler
+        handler = self.handler
         if self._undoing or not handler._depends_on:
             return ()
-        names = handler._dependencies(self._payload())
+        names = handler._dependencies(self.payload())
         return tuple(name for name in names if not self.clears(name))
 
     def clears(self, dependency: str) -> bool:
@@ -166,11 +180,8 @@ def shape_returned_by(compute: Callable[[], Any]) -> Shape[Any]:
     return _shape_of(hints.get("return", Any))
 
 
-def load_with_defaults(shape: Shape[Any], raw: bytes, stored: bytes) -> tuple[Any, bytes]:
-    """The payload with its stored defaults, and the defaults to store from here on."""
-    value = shape.load(raw)
-    if not shape.has_defaults:
-        return value, stored
+def with_defaults(shape: Shape[Any], value: Any, raw: bytes, stored: bytes) -> tuple[Any, bytes]:
+    """The payload that `raw` gave with its stored defaults, and those to store from here on."""
     kept, given = _read_defaults(stored), jsonvalue.loads(raw, keep_scale=True)
     # A value that cannot be written or read back is not kept. If it matters, the replay diverges.
     with suppress(Exception):

@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
 from onceward.core.change import MAX_DELAY_MS
-from onceward.core.record import Send, SendStatus
+from onceward.core.record import SendStatus
 from onceward.core.rules.sends import Reply
 from onceward.errors import BadInput
 from onceward.plugins import resources
@@ -20,6 +21,7 @@ from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
 from onceward.runtime.calls import Background
 from onceward.runtime.clock import Clock
+from onceward.runtime.engine import Lease
 from onceward.secrets import describe, scrub
 
 UNFIT = "does not fit the declared type"
@@ -58,9 +60,9 @@ async def send(
     effect: Effect[Any, Any],
     key: str,
     arguments: tuple[Any, ...],
-    intent: Send,
+    number: int,
     deadline: Deadline,
-    abandoned: Callable[[], bool],
+    lease: Lease,
     background: Background,
 ) -> Reply:
     """Whatever the effect does, cancellation included, comes back as a reply."""
@@ -71,13 +73,69 @@ async def send(
         except (resources.Dead, TimeoutError, asyncio.CancelledError) as error:
             return never_started(str(error) or "a resource that it uses was not ready in time")
     with background:
-        reply = await _call(effect, key, arguments, intent, deadline, abandoned, background)
+        token = sending.set(lambda: Sending(key, number, deadline.as_datetime()))
+        try:
+            if effect._terms.threaded:
+                value = await _in_thread(partial(_start, effect, key, arguments, deadline), lease)
+            else:
+                value = _start(effect, key, arguments, deadline)
+            if inspect.isawaitable(value):
+                task, timeouts = asyncio.current_task(), lease.engine.timeouts
+                assert task
+                timeouts.start(task, deadline.left_s())
+                try:
+                    value = await value
+                except BaseException as error:
+                    if timeouts.stop(task) and isinstance(error, asyncio.CancelledError):
+                        raise TimeoutError from error
+                    raise
+                timeouts.stop(task)
+        except (Abandoned, GeneratorExit):
+            raise
+        except BaseException as error:
+            background.note_failure(error)
+            reply = _reply_to(error, deadline)
+        else:
+            reply = _applied(effect, value, deadline)
+        finally:
+            sending.reset(token)
     if background.lost_track:
         overran_ms = deadline.overran_ms()
         return replace(reply, status=SendStatus.AMBIGUOUS, overran_ms=overran_ms, running=True)
+    if not background.has_work:
+        return reply
     if reply.status in _DEFINITE and (doubt := await _doubt(reply, background, deadline)):
         reply = Reply(SendStatus.AMBIGUOUS, reason=doubt, overran_ms=deadline.overran_ms())
     return replace(reply, running=True) if background.running() else reply
+
+
+def _start(
+    effect: Effect[Any, Any], key: str, arguments: tuple[Any, ...], deadline: Deadline
+) -> Any:
+    if deadline.left_s() <= 0:
+        raise NotApplied(never_started("its deadline had passed").reason)
+    return effect._send(key, *arguments)
+
+
+def _reply_to(error: BaseException, deadline: Deadline) -> Reply:
+    if isinstance(error, NotApplied):
+        wait_ms = min(error.retry_after_ms, MAX_DELAY_MS)
+        return Reply(SendStatus.REFUSED, reason=scrub(str(error)), retry_after_ms=wait_ms)
+    if isinstance(error, Rejected):
+        return Reply(SendStatus.REJECTED, reason=scrub(str(error)))
+    if isinstance(error, Accepted):
+        reply = Reply(SendStatus.ACCEPTED, reason=scrub(str(error)), reference=error.reference)
+        return replace(reply, overran_ms=deadline.overran_ms())
+    return Reply(SendStatus.AMBIGUOUS, reason=describe(error), overran_ms=deadline.overran_ms())
+
+
+def _applied(effect: Effect[Any, Any], value: Any, deadline: Deadline) -> Reply:
+    result, problem = result_bytes(effect, value)
+    loaded, wrong = _read_back(effect, value, result)
+    if wrong:
+        reason = f"its result {wrong}"
+        return Reply(SendStatus.AMBIGUOUS, reason=reason, overran_ms=deadline.overran_ms())
+    return Reply(SendStatus.APPLIED, result, problem, value=loaded)
 
 
 async def _doubt(reply: Reply, background: Background, deadline: Deadline) -> str:
@@ -94,58 +152,14 @@ async def _doubt(reply: Reply, background: Background, deadline: Deadline) -> st
     return ""
 
 
-async def _call(
-    effect: Effect[Any, Any],
-    key: str,
-    arguments: tuple[Any, ...],
-    intent: Send,
-    deadline: Deadline,
-    abandoned: Callable[[], bool],
-    background: Background,
-) -> Reply:
-    def start() -> Any:
-        if deadline.left_s() <= 0:
-            raise NotApplied(never_started("its deadline had passed").reason)
-        return effect._send(key, *arguments)
-
-    token = sending.set(lambda: Sending(key, intent.number, deadline.as_datetime()))
-    try:
-        value = await _in_thread(start, abandoned) if effect._terms.threaded else start()
-        if inspect.isawaitable(value):
-            async with asyncio.timeout(deadline.left_s()):
-                value = await value
-    except NotApplied as error:
-        background.note_failure(error)
-        wait_ms = min(error.retry_after_ms, MAX_DELAY_MS)
-        return Reply(SendStatus.REFUSED, reason=scrub(str(error)), retry_after_ms=wait_ms)
-    except Rejected as error:
-        background.note_failure(error)
-        return Reply(SendStatus.REJECTED, reason=scrub(str(error)))
-    except Accepted as error:
-        reply = Reply(SendStatus.ACCEPTED, reason=scrub(str(error)), reference=error.reference)
-        return replace(reply, overran_ms=deadline.overran_ms())
-    except (Abandoned, GeneratorExit):
-        raise
-    except BaseException as error:
-        background.note_failure(error)
-        return Reply(SendStatus.AMBIGUOUS, reason=describe(error), overran_ms=deadline.overran_ms())
-    finally:
-        sending.reset(token)
-    result, problem = result_bytes(effect, value)
-    if wrong := misfit(effect, value, result):
-        reason = f"its result {wrong}"
-        return Reply(SendStatus.AMBIGUOUS, reason=reason, overran_ms=deadline.overran_ms())
-    return Reply(SendStatus.APPLIED, result, problem)
-
-
-async def _in_thread(start: Callable[[], Any], abandoned: Callable[[], bool]) -> Any:
+async def _in_thread(start: Callable[[], Any], lease: Lease) -> Any:
     """A thread cannot be cancelled, so it is waited for, under a lease that is still renewed."""
     future = calls.start_thread(start)
     while not future.done():
         try:
             await asyncio.wait([future])
         except asyncio.CancelledError:
-            if abandoned():
+            if lease.abandoned:
                 raise Abandoned from None
     return future.result()
 
@@ -168,11 +182,14 @@ def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
 
 def misfit(effect: Effect[Any, Any], value: Any, stored: bytes) -> str:
     """Why a value, which `result_bytes` gave as `stored`, lacks the effect's declared type."""
+    return _read_back(effect, value, stored)[1]
+
+
+def _read_back(effect: Effect[Any, Any], value: Any, stored: bytes) -> tuple[Any, str]:
     shape = effect._result
     try:
-        if shape.annotation is not Any:
-            unstored = stored == b"null" and value is not None  # It may only be too large.
-            shape.load(ANYTHING.dump(value) if unstored else stored)
+        if stored == b"null" and value is not None and shape.annotation is not Any:
+            stored = ANYTHING.dump(value)  # It may only be too large to store.
+        return shape.load(stored), ""
     except Exception as error:
-        return f"{UNFIT}: {scrub(str(error))}"
-    return ""
+        return None, f"{UNFIT}: {scrub(str(error))}"

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Container, Sequence
+from typing import Any
 
 from onceward.core.change import Change, LeaseLost
 from onceward.core.reach import SCOPES, keeps_to_scopes
@@ -14,6 +15,8 @@ from onceward.errors import BadInput, Unavailable
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.attempt import Attempt
 from onceward.runtime.brakes import Brakes
+from onceward.runtime.declared import FirstIntents
+from onceward.runtime.dispatch import Dispatch
 from onceward.runtime.engine import Engine, Lease
 from onceward.runtime.gate import Gate, Reviewer
 from onceward.runtime.isolation import Isolation
@@ -47,6 +50,8 @@ class Worker:
         self._gate = Gate(engine)
         self.sampler = Sampler(engine, brakes)
         self._reviewer = Reviewer(engine, catalog, self._gate)
+        self.first_intents = FirstIntents(engine, catalog, brakes, me)
+        self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._handler_timeout_s = handler_timeout_s
         self._attempts: dict[Lease, Attempt] = {}
@@ -56,12 +61,21 @@ class Worker:
         self.tasks: dict[Lease, asyncio.Task[None]] = {}
         self._left_behind: dict[Lease, asyncio.Task[None]] = {}
 
-    def start(self, record: Record, *, begun: bool = False) -> None:
-        """Serve a leased action in a slot that was taken for it."""
+    def start(
+        self, record: Record, program: Program | None = None, intended: Dispatch | None = None
+    ) -> None:
+        """Serve a leased action in a slot that was taken for it.
+
+        With a `program`, its attempt has begun in the commit that admitted it.
+        """
         lease = Lease(self._engine, record)
         self._engine.committer.leased[record.id] = record
-        work = self._serve(lease, begun)
-        self.tasks[lease] = asyncio.create_task(work, context=self._context.copy())
+        work = self._serve(lease, program, intended)
+        self.tasks[lease] = self._loop.create_task(work, context=self._context.copy())
+
+    def program_of(self, record: Record, loaded: Any = None) -> Program:
+        types = self._engine.key_rules.synonyms(record.handler_type)
+        return Program(self._catalog, record, types, loaded)
 
     def _start_claimed(self, stored: Stored, lanes: Container[str]) -> str | None:
         try:
@@ -134,13 +148,20 @@ class Worker:
             lease.abandoned = True
             task.cancel()
 
-    async def _serve(self, lease: Lease, begun: bool) -> None:
+    async def _serve(
+        self, lease: Lease, program: Program | None, intended: Dispatch | None
+    ) -> None:
         try:
-            duty = Duty.RUN if begun else await self._begin(lease)
-            record = lease.record
-            if record.fence == lease.fence and duty is not Duty.NOTHING:
-                types = self._engine.key_rules.synonyms(record.handler_type)
-                await self._do(duty, lease, Program(self._catalog, record, types))
+            program = program or await self._prepare(lease)
+            if program is None:
+                return
+            if program.handler._renamer.can_rename and not await self._take_name(lease, program):
+                return
+            attempt = self._attempts[lease] = Attempt(self._gate, self._brakes, lease, program)
+            with self._engine.observer.span("attempt", lease.record):
+                await attempt.run(intended)
+            if attempt.unreadable:
+                self.scheduler.stand_back(lease.lane)
         except (LeaseLost, Unavailable):
             pass  # The lease runs out, and the action is claimed again.
         except Exception:
@@ -148,6 +169,20 @@ class Worker:
         finally:
             if not self._left_behind.pop(lease, None):
                 self._release(lease)
+
+    async def _prepare(self, lease: Lease) -> Program | None:
+        """Do what a claimed action needs. Returns its program if an attempt has begun."""
+        duty = await self._begin(lease)
+        if lease.record.fence != lease.fence or duty is Duty.NOTHING:
+            return None
+        engine, program = self._engine, self.program_of(lease.record)
+        if duty is Duty.RECONCILE:
+            await Reconciler(engine, self.sampler, lease, program).reconcile()
+        elif duty is Duty.LATE_LOOKUP:
+            await Reconciler(engine, self.sampler, lease, program).look_after_the_ending()
+        elif duty is Duty.RUN or await self._reviewer.review(lease, program):
+            return program
+        return None
 
     async def _begin(self, lease: Lease) -> Duty:
         record, engine = lease.record, self._engine
@@ -196,7 +231,7 @@ class Worker:
         if not (renamed := program.renamed()):
             return True
         engine, record, (fields, spelled) = self._engine, lease.record, renamed
-        naming = await engine.key_rules.ready(record.type, program.renamer.renamed_alone)
+        naming = await engine.key_rules.ready(record.type, program.handler._renamer.renamed_alone)
         try:
             names = naming.of_action(engine.policy.namespace, record, fields)
         except BadInput:  # Such as a blank, which names nothing.
@@ -209,19 +244,3 @@ class Worker:
         if owner != lease.id:
             await lease.commit(lambda change: attempts.give_way(change, lease.fence, owner))
         return owner == lease.id
-
-    async def _do(self, duty: Duty, lease: Lease, program: Program) -> None:
-        engine = self._engine
-        if duty is Duty.RECONCILE:
-            await Reconciler(engine, self.sampler, lease, program).reconcile()
-        elif duty is Duty.LATE_LOOKUP:
-            await Reconciler(engine, self.sampler, lease, program).look_after_the_ending()
-        elif duty is Duty.RUN or await self._reviewer.review(lease, program):
-            if program.renamer.can_rename and not await self._take_name(lease, program):
-                return
-            attempt = Attempt(engine, self._gate, self._brakes, lease, program)
-            self._attempts[lease] = attempt
-            with engine.observer.span("attempt", lease.record):
-                await attempt.run()
-            if attempt.unreadable:
-                self.scheduler.stand_back(lease.lane)

@@ -13,24 +13,18 @@ class Diverged(Exception):
     """This run does not do what an earlier one did."""
 
 
-def stored_outcome(
-    record: Record, name: str, performed: Collection[str], same_request: bool, same_effect: bool
-) -> Step | None:
-    """The step whose result or rejection the handler is given again, or None if it is to be sent.
+def is_settled(known: Step, same_request: bool, same_effect: bool) -> bool:
+    """Whether the handler is given a stored step's result or rejection, so that nothing is sent.
 
-    `performed` has the steps of this run, and the flags compare the call with the stored step.
+    The flags compare this run's call with that step.
     """
-    known = record.step(name)
-    if known and not known.void:
-        if not same_request:
-            raise Diverged(f"the step {name!r} has another request now")
-        if known.open and not same_effect:
-            raise Diverged(reconciliation.missing(known))
-        if known.matches or (known.rejection is not None and not known.open):
-            return known
-    if why := skipped(record.steps, performed):
-        raise Diverged(why)
-    return None
+    if known.void:
+        return False
+    if not same_request:
+        raise Diverged(f"the step {known.name!r} has another request now")
+    if known.open and not same_effect:
+        raise Diverged(reconciliation.missing(known))
+    return bool(known.matches or (known.rejection is not None and not known.open))
 
 
 def skipped(steps: tuple[Step, ...], performed: Collection[str]) -> str:
@@ -57,8 +51,8 @@ def check_room(record: Record, name: str) -> None:
 
 def check_size(record: Record, unsaved: Mapping[str, bytes], more: bytes) -> None:
     size = len(more)
-    for value in {**record.remembered, **unsaved, DEFAULTS: b""}.values():
-        size += len(value)
+    if record.remembered or unsaved:
+        size += sum(map(len, {**record.remembered, **unsaved, DEFAULTS: b""}.values()))
     for step in record.steps:
         size += len(step.request) + len(step.result)
     if size > MAX_CONTENT_BYTES:

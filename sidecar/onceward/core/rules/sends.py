@@ -4,17 +4,19 @@ Evidence is what replies, lookups, polls and callbacks prove (R2, R3, R5, R7, R8
 lease: it is true whoever saw it, and however late. Taking the same evidence twice changes nothing.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.change import Change, clip
 from onceward.core.identity import external_key
-from onceward.core.record import Fence, Send, SendStatus, Step, Terms
+from onceward.core.record import DEFAULTS, Fence, Send, SendStatus, Step, Terms
 from onceward.core.rules import endings, gate, reconciliation
 from onceward.core.states import State
 from onceward.errors import BadInput
+
+_WORDS = {status: status.name.lower() for status in SendStatus}
 
 
 class SendIntent(Struct, frozen=True, gc=False):
@@ -42,18 +44,34 @@ def intend(
         endings.route(change, "an effect is open and may not be sent again")
         return None
 
-    detail = {}
     if clearance or record.approvals or record.quarantine:
         release = gate.pass_through(change, intent.step, intent.effect, intent.request, clearance)
         if release is None:
             if (held := record.quarantine) and held.step == intent.step:
                 record.quarantine = replace(held, origin=intent.origin)
             return None
-        detail["release"] = release
+        return _record_intent(change, fence, intent, step, release=release)
+    return _record_intent(change, fence, intent, step)
 
+
+def intend_at_admission(change: Change, mark: Fence, intent: SendIntent, defaults: bytes) -> Send:
+    """The intent of a new action that this commit leases, for a send that no gate or budget holds.
+
+    The lease has no fence until it is stored, so the send has a `mark` that is no lease's fence.
+    """
+    assert change.lease == "take"
+    if defaults:
+        change.record.remembered = change.record.remembered | {DEFAULTS: defaults}
+    return _record_intent(change, mark, intent, None)
+
+
+def _record_intent(
+    change: Change, fence: Fence, intent: SendIntent, step: Step | None, **detail: int
+) -> Send:
     # The deadline is only as good as `now_ms`, so the store must agree with it.
-    change.not_after_ms = change.now_ms + change.policy.max_skew_ms
-    record.braked = 0
+    not_after_ms = change.now_ms + change.policy.max_skew_ms
+    change.not_after_ms = min(change.not_after_ms or not_after_ms, not_after_ms)
+    change.record.braked = 0
     earlier = step.sends if step else ()
     send = Send(len(earlier) + 1, fence, change.now_ms, change.now_ms + intent.terms.timeout_ms)
     sends = (*earlier, send)
@@ -79,6 +97,8 @@ class Reply(Struct, frozen=True, gc=False):
     running: bool = False
     """Work of the send goes on. `take_ending` is told when that is over."""
     reference: str = ""
+    value: Any = None
+    """The result as its effect's type reads it."""
 
 
 class Lookup(Struct, frozen=True, gc=False):
@@ -102,22 +122,24 @@ class Callback(Struct, frozen=True, gc=False):
     reference: str = ""
 
 
-def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> None:
+def take_reply(fence: Fence, step_name: str, mark: Fence, reply: Reply, change: Change) -> None:
+    """`fence` is the lease's and `mark` the send's. They differ for an intent at admission."""
     record = change.record
     step = record.step(step_name)
-    send = next((send for send in step.sends if send.fence == fence), None) if step else None
+    send = step.send_of(mark) if step else None
     if step is None or send is None:
         return
+    is_late = record.fence != fence
     overran = reply.overran_ms > send.deadline_ms
     if send.status is reply.status and not overran:
         return
     detail = {"reason": clip(reply.reason)} if reply.reason else {}
-    if record.fence != fence:
+    if is_late:
         detail["late"] = "its worker had lost the lease"
-    change.note("reply", step=step.name, send=send.number, outcome=_word(reply.status), **detail)
+    change.note("reply", step=step.name, send=send.number, outcome=_WORDS[reply.status], **detail)
 
     if reply.status is SendStatus.APPLIED:
-        if record.fence == fence:  # The handler goes on with this result, so a replay must too.
+        if not is_late:  # The handler goes on with this result, so a replay must too.
             step = replace(step, result=reply.result)
         apply(change, step, reply.result, send=send)
     elif reply.status in (SendStatus.REFUSED, SendStatus.REJECTED):
@@ -128,14 +150,14 @@ def take_reply(change: Change, fence: Fence, step_name: str, reply: Reply) -> No
         deadline_ms = max(send.deadline_ms, reply.overran_ms)
         send = replace(send, status=reply.status, deadline_ms=deadline_ms, running=reply.running)
         change.put(_with(step, replace(send, reference=reply.reference or send.reference)))
-    if record.fence != fence:
+    if is_late:
         _ask_for_a_look(change)
 
 
-def take_ending(change: Change, fence: Fence, step_name: str, at_ms: int) -> None:
+def take_ending(step_name: str, mark: Fence, at_ms: int, change: Change) -> None:
     """The work that a send left running had ended by this time, which is its real deadline."""
     step = change.record.step(step_name)
-    send = next((it for it in step.sends if it.fence == fence), None) if step else None
+    send = step.send_of(mark) if step else None
     if step and send and send.running:
         deadline_ms = max(send.deadline_ms, at_ms)
         change.put(_with(step, replace(send, running=False, deadline_ms=deadline_ms)))
@@ -287,7 +309,3 @@ def _ask_for_a_look(change: Change) -> None:
 def _with(step: Step, send: Send) -> Step:
     sends = step.sends
     return replace(step, sends=(*sends[: send.number - 1], send, *sends[send.number :]))
-
-
-def _word(status: SendStatus) -> str:
-    return status.name.lower()
