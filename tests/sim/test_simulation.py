@@ -98,7 +98,9 @@ def test_an_exception_that_the_runtime_survives_is_a_violation():
         (KeyError, "alone", 1),
     ],
 )
-def test_only_an_outage_or_a_refusal_whose_owner_has_yet_to_look_may_go_unseen(error, held, violations):
+def test_only_an_outage_or_a_refusal_whose_owner_has_yet_to_look_may_go_unseen(
+    error, held, violations
+):
     async def fail():
         raise error("it failed")
 

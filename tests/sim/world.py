@@ -5,7 +5,6 @@ import json
 import re
 import tempfile
 import traceback
-import warnings
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache

@@ -145,9 +145,10 @@ class Admitter:
         current, links = self._engine.key_rules.cached(event.type), latest.links
         if current and current is not arrival.naming:
             by, at_ms = latest.proposer, arrival.received_ms
-            _, renamed, latest = self.checker.propose(current, event, by, at_ms)
-            if renamed != names or current.renamings != arrival.naming.renamings:
+            again = self.checker.check(current, event, "", by, at_ms)
+            if again.names != names or current.renamings != arrival.naming.renamings:
                 raise RulesChanged
+            latest = again.proposal
         if links or change.after or names.incomplete or change.id != names.current.id:
             name = names.stored_at(change)
             event.reach.require_own(event.type, names, change.after)

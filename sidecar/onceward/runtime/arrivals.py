@@ -149,12 +149,6 @@ class Checker:
         delivery = Delivery(via, source, event.id[:200])
         return Arrival(event, delivery, received_ms, naming, names, proposal, loaded)
 
-    def propose(
-        self, naming: Naming, event: Event, proposer: str, received_ms: int | None
-    ) -> tuple[Naming, Names, Proposal]:
-        arrival = self.check(naming, event, "", proposer, received_ms)
-        return naming, arrival.names, arrival.proposal
-
     def _validate(self, naming: Naming, data: Any, encoded: Encoded) -> tuple[bool, Any]:
         """Whether this sidecar can read the payload, and what its handler's model made of it.
 
