@@ -397,7 +397,7 @@ MUTATIONS = [
     attempts(
         "R15", "a lookup can kill sidecars without end", "record.unfinished_reads += 1", "pass"
     ),
-    attempt(
+    dispatch(
         "R17", "a stuck send is taken to have ended", 'be stopped", running=True)', 'be stopped")'
     ),
     breakers("R20", "one scope opens the provider's breaker", "_SCOPES = 3", "_SCOPES = 1"),

@@ -217,6 +217,9 @@ class _Brakes(Brakes):
         """A test's provider is never cold, and its sends may wait for one another."""
         return replace(super()._limits_of(provider), ramp=0)
 
+    def enter_at_once(self, record: Record, effect: Effect[Any, Any]) -> None:
+        """Every intent gets a commit of its own, so that a fault can strike before it."""
+
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
         await self._hook()
         return await super().enter(record, effect)
