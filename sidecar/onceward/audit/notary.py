@@ -13,7 +13,7 @@ from onceward.errors import SetupError, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.settings.observe import ObserveSettings
 from onceward.store.protocol import OutboxEvent, Write
-from onceward.store.writes import Encoder, write_of
+from onceward.store.writes import Encoder, writes_of
 from onceward.transport.signing import SigningKey
 
 FACT = "audit"
@@ -74,7 +74,7 @@ class Notary(Encoder):
 
     def writes_of(self, changes: Sequence[Change]) -> list[Write]:
         history = self._settings.relay_history if self._sidecar else self._audit.history
-        writes = [write_of(change, self.secret, history) for change in changes]
+        writes = writes_of(changes, self.secret, history)
         if self.key:
             _seal_all(writes, self.key)
         elif self.lacks_key and any(write.events for write in writes):

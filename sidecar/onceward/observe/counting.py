@@ -135,6 +135,7 @@ class Instruments:
         return [it.family() for it in vars(self).values()]
 
 
+_RUNNING = State.RUNNING
 _EFFECTS = ("none", "one", "several")
 _LEFT_OPEN = (SendStatus.AMBIGUOUS, SendStatus.LOST, SendStatus.ACCEPTED)
 _AFTER_THE_END = ("stop_ignored", "reply", "callback")
@@ -175,7 +176,7 @@ class Counting:
             return
         if record.quarantine or before.quarantine:
             self._quarantine(change, before, labels)
-        if before.state is not State.RUNNING or record.attempts > 1:
+        if before.state is not _RUNNING or record.attempts > 1:
             self._out_of_the_ordinary(change, before, labels)
 
     def _provider(self, change: Change, step_name: str) -> str:

@@ -23,6 +23,7 @@ class _Log:
 log = _Log()
 
 _NO_SPAN = nullcontext()
+_TROUBLED = (State.UNKNOWN, State.STALLED, State.FAILED)
 
 
 class Observer:
@@ -49,9 +50,9 @@ class Logs(Observer):
         for record, alarm in change.announced:
             if alarm:
                 log.error("alarm", code=alarm, **_about(record))
-            elif record.state in (State.UNKNOWN, State.STALLED, State.FAILED):
+            elif record.state in _TROUBLED:
                 log.warning(record.state, reason=record.reason, **_about(record))
-            elif record.state is State.PENDING and record.failures:
+            elif record.failures and record.state is State.PENDING:
                 log.warning("will try again", reason=record.reason, **_about(record))
 
     def refused_write(self, action_id: str, constraint: str) -> None:

@@ -21,11 +21,27 @@ class Encoder:
     """Turns the changes of one commit into writes. A process's notary also signs their events."""
 
     def writes_of(self, changes: Sequence[Change]) -> list[Write]:
-        return [write_of(change) for change in changes]
+        return writes_of(changes)
 
 
-def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Write:
+def writes_of(changes: Sequence[Change], secret: bytes = b"", history: bool = False) -> list[Write]:
     """`secret` is the namespace's key for digests. With `history`, that is published too."""
+    # Two passes are faster than one, since the code of each stays in the processor's cache.
+    writes = [write_of(change, secret) for change in changes]
+    for change, write in zip(changes, writes, strict=True):
+        if change.record.type == NOTICE:  # It publishes nothing.
+            continue
+        if change.announced:
+            write.events = _events_of(change, secret)
+        if history and change.entries and write.terminal:
+            write.events += _history_of(change, secret)
+        if change.children:
+            write.children = tuple(writes_of(change.children, secret, history))
+    return writes
+
+
+def write_of(change: Change, secret: bytes = b"") -> Write:
+    """Without its events and children."""
     before, record = change.before, change.record
     if record.erased:  # A late delivery or callback brings content again.
         erasure.blank(record, secret)
@@ -64,14 +80,6 @@ def write_of(change: Change, secret: bytes = b"", history: bool = False) -> Writ
         write.release = record.release.number
     if before and before.release and _closed(change, before.release.number):
         write.closes_release = before.release.number
-    if record.type == NOTICE:  # It publishes nothing.
-        return write
-    if change.announced:
-        write.events = _events_of(change, secret)
-    if history and change.entries and record.terminal:
-        write.events += _history_of(change, secret)
-    if change.children:
-        write.children = tuple([write_of(child, secret, history) for child in change.children])
     return write
 
 
