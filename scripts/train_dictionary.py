@@ -95,5 +95,5 @@ LESS_USUAL = (
 )
 """From gated, reconciled and repeated actions."""
 
-trained = zstandard.train_dictionary(4096, [finished() for _ in range(4000)], k=700, d=6, level=1)
+trained = zstandard.train_dictionary(4096, [finished() for _ in range(4000)], k=350, d=6, level=1)
 Path(sys.argv[1]).write_bytes(trained.as_bytes() + LESS_USUAL)

@@ -59,7 +59,7 @@ FINISHED = replace(BLANK, state=State.SUCCEEDED, steps=(step("s"),), result=b'"d
 
 def test_the_dictionary_that_stored_records_need_is_unchanged():
     dictionary = (files("onceward.store") / "finished.zdict").read_bytes()
-    assert sha256(dictionary).hexdigest()[:32] == "ee7e91ee86c5f13aad24c28fb4c2b787"
+    assert sha256(dictionary).hexdigest()[:32] == "9c318a7d120896828d3a5441ee533b99"
 
 
 def test_a_finished_record_that_is_cut_short_is_unreadable():
