@@ -87,9 +87,12 @@ def test_a_redrive_that_is_refused_again_says_so_and_what_is_left_is_dismissed(d
     assert desk.provider.applied()[order] == 1
 
     junk = [f"junk {new_key()}" for _ in range(2)]
-    offsets = [refuse(desk, Event(it.encode(), []), it) for it in junk]
-    page.goto(f"{desk.url}/dead/{offsets[0]}")
-    expect(page.get_by_role("button", name="Redrive")).to_have_count(0)
+    offsets = [refuse(desk, Event(junk[0].encode(), []), junk[0])]
+    offsets += [refuse(desk, event("shop.typo", {"order": junk[1]}), junk[1])]
+    for offset in offsets:
+        page.goto(f"{desk.url}/dead/{offset}")
+        expect(page.locator("#redrive")).to_contain_text("would be refused again")
+        expect(page.get_by_role("button", name="Redrive")).to_have_count(0)
     page.goto(f"{desk.url}/dead")
     for text in junk:
         page.get_by_role("row", name=text).get_by_role("checkbox").check()

@@ -34,7 +34,7 @@ from onceward.transport.message import (
 
 _PAGE = 200
 _AT_ONCE = 50
-_WAIT_S, _WORK_S, _HOLD_S = 20, 45, 60
+_WAIT_S, _WORK_S, _HOLD_S = 20, 35, 60
 """For the lock on a letter: the longest wait for it, the longest use, and when it lapses."""
 _POLL_S = 0.05
 _SEARCH_S = 3
@@ -52,6 +52,8 @@ class Described(Struct):
     scope: str = ""
     ids: tuple[str, ...] = ()
     """Under which its action may be stored."""
+    unserved: bool = False
+    """No handler was ever deployed for its type."""
 
     @property
     def label(self) -> str:
@@ -87,6 +89,8 @@ def _describe(namespace: str, namings: Mapping[str, Naming], letter: DeadLetter)
             names = naming.of_event(namespace, event.data, given, event.source, event.id)
             it.key, it.scope = names.current.key, names.current.scope
             it.ids = names.ids or (names.current.id,)
+        else:
+            it.unserved = not event.type.startswith("onceward.")
     return it
 
 
