@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from onceward.core.rules import controls
+from onceward.core.rules import controls, suspects
 from onceward.errors import BadInput
 from onceward.runtime.brakes import ProviderLimits
 from onceward.runtime.sampler import lags
@@ -406,3 +406,19 @@ async def test_what_was_deleted_between_two_runs_of_a_script_is_no_lag(stage):
         await restart(stage, after_s=100)
     assert await seconds_to_a_resend(stage) < 1
     assert alarms(stage) == []
+
+
+@schedule(**PATIENT)
+async def test_a_missing_sample_still_counts_after_crashes_have_stopped_its_lookups(stage):
+    def crash_often(change):
+        change.record.unfinished_reads = suspects.IN_COMPANY + suspects.ALONE
+
+    stage.provider.lag_s = math.inf
+    await confirm(stage, "b")
+    await asyncio.sleep(1)
+    engine, id = (await stage.command_line()).engine, (await lag_of(stage)).alarmed
+    await engine.submit(id, crash_often)
+    await asyncio.sleep(2)
+    assert (await engine.record(id)).due_ms is None
+    await doubt(stage)
+    assert await outcome(stage) == ("unknown", 1, 1)

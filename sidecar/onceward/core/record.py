@@ -113,6 +113,10 @@ class Sample(_Stored, frozen=True):
     overdue: bool = False
     """A lookup did not show it after `settle` had passed."""
 
+    @property
+    def is_missing(self) -> bool:
+        return self.missed and not self.shown_ms
+
 
 class Step(_Stored, frozen=True, omit_defaults=True):
     """One effect of one action, and all that is known about it."""

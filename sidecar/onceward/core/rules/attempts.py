@@ -67,7 +67,11 @@ def _stop_reading(change: Change, duty: Duty) -> None:
         for step in record.steps:
             if step.needs_late_lookup:
                 change.note("audit_abandoned", step=step.name, error=f"{_CRASHED} its lookup")
+        # Without these samples, "no match" would count again from a lookup that misses them (R18).
+        missing = [it for it in record.steps if it.sample and it.sample.is_missing]
         later.cancel(record)
+        for step in missing:
+            change.put(replace(step, late_lookup_done=True))
         change.drop_lease()
 
 

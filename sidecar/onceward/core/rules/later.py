@@ -67,7 +67,7 @@ def _schedule(change: Change) -> None:
             due_ms = controls.next_look(change.policy, step, sample, change.now_ms)
             times += [due_ms] if due_ms else []
             # One that has never shown speaks against its lookup for as long as it is the newest.
-            keeps |= bool(due_ms or (sample.missed and not sample.shown_ms))
+            keeps |= bool(due_ms or sample.is_missing)
         steps.append(step if keeps else replace(step, request=b"", origin=""))
     record.steps, record.due_ms = tuple(steps), min(times) if times else None
 
