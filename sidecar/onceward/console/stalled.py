@@ -26,12 +26,13 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
         shown, count = found[start : start + PAGE], len(found)
         ids = [id for it in shown for id in islice(it.actions, _EXAMPLES)]
     records = (await load(visit.backend.engine.store, ids)).records
+    cursor = str(start + PAGE) if count > start + PAGE else ""
     return visit.page(
         "stalled",
         refusal,
         causes=shown,
         examples=[] if chosen else records,
-        page=Page(records if chosen else [], str(start + PAGE) if count > start + PAGE else ""),
+        page=await visit.search.to_show(Page(records if chosen else [], cursor)),
         cut_at=MAX_EXAMINED if cut else 0,
     )
 
