@@ -137,6 +137,8 @@ async def measure(
         "Counts by type and state": search.counts,
         "Console: needs a person": lambda: page("/"),
         "Console: all actions": lambda: page("/actions"),
+        "Console: the largest scope, with its total": lambda: page(f"/actions?scope={BIG_SCOPE}"),
+        "Console: a search that finds nothing": lambda: page("/actions?q=nothing"),
         "Console: one action": lambda: page(f"/actions/{some_id()}"),
         "Console: overview of a week": lambda: page("/overview?window=week"),
     }

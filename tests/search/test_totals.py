@@ -113,7 +113,7 @@ async def test_a_total_says_what_it_leaves_out(shelf, monkeypatch):
     assert "Undos: 3 succeeded" in await page_of(shelf, "/actions?scope=ann&limit=1")
     monkeypatch.setattr(search, "MAX_PAGE", 5)
     monkeypatch.setattr(search, "MAX_EXAMINED", 10)
-    assert "Only the newest 10 are counted" in await page_of(shelf, "/actions?scope=ann&limit=1")
+    assert "Only the newest 10 of 27 are" in await page_of(shelf, "/actions?scope=ann&limit=1")
 
 
 @sqlite_only
@@ -180,6 +180,15 @@ async def test_other_scopes_change_no_total_and_no_offer_of_a_tenant(shelf, scop
     for key in ("secret", "k1"):
         await shelf.put(key, State.FAILED, scope="bob", steps=TWICE)
     assert await answers() == before
+
+
+@sqlite_only
+async def test_the_command_totals_on_standard_error_however_much_it_lists(shelf):
+    await stock(shelf)
+    for limit in (0, 2):
+        listed = shelf.run("--scope", "ann", "--limit", str(limit))
+        assert len(listed.stdout.splitlines()) == 1 + (limit or 27)
+        assert "with 21 effects applied.\nUndos: 3 succeeded.\nRepairs: 3 failed." in listed.stderr
 
 
 @sqlite_only

@@ -17,7 +17,7 @@ from onceward.core.states import TERMINAL, State
 from onceward.core.text import iso
 from onceward.core.view import explain
 from onceward.errors import BadInput
-from onceward.runtime.counts import TITLES, endings
+from onceward.runtime.counts import TITLES, Counts, endings
 from onceward.runtime.nearsearch import near
 from onceward.runtime.paging import MAX_EXAMINED, Page
 from onceward.runtime.search import Query
@@ -42,8 +42,10 @@ async def actions(visit: Visit) -> Response:
         return visit.redirect(f"/actions/{page.records[0].id}")
     if asked("cursor"):
         return show(page=await search.to_show(page), total=None, near=None)
-    total = await search.total(query, page)
-    missed = None if page.records or page.cursor else await near(search, query)
+    total = await search.counts(query) if page.cursor else Counts(types)
+    if not page.cursor:
+        total.add(page.records)
+    missed = None if page.records or page.cursor or page.unreadable else await near(search, query)
     letters, letters_told = list[Described](), ""
     if missed and not (missed.filtered or visit.caller.limited):
         letters, letters_told = await letters_named(

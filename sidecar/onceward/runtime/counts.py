@@ -38,6 +38,8 @@ class Counts(Struct):
     """The objects that providers are known to hold for the actions that were read."""
     partial: bool = False
     """More may match than were read."""
+    stored: int = 0
+    """How many match in all, where that is more and an index tells."""
 
     def of(self, state: State | None = None, mark: Mark | None = None) -> int:
         """Without a mark, undos and repairs count too."""

@@ -170,6 +170,9 @@ class Search:
                 for record in counts.add(page.records):
                     size.update(indexes.indexes_of(record).keys())
                 counts.partial = bool(page.cursor)
+            only_a_scope = replace(asked, scope="", oldest_first=False) == Query()
+            if counts.partial and only_a_scope and not self._reach.limited:
+                (counts.stored,) = await self._store.count([indexes.by_scope(asked.scope)])
         else:
             _check(asked)
             own = _of_type(types, _Terms.of(await self._engine.key_rules.namings(), asked), asked)
@@ -183,21 +186,15 @@ class Search:
             counts.needs = {need: sum(size[it] for it in names) for need, names in lists.items()}
         return counts
 
-    async def total(self, query: Query, first: Page) -> Counts:
-        """Given the query's first page, which is usually all of it."""
-        if first.cursor:
-            return await self.counts(query)
-        counts = Counts(await self.types())
-        counts.add(first.records)
-        return counts
-
     def coverage(self, query: Query, counts: Counts) -> str:
         """What a total leaves out."""
         now_ms = self._engine.clock.now_ms()
         kept_ms = self._engine.policy.remembers_from_ms(now_ms)
         said = []
         if counts.partial:
-            said.append(f"Only the newest {len(counts.read or ()):,} are counted.")
+            read = len(counts.read or ())
+            of = f" of {counts.stored:,}" if counts.stored > read else ""
+            said.append(f"Only the newest {read:,}{of} are counted.")
         if query.period_ms:
             said.append("An action belongs to the time at which it ended or last changed state.")
         if not query.period_ms or query.period_ms[0] < kept_ms:
@@ -206,7 +203,9 @@ class Search:
                 "retention, and are then in no list or total."
             )
             if not self._reach.limited:
-                said.append("An id, an external key, or a key with its scope still finds them.")
+                said.append(
+                    "A high-consequence one is still found by its id, or its key and scope."
+                )
         if query.scope or query.text or self._reach.scopes:
             said.append("Erased actions have no key or scope, and are left out too.")
         return " ".join(said)

@@ -31,6 +31,7 @@ from onceward.core.states import State
 from onceward.core.text import iso
 from onceward.core.view import ActionView, belief_was_erased, explain, since_of, view_of
 from onceward.errors import BadInput
+from onceward.runtime.counts import Counts
 from onceward.runtime.nearsearch import near
 from onceward.runtime.paging import MAX_PAGE, Page, load_linked
 from onceward.runtime.search import Query, Search
@@ -101,7 +102,7 @@ async def list_actions(
     policy, listed = backend.engine.policy, 0
     rows: list[tuple[str, ...]] = []
     unreadable: list[str] = []
-    total, from_the_start = None, not (cursor or needs_person)
+    total = None if cursor or needs_person or as_json else Counts([])
     while not limit or listed < limit:
         page = await next_page(min(limit - listed, MAX_PAGE) if limit else MAX_PAGE)
         page = await search.to_show(page)
@@ -112,8 +113,8 @@ async def list_actions(
                 print_json(view_of(it, policy, page.linked))
         else:
             rows += _rows(page, policy)
-            if from_the_start and total is None:
-                total = await search.total(query, page)
+        if total:
+            total.add(page.records)
         if not cursor:
             break
     if rows:
@@ -121,6 +122,7 @@ async def list_actions(
     elif not as_json:
         say("No action needs a person." if needs_person else "No action matches.")
     if total:
+        total = await search.counts(query) if cursor else total
         for _, text in total.in_words():
             say(f"{text}.", err=True)
         if not rows:
@@ -191,7 +193,7 @@ async def show(backend: Backend, as_json: bool, **name: Any) -> None:
     try:
         record = await named_action(backend, **name)
     except BadInput as refusal:
-        if refusal.code == "not_found":
+        if refusal.code == "not_found" and not as_json:
             key, scope = (stored_text(name[it], it) for it in ("key", "scope"))
             text = (name["action"] or "")[:MAX_KEY_CHARS]
             await _offer(backend, Query(text=text, key=key, scope=scope))
