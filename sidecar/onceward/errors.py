@@ -1,5 +1,8 @@
 """Errors that Onceward reports to people. Each message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 __all__ = ["BadInput", "OncewardError", "SetupError", "Unavailable"]
 
 
@@ -34,6 +37,23 @@ class StoreFull(Unavailable):
 
 class StoreLost(Unavailable):
     """The store lost acknowledged writes and is closed until it is recovered."""
+
+
+class NotRecorded(Unavailable):
+    """A server failed before a decision was sent to it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"nothing was recorded: {cause}")
+        self.cause = cause
+
+
+@contextmanager
+def before_writing() -> Iterator[None]:
+    """Around what a decision only reads."""
+    try:
+        yield
+    except Unavailable as error:
+        raise NotRecorded(str(error)) from None
 
 
 def missing_extra(extra: str, what: str) -> SetupError:

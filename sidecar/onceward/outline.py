@@ -63,7 +63,7 @@ def is_composite(outline: Outline, key: str) -> bool:
 
 def aliases_of(outline: Outline, key: str) -> Iterator[tuple[str | int, ...]]:
     """The other paths from which a top-level field can be read, but for other fields' keys."""
-    for record in _alternatives(outline):
+    for record in alternatives(outline):
         fields = record.get("fields", {})
         keys = {(json_key(name, it),) for name, it in fields.items()}
         for name, field in fields.items():
@@ -73,12 +73,12 @@ def aliases_of(outline: Outline, key: str) -> Iterator[tuple[str | int, ...]]:
 
 def _types_of(outline: Outline, key: str) -> Iterator[Outline]:
     outer, dot, inner = key.partition(".")
-    for record in _alternatives(outline):
+    for record in alternatives(outline):
         fields = {json_key(name, it): it["schema"] for name, it in record.get("fields", {}).items()}
         if dot and key not in fields and outer in fields:
             yield from _types_of(fields[outer], inner)
         else:
-            yield from _alternatives(fields.get(key, _ANY))
+            yield from alternatives(fields.get(key, _ANY))
 
 
 def _beside_text(kinds: list[str]) -> spelling.Form:
@@ -88,12 +88,12 @@ def _beside_text(kinds: list[str]) -> spelling.Form:
     return (*form, "any") if form else ()
 
 
-def _alternatives(node: Outline) -> Iterator[Outline]:
+def alternatives(node: Outline) -> Iterator[Outline]:
     if node["type"] == "union":
         for choice in node["choices"]:
-            yield from _alternatives(choice)
+            yield from alternatives(choice)
     elif node["type"] == "nullable":
-        yield from _alternatives(node["schema"])
+        yield from alternatives(node["schema"])
     else:
         yield node
 

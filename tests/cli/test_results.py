@@ -4,6 +4,7 @@ import pytest
 
 from onceward.console import server
 from onceward.core.rules.operator import Decision
+from onceward.runtime.keyrules import KeyRules
 from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
@@ -30,13 +31,14 @@ def test_the_console_has_the_handlers_at_hand_too(shop, monkeypatch):
     assert "not what the effect charge returns" in shop("console", "--http", http).stderr
 
 
-def test_without_the_handler_it_is_taken_and_any_step_can_be_corrected(shop):
+def test_without_the_handler_the_store_judges_and_any_step_can_be_corrected(shop, monkeypatch):
     shop.run()
     shop("send", "shop.twice", "--data", '{"order": "A", "fate": "lost"}')
 
+    name = ("--type", "shop.twice", "--key", "A")
+
     def resolve(step, result, *more):
-        name = ("--type", "shop.twice", "--key", "A", "--step", step)
-        told = shop("resolve", *name, "--applied", "--result", result, *WHY, *more)
+        told = shop("resolve", *name, "--step", step, "--applied", "--result", result, *WHY, *more)
         assert told.exit_code == 0, told.stderr
         return told
 
@@ -44,7 +46,13 @@ def test_without_the_handler_it_is_taken_and_any_step_can_be_corrected(shop):
     shop.run()
     resolve("first", '{"n": 1}')
     shop.run()
-    assert "not checked" in resolve("second", "2", *unchecked).stderr
+    refused = shop(
+        "resolve", *name, "--applied", "--result", "2", *WHY, *unchecked, "--step", "second"
+    )
+    assert "Input should be an object" in refused.stderr
+    with monkeypatch.context() as older:  # As in a store whose sidecars pinned no effects.
+        older.setattr(KeyRules, "effect_of", lambda *_: None)
+        assert "only against" in resolve("second", "2", *unchecked).stderr
     assert "the result of 'second' does not fit" in shop.run().stderr
     resolve("first", '{"n": 10}')
     assert not shop.run().receipts

@@ -1,6 +1,8 @@
 """A shop whose actions can come to need a person in every way."""
 
-from pydantic import BaseModel
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel
 
 from onceward import Context, Rejected, effect, handler
 from tests.support.shop import Order, shop
@@ -8,6 +10,11 @@ from tests.support.shop import Order, shop
 
 class Job(BaseModel):
     job: str
+
+
+def not_void(result: dict) -> dict:
+    assert "void" not in result
+    return result
 
 
 @effect(timeout=3, settle=0, provider="acquirer")
@@ -21,7 +28,7 @@ async def find_charges(key: str, order: Order) -> list[dict]:
 
 
 @effect(timeout=3, settle=0, provider="bank")
-async def transfer(key: str, order: Order) -> dict:
+async def transfer(key: str, order: Order) -> Annotated[dict, AfterValidator(not_void)]:
     return await shop().charge("writeonly", key, order)
 
 
@@ -67,3 +74,30 @@ async def resync(ctx: Context, job: Job) -> dict:
 async def note_payout(ctx: Context, order: Order) -> str:
     """The bank's own answer has no `note`."""
     return (await ctx.perform(transfer, order))["note"]
+
+
+class Wire(BaseModel):
+    id: str
+    cents: int
+    status: Literal["booked", "pending"] = "booked"
+
+
+@effect(timeout=3, settle=0, provider="bank")
+async def wire(key: str, order: Order) -> Wire:
+    await shop().charge("writeonly", key, order)
+    return Wire(id=key, cents=order.cents)
+
+
+@effect(timeout=3, settle=0, provider="bank")
+async def book(key: str, order: Order) -> str:
+    return str((await shop().charge("writeonly", key, order))["id"])
+
+
+@handler("shop.wire", key="order", scope="customer")
+async def send_wire(ctx: Context, order: Order) -> Wire:
+    return await ctx.perform(wire, order)
+
+
+@handler("shop.booking", key="order", scope="customer")
+async def make_booking(ctx: Context, order: Order) -> str:
+    return await ctx.perform(book, order)

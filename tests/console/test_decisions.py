@@ -1,14 +1,11 @@
 """What people do in the console, in Chromium, judged by the provider's ledger."""
 
 import json
-import subprocess
-import sys
 
 from playwright.sync_api import expect
 
 from tests.console.desk import new_key
 from tests.support.provider import Act
-from tests.support.sidecars import environment
 
 
 def submit(page, section, button, why):
@@ -88,7 +85,7 @@ def test_an_approval_from_a_page_that_shows_a_replaced_payload_is_refused(desk, 
     desk.until(id, "awaiting_approval")
 
     assert submit(page, "answer", "Approve", "only ten euros").status == 409
-    expect(page.get_by_role("alert")).to_contain_text("changed since it was read")
+    expect(page.get_by_role("alert")).to_contain_text("changed since it was read. Version 1")
     expect(page.locator("#approval")).to_contain_text("9900.00 EUR")
     expect(page.locator("#timeline .new").first).to_contain_text("Version 1")
     expect(page.locator("#answer textarea")).to_have_value("only ten euros")
@@ -103,19 +100,18 @@ def test_a_result_that_is_wrong_can_be_corrected_without_a_second_send(desk, vis
     page.get_by_label("Result").fill("{id: 7")
     assert submit(page, "resolve", "Resolve", "on the statement").status == 400
     expect(page.get_by_role("alert")).to_contain_text("must be JSON")
-    page.locator("#result").fill("")
+    page.get_by_label("Result").fill("")
     assert submit(page, "resolve", "Resolve", "on the statement").status == 400
     expect(page.get_by_role("alert")).to_contain_text("not what the effect transfer returns")
 
-    # A process that lacks the handler cannot check the result.
-    bare = environment({name: desk.fleet.settings[name] for name in ("redis", "namespace")})
-    decision = ("resolve", action["id"], "--applied", "--result", "7", "--why", "on the statement")
-    subprocess.run([sys.executable, "-m", "onceward", *decision], env=bare, check=True)
+    # Only the handler's own validator refuses this, and this process lacks the handler.
+    decision = ("resolve", action["id"], "--applied", "--result", '{"void": 1}', "--why", "seen")
+    assert desk.fleet.command(*decision, handlers=None, plugins=None).returncode == 0
     desk.fleet.until(lambda: "does not fit" in desk.view(action["id"])["reason"])
-    page.reload()
-    page.get_by_label("Correct the last result").check()
-    page.locator("#result").fill('{"id": 7}')
-    submit(page, "resolve", "Resolve", "with its id")
+    page.goto(page.url)
+    page.get_by_text("Correct the result of transfer").click()
+    page.get_by_label("Result").fill('{"id": 7}')
+    submit(page, "correct-1", "Correct and retry", "with its id")
     assert desk.until(action["id"], "succeeded")["result"] == {"id": 7}
     assert desk.provider.applied()[action["key"]] == 1
 
@@ -148,14 +144,18 @@ def test_a_bulk_recheck_settles_what_it_can_and_a_duplicate_is_acknowledged(desk
     page = visit("on-call", f"/actions?scope={scope}")
     page.get_by_role("link", name="Tick every unknown").click()
     expect(page.locator("input:checked")).to_have_count(3)
-    desk.propose("shop.order.charge", changed["key"], customer=scope)
-    desk.fleet.until(lambda: desk.view(changed["id"])["revision"] > changed["revision"])
+    desk.propose("shop.order.charge", plain["key"], customer=scope)
+    desk.fleet.until(lambda: desk.view(plain["id"])["revision"] > plain["revision"])
+    desk.command("cancel", changed["id"], "--why", "the customer asked")
     desk.blind.clear()
 
     page.get_by_label("Why recheck").fill("the acquirer is back")
     page.get_by_role("button", name="Recheck ticked").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Rechecking 2 of 3")
-    expect(page.get_by_role("row", name=changed["key"])).to_contain_text("changed since")
+    expect(page.get_by_role("row", name=changed["key"])).to_contain_text("the customer asked")
+    page.reload()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Rechecking 2 of 3")
+    expect(page.locator("main")).not_to_contain_text("not recorded")
     desk.until(plain["id"], "succeeded")
     assert desk.until(twice["id"], "succeeded")["alarms"] == ["duplicate"]
     assert desk.view(changed["id"])["state"] == "unknown"
@@ -210,7 +210,7 @@ def test_stalled_actions_are_retried_in_bulk_and_singly(desk, visit):
     expect(page.get_by_role("heading", level=1)).to_have_text("Retrying 2 of 2")
 
     shows_state(desk, page, ids[0], "stalled")
-    expect(page.locator("#correct")).to_have_count(0)
+    expect(page.locator("#correct-1")).to_have_count(0)
     submit(page, "retry", "Retry", "deployed again")
     whys = [("on-call", "deployed"), ("on-call", "deployed again")]
     assert decided(desk, ids[0], "retried") == whys
@@ -222,8 +222,8 @@ def test_a_wrong_result_is_corrected_while_the_action_is_stalled(desk, visit):
     desk.command("resolve", action["id"], "--applied", "--result", "{}", "--why", "seen")
     page = visit("on-call")
     shows_state(desk, page, action["id"], "stalled")
-    page.get_by_text("Correct a result").click()
-    page.get_by_label("Result JSON").fill('{"note": "paid"}')
-    submit(page, "correct", "Correct and retry", "read it again")
+    page.get_by_text("Correct the result of transfer").click()
+    page.get_by_label("Result a JSON object").fill('{"note": "paid"}')
+    submit(page, "correct-1", "Correct and retry", "read it again")
     assert desk.until(action["id"], "succeeded")["result"] == "paid"
     assert desk.provider.applied()[action["key"]] == 1

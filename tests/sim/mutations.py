@@ -134,7 +134,7 @@ MUTATIONS = [
     operator(
         "R5",
         "an operator's negative counts at once",
-        "if not sends.all_quiet(change, step, change.now_ms):",
+        "if last.status is SendStatus.IN_FLIGHT or now_ms < quiet_ms:",
         "if False:",
     ),
     operator("R5", "an export is recorded twice", "if step.matches >= it.matches:", "if False:"),

@@ -137,10 +137,10 @@ class SwitchingProxy(TcpProxy):
 @contextmanager
 def in_a_thread(proxy):
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(proxy.__aenter__())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
+        asyncio.run_coroutine_threadsafe(proxy.__aenter__(), loop).result(60)
         yield proxy
     finally:
         asyncio.run_coroutine_threadsafe(proxy.__aexit__(), loop).result(60)

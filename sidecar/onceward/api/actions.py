@@ -91,7 +91,7 @@ async def find_action(call: Call, query: ByKey) -> Response:
 async def cancel_action(call: Call, body: Cancellation) -> Response:
     """Send nothing more for an action. What is already sent may still make it succeed."""
     if call.caller.may(operator.COMMANDS[operator.Cancel].permission):
-        return await call.decide(operator.Cancel(), body.reason)
+        return await call.decide(operator.Cancel(), body.reason, body.revision)
     record = await call.record(call.request.path_params["id"])
     return call.show(await call.operations.cancel_by_id(record.id, call.caller.name, body.reason))
 

@@ -19,7 +19,8 @@ from onceward.runtime.operations import callback_of, resolution
 )
 async def answer_approval(call: Call, body: ApprovalAnswer) -> Response:
     """Approve or deny an action that awaits approval."""
-    return await call.decide(Answer(body.decision == "approve", body.digest), body.reason)
+    answer = Answer(body.decision == "approve", body.digest)
+    return await call.decide(answer, body.reason, body.revision)
 
 
 @route(

@@ -100,19 +100,21 @@ class Following(Struct, kw_only=True, forbid_unknown_fields=True):
 class Cancellation(Struct, forbid_unknown_fields=True):
     reason: Text = ""
     """An operator must give one."""
-
-
-class ApprovalAnswer(Struct, kw_only=True, forbid_unknown_fields=True):
-    decision: Literal["approve", "deny"]
-    digest: Name
-    """From `explanation.approval`, so that the answer is to what was shown."""
-    reason: Reason
+    revision: int | None = None
+    """For an operator, as in a retry."""
 
 
 class Grounds(Struct, kw_only=True, forbid_unknown_fields=True):
     reason: Reason
     revision: int | None = None
-    """The revision that was read. If the action has changed since, this is refused."""
+    """The revision that was read. A later change that matters refuses this, and a repeat counts
+    once."""
+
+
+class ApprovalAnswer(Grounds, kw_only=True, forbid_unknown_fields=True):
+    decision: Literal["approve", "deny"]
+    digest: Name
+    """From `explanation.approval`, so that the answer is to what was shown."""
 
 
 class Resolution(Grounds, kw_only=True, forbid_unknown_fields=True):

@@ -25,7 +25,7 @@ from onceward.app.sidecar import Sidecar
 from onceward.core import jsonvalue
 from onceward.core.record import Record
 from onceward.core.rules.operator import Command, Decision
-from onceward.errors import BadInput, Unavailable
+from onceward.errors import BadInput, Unavailable, before_writing
 from onceward.transport.cloudevents import MAX_EVENT_BYTES
 
 MAX_BODY_BYTES = MAX_EVENT_BYTES
@@ -71,7 +71,8 @@ class Call:
 
     async def decide(self, command: Command, why: str, revision: int | None = None) -> Response:
         """On the action that the path names."""
-        record = await self.record(self.request.path_params["id"])
+        with before_writing():
+            record = await self.record(self.request.path_params["id"])
         decision = Decision(self.caller.name, why, revision)
         return self.show(await self.operations.decide(record.id, decision, command))
 

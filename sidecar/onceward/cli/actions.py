@@ -109,7 +109,10 @@ force_option = click.option(
 )
 
 revision_option = click.option(
-    "--revision", type=int, help="Refuse if the action's revision is no longer this one."
+    "--revision",
+    type=int,
+    help="The revision that you read. A later change that matters refuses this, "
+    "and a repeat counts once.",
 )
 
 
@@ -118,7 +121,7 @@ def catalog_at_hand(settings: Settings) -> Catalog:
     try:
         return load_catalog(settings)
     except SetupError as error:
-        say(f"Warning: results are not checked against their effects: {error}", err=True)
+        say(f"Warning: results are checked only against their stored types: {error}", err=True)
         return Catalog()
 
 

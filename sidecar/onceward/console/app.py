@@ -1,20 +1,27 @@
-"""The console as an ASGI application: its routes, and the checks that stand before them all."""
+"""The console as an ASGI application: its routes, and the checks that stand before them all.
+
+A form changes something only through a decision that counts once however often it is sent. One
+that is taken leads on to a page. Any other answer keeps what was typed, and is given at the form's
+own address: a reload sends the form again, and opening that address leads to the form's page.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from importlib.resources import files
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from onceward.access import Denied, check_origin
 from onceward.app.backend import Backend
 from onceward.console import budgets, decisions, inbox, letters, lookups, pages, pauses, stalled
+from onceward.console.offers import Offers
 from onceward.console.sessions import LIFETIME_S, Session, Sessions
 from onceward.console.visit import Visit, read_form, status_of
-from onceward.errors import BadInput, OncewardError
+from onceward.errors import BadInput, NotRecorded, OncewardError, before_writing
 from onceward.runtime.telemetry import log
 
 HEADERS = {
@@ -26,7 +33,7 @@ HEADERS = {
     "cross-origin-resource-policy": "same-origin",
     "cache-control": "no-store",
 }
-_OWN_PATH = re.compile(r"/(?:[a-z]+(?:/[0-9a-f]+)?)?(?:\?[\w=&%+.~-]*)?", re.ASCII)
+_OWN_PATH = re.compile(r"/(?:[a-z]+(?:/[0-9a-z-]+){0,2})?(?:\?[\w=&%+.~-]*)?", re.ASCII)
 
 View = Callable[[Visit], Awaitable[Response]]
 
@@ -57,10 +64,10 @@ def build_console(backend: Backend) -> Starlette:
             route("POST", "/dead/{verb}", letters.decide_ticked),
             route("POST", "/dead/{id}/{verb}", letters.decide),
             route("POST", "/sign-in", console.sign_in, public=True),
-            route("POST", "/sign-out", console.sign_out, tenants=True),
+            route("POST", "/sign-out", console.sign_out, tenants=True, store=False),
             route("GET", "/console.css", _asset("console.css", "text/css"), public=True),
             route("GET", "/icon.svg", _asset("icon.svg", "image/svg+xml"), public=True),
-            route("GET", "/{path:path}", _no_page, tenants=True),
+            route("GET", "/{path:path}", console.no_page, tenants=True, store=False),
         ]
     )
 
@@ -69,48 +76,78 @@ class _Console:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._sessions = Sessions(backend.settings, naming=backend.engine.key_rules.cached)
+        self._forms: list[re.Pattern[str]] = []
 
     def route(
-        self, method: str, path: str, view: View, *, public: bool = False, tenants: bool = False
+        self,
+        method: str,
+        path: str,
+        view: View,
+        *,
+        public: bool = False,
+        tenants: bool = False,
+        store: bool = True,
     ) -> Route:
-        """With `tenants`, the view keeps to the caller's scopes, and so is served under them."""
+        """With `tenants`, the view keeps to the caller's scopes, and so is served under them.
+
+        Without `store`, it works while the store is down.
+        """
 
         async def endpoint(request: Request) -> Response:
             visit = Visit(request, self._backend)
             try:
-                response = await self._guarded(visit, view, public, tenants)
+                response = await self._guarded(visit, view, public, tenants, store)
             except BadInput as refusal:
                 response = _trouble(visit, status_of(refusal), str(refusal))
+            except NotRecorded as error:
+                response = _trouble(visit, 503, error.cause)
             except OncewardError as error:
-                response = _trouble(visit, 503, str(error))
+                response = _trouble(visit, 503, str(error), in_doubt=True)
             except ClientDisconnect:
                 response = Response(status_code=400)
             except Exception as error:
                 log.error("a console page failed", path=path, exc_info=error)
-                response = _trouble(visit, 500, "the console failed, and its log has the cause")
+                response = _trouble(
+                    visit, 500, "the console failed, and its log has the cause", in_doubt=True
+                )
             response.headers.update(HEADERS)
             return response
 
-        return Route(path, endpoint, methods=[method])
+        route = Route(path, endpoint, methods=[method])
+        if method == "POST":
+            self._forms.append(route.path_regex)
+        return route
 
-    async def _guarded(self, visit: Visit, view: View, public: bool, tenants: bool) -> Response:
+    async def _guarded(
+        self, visit: Visit, view: View, public: bool, tenants: bool, store: bool
+    ) -> Response:
         request = visit.request
         self._sessions.access.check_host(request.headers)
         posted = request.method == "POST"
         if posted:  # A link from a pager or a ticket may lead to any page that only reads.
             check_origin(request.headers)
-        if not public:
-            visit.session = self._session(request)
-            if visit.session is None:
-                late = Denied(401, "your session has ended, so nothing was done; sign in again")
-                then = "/" if posted else visit.here().removeprefix(visit.url(""))
-                return visit.page("sign_in", late if posted else None, then=then, status=401)
-            visit.caller.require_served(tenants)
-        if posted:
             visit.form = await read_form(request)
-            if visit.session:
-                visit.session.check_form(visit.typed("csrf"))
+        if public:
+            return await view(visit)
+        visit.session = self._session(request)
+        if visit.session is None:
+            late = Denied(401, "your session has ended, so nothing was done; sign in again")
+            then = visit.here().removeprefix(visit.url("")) if store or not posted else "/"
+            return visit.page("sign_in", late if posted else None, then=then, status=401)
+        visit.caller.require_served(tenants)
+        if posted and not visit.session.made_form(visit.typed("csrf")):
+            reason = "this form is not from your session, but was opened before you last signed in"
+            return _trouble(visit, 403, reason, again=True)
+        if store and (posted or visit.caller.may("operate")):
+            engine = self._backend.engine
+            with before_writing() if posted else nullcontext():
+                visit.offers = Offers(engine, await engine.key_rules.types())
         return await view(visit)
+
+    async def no_page(self, visit: Visit) -> Response:
+        if any(it.match(visit.path) for it in self._forms):
+            return visit.redirect(visit.form_page)
+        raise BadInput("not_found", "the console has no such page")
 
     def _session(self, request: Request) -> Session | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -125,7 +162,9 @@ class _Console:
         except Denied as refusal:
             log.warning("a sign-in to the console was refused", reason=str(refusal))
             return visit.page("sign_in", refusal, then=then)
-        response, headers = visit.redirect(then), visit.request.headers
+        # With 307 the browser takes the form that was interrupted to its own address again.
+        response = RedirectResponse(visit.url(then), 307 if visit.fields else 303)
+        headers = visit.request.headers
         response.set_cookie(
             self._sessions.cookie_name,
             cookie,
@@ -151,9 +190,9 @@ def _asset(name: str, media_type: str) -> View:
     return serve
 
 
-async def _no_page(_: Visit) -> Response:
-    raise BadInput("not_found", "the console has no such page")
-
-
-def _trouble(visit: Visit, status: int, reason: str) -> Response:
+def _trouble(
+    visit: Visit, status: int, reason: str, *, in_doubt: bool = False, again: bool = False
+) -> Response:
+    if visit.session and visit.fields and (again or status >= 500):
+        return visit.page("unsent", status=status, reason=reason, in_doubt=in_doubt)
     return visit.page("trouble", status=status, code=status, reason=reason)

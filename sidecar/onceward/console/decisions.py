@@ -9,7 +9,6 @@ from starlette.responses import Response
 
 from onceward.console import pages
 from onceward.console.visit import Visit, whole_number
-from onceward.core import jsonvalue
 from onceward.core.change import MAX_TEXT_CHARS
 from onceward.core.identity import is_action_id
 from onceward.core.record import Record
@@ -24,9 +23,11 @@ from onceward.core.rules.operator import (
     Override,
     Resolve,
     Retry,
+    step_meant,
 )
 from onceward.core.states import State
-from onceward.errors import BadInput, Unavailable
+from onceward.errors import BadInput, Unavailable, before_writing
+from onceward.runtime import results
 from onceward.runtime.operations import resolution
 from onceward.runtime.paging import MAX_PAGE
 
@@ -42,28 +43,27 @@ def _decision(visit: Visit, revision: int | None = None) -> Decision:
     return Decision(visit.caller.name, why, revision)
 
 
-def _resolution(visit: Visit) -> Resolve:
+def _resolution(visit: Visit, record: Record) -> Resolve:
     finding = next((it for it in get_args(Finding) if it == visit.typed("finding")), None)
     if finding is None:
         raise BadInput("invalid_payload", "choose what the provider shows")
-    result = None
-    if finding == "applied" and (typed := visit.typed("result")):
-        try:
-            result = jsonvalue.loads(typed, keep_scale=True)
-        except BadInput as error:
-            raise BadInput("invalid_payload", f"the result must be JSON: {error}") from None
+    name, result = visit.form.get("step"), None
+    if finding == "applied":
+        assert visit.offers
+        step = record.step(name) if name else step_meant(record, None)
+        result = results.read_fields(visit.offers.result_outline(record, step), visit.form)
     send = whole_number(visit.typed("send"), "the send") if visit.typed("send") else None
-    return resolution(finding, result, send, visit.form.get("step"))
+    return resolution(finding, result, send, name)
 
 
-_FORMS: dict[str, tuple[type[Command], Callable[[Visit], Command]]] = {
+_FORMS: dict[str, tuple[type[Command], Callable[[Visit, Record], Command]]] = {
     "resolve": (Resolve, _resolution),
-    "retry": (Retry, lambda _: Retry()),
-    "approve": (Answer, lambda visit: Answer(True, visit.typed("digest"))),
-    "deny": (Answer, lambda visit: Answer(False, visit.typed("digest"))),
-    "cancel": (Cancel, lambda _: Cancel()),
-    "override": (Override, lambda visit: Override(tuple(visit.form.getlist("dependency")))),
-    "acknowledge": (Acknowledge, lambda _: Acknowledge()),
+    "retry": (Retry, lambda *_: Retry()),
+    "approve": (Answer, lambda visit, _: Answer(True, visit.typed("digest"))),
+    "deny": (Answer, lambda visit, _: Answer(False, visit.typed("digest"))),
+    "cancel": (Cancel, lambda *_: Cancel()),
+    "override": (Override, lambda visit, _: Override(tuple(visit.form.getlist("dependency")))),
+    "acknowledge": (Acknowledge, lambda *_: Acknowledge()),
 }
 
 
@@ -73,11 +73,12 @@ async def decide(visit: Visit) -> Response:
         raise BadInput("not_found", f"the decisions are {', '.join(_FORMS)}")
     command, parse = _FORMS[verb]
     visit.caller.require(COMMANDS[command].permission)
-    record = await visit.record(visit.request.path_params["id"])
+    with before_writing():
+        record = await visit.record(visit.request.path_params["id"])
     try:
         revision = whole_number(visit.typed("revision"), "the revision")
         decision = _decision(visit, revision)
-        record = await visit.backend.operations.decide(record.id, decision, parse(visit))
+        record = await visit.backend.operations.decide(record.id, decision, parse(visit, record))
     except BadInput as refusal:
         return await pages.action(visit, refusal)
     await _follow(visit, record)
@@ -108,7 +109,8 @@ async def _decide_ticked(visit: Visit, field: str, command: Command, doing: str)
     if not 1 <= len(chosen) <= MAX_PAGE:
         raise BadInput("invalid_payload", f"go back and tick from 1 to {MAX_PAGE} actions")
     decisions = {id: _decision(visit, whole_number(it, "a revision")) for id, _, it in chosen}
-    found = await visit.backend.engine.records([*filter(is_action_id, decisions)])
+    with before_writing():
+        found = await visit.backend.engine.records([*filter(is_action_id, decisions)])
     records = [it for it in found if it and visit.search.sees(it)]
     if len(records) < len(decisions):
         raise BadInput("not_found", "some of these actions are not there; open the list again")

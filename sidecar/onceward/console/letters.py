@@ -27,6 +27,8 @@ async def listing(visit: Visit, refusal: BadInput | None = None) -> Response:
 
 async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
     visit.caller.require_every_type("a dead letter")
+    if visit.request.path_params["id"] in _VERBS:  # The address of the list's form.
+        return visit.redirect(visit.form_page)
     backend = visit.backend
     found = await letters.describe(
         backend, await backend.dead.get([visit.request.path_params["id"]])

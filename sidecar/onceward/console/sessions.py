@@ -22,9 +22,8 @@ class Session:
     caller: Caller
     csrf: str
 
-    def check_form(self, csrf: str) -> None:
-        if not _same(csrf, self.csrf):
-            raise Denied(403, "this form is not from your session; open the page again")
+    def made_form(self, csrf: str) -> bool:
+        return _same(csrf, self.csrf)
 
 
 class Sessions:

@@ -8,7 +8,7 @@ from onceward.console.decisions import _decision
 from onceward.console.pages import PAGE
 from onceward.console.visit import Visit, whole_number
 from onceward.core.rules.operator import Retry
-from onceward.errors import BadInput, Unavailable
+from onceward.errors import BadInput
 from onceward.runtime.causes import causes
 from onceward.runtime.paging import MAX_EXAMINED, Page, load
 
@@ -53,8 +53,5 @@ async def retry(visit: Visit) -> Response:
         for id, it in cause.actions.items()
         if it.since_ms <= until_ms
     }
-    errors = await visit.backend.operations.decide_each(decisions, Retry())
-    for error in errors.values():
-        if isinstance(error, Unavailable):
-            raise error
+    await visit.backend.operations.decide_each(decisions, Retry())
     return visit.redirect("/stalled", retried="yes")

@@ -14,6 +14,7 @@ from onceward.access import Caller, Denied
 from onceward.app.backend import Backend
 from onceward.app.serving import STATUSES, read_within
 from onceward.console import formats
+from onceward.console.offers import Offers
 from onceward.console.sessions import Session
 from onceward.core.identity import external_key
 from onceward.core.narration import narrate
@@ -26,6 +27,7 @@ from onceward.runtime.tenantsearch import TenantSearch
 
 MAX_FORM_BYTES = 1024 * 1024
 _MAX_FORM_FIELDS = 1000
+_FORM_PAGES = {"/pause": "/pauses", "/resume": "/pauses", "/stalled": "/stalled"}
 
 Form = ImmutableMultiDict[str, str]
 
@@ -36,6 +38,9 @@ class Visit:
     backend: Backend
     session: Session | None = None
     form: Form = field(default_factory=Form)
+    offers: Offers | None = None
+    """There for an operator, and for every form."""
+    _put_back: set[str] = field(default_factory=set)
 
     @property
     def caller(self) -> Caller:
@@ -58,6 +63,34 @@ class Visit:
     def typed(self, name: str) -> str:
         return self.form.get(name, "").strip()
 
+    @property
+    def fields(self) -> list[tuple[str, str]]:
+        """What a page carries along so that the form can be sent again."""
+        return [it for it in self.form.multi_items() if it[0] not in ("csrf", "token", "then")]
+
+    @property
+    def texts(self) -> list[str]:
+        """The fields that a person typed in. No answer to a form may drop them."""
+        return [it for it in self.form if it.partition(".")[0] in ("why", "result")]
+
+    def kept(self, name: str) -> str:
+        """What was typed, for a field that shows it again. The page lists any other text."""
+        self._put_back.add(name)
+        return self.typed(name)
+
+    @property
+    def left_over(self) -> list[str]:
+        return [it for it in self.texts if it not in self._put_back]
+
+    @property
+    def path(self) -> str:
+        return self.request.url.path.removeprefix(self.url(""))
+
+    @property
+    def form_page(self) -> str:
+        """The page of the form that is sent to this address."""
+        return _FORM_PAGES.get(self.path) or self.path.rpartition("/")[0] or "/"
+
     async def record(self, id: str) -> Record:
         return await self.caller.record(self.backend.engine, id)
 
@@ -77,8 +110,7 @@ class Visit:
 
     def here(self, **changes: object) -> str:
         """This page with another query."""
-        path = self.request.url.path.removeprefix(self.url(""))
-        return self.url(path, **{**self.request.query_params, **changes})
+        return self.url(self.path, **{**self.request.query_params, **changes})
 
     def redirect(self, path: str, **query: object) -> Response:
         return RedirectResponse(self.url(path, **query), 303)
@@ -86,6 +118,7 @@ class Visit:
     def page(self, template: str, refusal: BadInput | None = None, **values: Any) -> Response:
         """With a refusal, the page shows it, and its forms keep what was typed."""
         status = values.pop("status", status_of(refusal) if refusal else 200)
+        values["stale"] = refusal is not None and refusal.code == "conflict"
         html = _templates().get_template(f"{template}.html")
         text = html.render(visit=self, url=self.url, refusal=str(refusal or ""), **values)
         return HTMLResponse(text.encode(errors="backslashreplace"), status)

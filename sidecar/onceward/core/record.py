@@ -370,7 +370,7 @@ class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, 
     alarms: tuple[str, ...] = ()
     """Those that no operator has acknowledged."""
     signatures: tuple[tuple[str, str], ...] = ()
-    """(nonce, delivery) of the signed control events that were taken."""
+    """(nonce, delivery) of the signed control events, and the decisions, that were taken."""
     tombstone: bool = False
     erased: bool = False
     entries: int = 0

@@ -137,8 +137,11 @@ class Catalog:
             raise LookupError(f"several effects are named {effect.name!r}; give each its own name=")
         raise LookupError(f"list the effect {effect.name!r} in the handler's uses=")
 
+    def effects(self, type: str) -> list[Effect[Any, Any]]:
+        return [it for named in self._effects[type].values() for it in named]
+
     def providers(self, type: str) -> list[str]:
-        return sorted({it.provider for named in self._effects[type].values() for it in named})
+        return sorted({it.provider for it in self.effects(type)})
 
     def verifier(self, dependency: str) -> Verifier | None:
         return self.verifiers.get(dependency) or self.verifiers.get(dependency.partition(":")[0])

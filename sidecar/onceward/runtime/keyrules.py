@@ -20,7 +20,7 @@ from onceward.core.change import Policy
 from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule, digest
 from onceward.core.naming import Naming, Spellings
-from onceward.core.record import Record
+from onceward.core.record import UNDO_SUFFIX, Record, Step
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError
 from onceward.outline import Outline, shape_of
@@ -41,6 +41,16 @@ _SAMPLE = 200
 """How many of a type's newest actions in each state are asked whether they have a scope."""
 
 
+class EffectType(Struct, frozen=True):
+    """What a process without the handler must know of an effect to offer decisions on it."""
+
+    name: str
+    """That of an undo is its effect's, with `UNDO_SUFFIX`."""
+    modules: tuple[str, ...]
+    result: Outline
+    lookup: bool
+
+
 class ActionType(Struct, frozen=True):
     rule: KeyRule
     description: str = ""
@@ -50,6 +60,7 @@ class ActionType(Struct, frozen=True):
     """Of the effects that its handler is seen to use."""
     dependencies: list[str] | None = None
     """The names in its handler's `depends_on`. None if they are not known, as with a function."""
+    effects: list[EffectType] = []
 
 
 class _Rules(Struct, kw_only=True):
@@ -193,6 +204,19 @@ class KeyRules:
 
     async def types(self) -> list[ActionType]:
         return await described_types(self._store)
+
+    def effect_of(
+        self, described: Sequence[ActionType], record: Record, step: Step
+    ) -> EffectType | None:
+        """The step's effect as it was last deployed. A name that could mean two means neither."""
+        name, origin = step.effect, step.origin
+        if record.kind == "compensation":
+            name, origin = record.target + UNDO_SUFFIX, record.origin
+        by_type = {it.rule.type: it.effects for it in described}
+        effects = [by_type[it] for it in self.synonyms(record.handler_type) if by_type.get(it)]
+        found = [it for it in (effects[-1] if effects else ()) if it.name == name]
+        found = [it for it in found if not origin or origin in it.modules]
+        return found[0] if len(found) == 1 else None
 
     async def pin(self, *types: ActionType, outlines: Sequence[Outline] = ()) -> None:
         """Make these handlers' rules, and the outlines of their payloads, those of the fleet."""

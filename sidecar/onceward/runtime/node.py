@@ -4,21 +4,25 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
 from onceward.core.identity import lane_name
 from onceward.core.reach import Reach
+from onceward.core.record import UNDO_SUFFIX
 from onceward.errors import BadInput, SetupError, StoreLost, Unavailable
+from onceward.outline import outline_of
 from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog
+from onceward.plugins.effects import Effect
 from onceward.runtime import retention
 from onceward.runtime.admit import Admitter
 from onceward.runtime.brakes import Brakes, ProviderLimits
 from onceward.runtime.control import Controller
 from onceward.runtime.engine import Engine
 from onceward.runtime.intake import Backlog, Intake
-from onceward.runtime.keyrules import ActionType
+from onceward.runtime.keyrules import ActionType, EffectType
 from onceward.runtime.notifier import Notifier
 from onceward.runtime.operations import Operations
 from onceward.runtime.relay import Relay
@@ -155,7 +159,12 @@ class Node:
         handlers = catalog.handlers.values()
         types = [
             ActionType(
-                it._rule, it._doc, it._schema, catalog.providers(it.type), it._declared_dependencies
+                it._rule,
+                it._doc,
+                it._schema,
+                catalog.providers(it.type),
+                it._declared_dependencies,
+                _described(catalog.effects(it.type)),
             )
             for it in handlers
         ]
@@ -250,3 +259,12 @@ class Node:
         for task in self._duties.values():
             task.cancel()
         return list(self._duties.values())
+
+
+def _described(effects: list[Effect[Any, Any]]) -> list[EffectType]:
+    return [
+        EffectType(name, effect._modules, outline_of(it._result.core_schema), it._terms.lookup)
+        for effect in effects
+        for name, it in ((effect.name, effect), (effect.name + UNDO_SUFFIX, effect._undo))
+        if it
+    ]

@@ -18,8 +18,10 @@ from onceward.core.record import Record, RepairRequest, Step, Wait
 from onceward.core.rules import endings, operator, sends, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.signatures import take_once
+from onceward.core.rules.staleness import why_stale
 from onceward.core.states import State
-from onceward.errors import BadInput, OncewardError
+from onceward.errors import BadInput, NotRecorded, OncewardError, Unavailable, before_writing
+from onceward.outline import Outline, shape_of
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine, no_action
@@ -37,7 +39,7 @@ class Operations:
     """The caller has checked who may do what (R14). A refusal is a `BadInput`."""
 
     def __init__(self, engine: Engine, catalog: Catalog | None = None) -> None:
-        """With `catalog`, a result that its effect could not have returned is refused."""
+        """With `catalog`, a result must also pass its effect's own validators."""
         self._engine = engine
         self._catalog = catalog or Catalog()
 
@@ -88,21 +90,33 @@ class Operations:
     async def decide(
         self, id: str, decision: Decision, command: Command, signature: Signature | None = None
     ) -> Record:
+        with before_writing():
+            await self._check_result(id, decision, command)
+        return await self._apply(id, lambda it: operator.decide(it, decision, command), signature)
+
+    async def _check_result(self, id: str, decision: Decision, command: Command) -> None:
         if isinstance(command, Resolve) and command.finding == "applied":
             record = await self._engine.record(id)
-            if step := operator.step_meant(record, command.step):
-                self._require_fit(record, step, command.result)
+            # Otherwise another step may be open, and the rule has the better answer.
+            current = not why_stale(record, decision.revision, "action", self._engine.policy)
+            if current and (step := operator.step_meant(record, command.step)):
+                pinned = await self.result_outline(record, step)
+                self._require_fit(record, step, command.result, pinned)
         elif isinstance(command, operator.Listed):
             record = await self._engine.record(id)
             if (step := record.step(command.step)) and not (step.matches or record.terminal):
                 self._require_fit(record, step, command.result)
-        rule = operator.COMMANDS[type(command)].rule
-        return await self._apply(id, lambda change: rule(change, decision, command), signature)
+
+    async def result_outline(self, record: Record, step: Step | None) -> Outline | None:
+        """What the store says that the step's effect returns."""
+        rules = self._engine.key_rules
+        effect = step and rules.effect_of(await rules.types(), record, step)
+        return effect.result if effect else None
 
     async def decide_each(
         self, decisions: Mapping[str, Decision], command: Command
     ) -> dict[str, OncewardError]:
-        """Each action is its own decision. Returns, by id, the errors that some of them met."""
+        """Each action is its own decision. Returns, by id, the refusals that some of them met."""
         errors: dict[str, OncewardError] = {}
 
         async def one(id: str) -> None:
@@ -112,6 +126,9 @@ class Operations:
                 errors[id] = error
 
         await asyncio.gather(*map(one, decisions))
+        for error in errors.values():
+            if isinstance(error, Unavailable):  # Of the whole, it is not known what was recorded.
+                raise Unavailable(error.cause if isinstance(error, NotRecorded) else str(error))
         return errors
 
     async def cancel(self, id: str, decision: Decision) -> Record:
@@ -227,30 +244,42 @@ class Operations:
 
         await self._engine.update_fact(pauses.FACT, update)
 
-    def _require_fit(self, record: Record, step: Step, result: bytes) -> None:
-        types = self._engine.key_rules.synonyms(record.handler_type)
-        if self._catalog.handler_of(types) is None:
-            return
-        if effect := Program(self._catalog, record, types).effect(step.effect, step.origin):
+    def _require_fit(
+        self, record: Record, step: Step, result: bytes, pinned: Outline | None = None
+    ) -> None:
+        """The effect itself judges where it is loaded, since only it has its validators."""
+        types, effect = self._engine.key_rules.synonyms(record.handler_type), None
+        if self._catalog.handler_of(types):
+            effect = Program(self._catalog, record, types).effect(step.effect, step.origin)
+        if shape := effect._result if effect else pinned and shape_of(pinned):
             try:
-                effect._result.load(result)
+                shape.load(result)
             except BadInput as error:
                 cause = str(error).removeprefix("the payload: ")
                 reason = f"the result is not what the effect {step.effect} returns: {cause}"
                 raise BadInput("invalid_payload", reason) from None
 
     async def _apply(self, id: str, rule: Rule[None], signature: Signature | None = None) -> Record:
+        may_be_written = False
+
         def once(change: Change) -> None:
+            nonlocal may_be_written
             if signature:
                 taken = take_once(change.record.signatures, *signature)
                 if taken is None:
                     return
                 change.record.signatures = taken
             rule(change)
+            may_be_written |= change.dirty
 
         if not is_action_id(id):
             raise BadInput("not_found", "an action's id is 24 lower-case hex digits")
-        return (await self._engine.submit(id, once))[1]
+        try:
+            return (await self._engine.submit(id, once))[1]
+        except Unavailable as error:
+            if may_be_written:
+                raise
+            raise NotRecorded(str(error)) from None
 
 
 def _may_be_refuted(step: Step) -> bool:

@@ -14,7 +14,6 @@ from onceward.cli.actions import (
     named_action,
     naming_an_action,
     on_backend,
-    parse_json,
     print_action,
     revision_option,
     stored_text,
@@ -34,11 +33,14 @@ from onceward.core.rules.operator import (
     Resolve,
     Retry,
     require_author,
+    step_meant,
 )
 from onceward.core.states import State
-from onceward.errors import Unavailable
+from onceward.errors import BadInput, before_writing
+from onceward.outline import Outline
+from onceward.runtime import results
 from onceward.runtime.causes import cause_id
-from onceward.runtime.operations import Operations, resolution
+from onceward.runtime.operations import Operations, stored_json
 from onceward.runtime.paging import MAX_PAGE
 from onceward.runtime.search import Query, Search
 
@@ -78,14 +80,27 @@ def _deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
             query = Query(type=type or "", scope=stored_text(scope, "scope"))
             await _decide_all(backend, query, cause, decision, command, as_json)
             return
-        record = await named_action(backend, action, type, key, scope)
+        with before_writing():
+            record = await named_action(backend, action, type, key, scope)
+            if isinstance(command, Resolve) and command.finding == "applied":
+                operations = Operations(backend.engine, catalog_at_hand(backend.settings))
+                step = record.step(command.step or "") or step_meant(record, None)
+                # A repeat finds the step settled, and must read its result in the same way.
+                step = step or next(reversed(record.applied), None)
+                outline = await operations.result_outline(record, step)
+                command = replace(command, result=_result(outline, flags["result"]))
         if isinstance(command, Answer) and not command.digest:
             command = _confirmed(record, command)
-        if isinstance(command, Resolve) and command.finding == "applied":
-            operations = Operations(backend.engine, catalog_at_hand(backend.settings))
         print_action(backend, await operations.decide(record.id, decision, command), as_json)
 
     return run
+
+
+def _result(outline: Outline | None, text: str) -> bytes:
+    try:
+        return stored_json(results.read(results.Field((), outline), text), "the result")
+    except BadInput as error:
+        raise click.BadParameter(str(error), param_hint="--result") from None
 
 
 async def _decide_all(
@@ -106,8 +121,6 @@ async def _decide_all(
             records = [it for it in page.records if cause is None or cause == cause_id(it)]
             as_read = {it.id: replace(decision, revision=it.entries) for it in records}
             for id, error in (await backend.operations.decide_each(as_read, command)).items():
-                if isinstance(error, Unavailable):
-                    raise error
                 refused[id] = str(error)
             refused |= dict.fromkeys(page.unreadable, "it is damaged, or from a newer Onceward")
             met += len(records) + len(page.unreadable)
@@ -127,6 +140,7 @@ async def _decide_all(
 def _answer_command(verb: str, help: str) -> click.Command:
     @click.command(verb, help=help)
     @click.option("--digest", help="Of the request that you read. Without it, you are shown it.")
+    @revision_option
     @_deciding
     def command(digest: str | None) -> Answer:
         return Answer(verb == "approve", digest or "")
@@ -191,7 +205,9 @@ def override(dependency: tuple[str, ...]) -> Override:
 @click.option("--not-applied", is_flag=True, help="The provider does not. Name the last --send.")
 @click.option("--unverifiable", is_flag=True, help="Nobody can tell. End the action as it is.")
 @click.option("--recheck", is_flag=True, help="Run the lookup, or the replay, again.")
-@click.option("--result", metavar="JSON", help="What the effect would have returned.")
+@click.option(
+    "--result", metavar="JSON", help="What the effect would have returned, or plain text."
+)
 @click.option("--send", type=int, help="The number of the last send, as `show` gives it.")
 @click.option("--step", help="The step that you looked up, if the action has several.")
 @_all_option("With --recheck: every unknown action")
@@ -211,7 +227,7 @@ def resolve(result: str | None, send: int | None, step: str | None, **findings: 
     (finding,) = chosen
     if (finding == "applied") != (result is not None):
         raise click.UsageError("--applied and --result go together; the handler goes on with it")
-    return resolution(finding, parse_json(result, "--result"), send, step)
+    return Resolve(finding, send=send, step=step)
 
 
 approve = _answer_command("approve", "Approve the request that an action waits on.")

@@ -7,6 +7,7 @@ from onceward.core.history import action_secret, history_of, pack_entry, split
 from onceward.core.record import Record
 from onceward.core.rules import endings, later
 from onceward.core.rules.operator import Decision, require_author
+from onceward.core.rules.signatures import DECISION
 from onceward.core.states import State
 
 
@@ -62,6 +63,7 @@ def blank(record: Record, secret: bytes) -> None:
         )
         for step in record.steps
     )
+    record.signatures = tuple(it for it in record.signatures if it[1] != DECISION)
     own = action_secret(secret, record.id)
     record.history = b"".join(
         pack_entry(replace(entry, detail=split(entry.detail, own)[0]))

@@ -10,10 +10,13 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.core.change import Change, clip
+from onceward.core.change import Change, Policy, clip
 from onceward.core.history import history_of
+from onceward.core.identity import digest
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.rules import approvals, controls, endings, gate, reconciliation, sends
+from onceward.core.rules.signatures import DECISION, take_once
+from onceward.core.rules.staleness import Subject, why_stale
 from onceward.core.states import State
 from onceward.core.text import iso
 from onceward.errors import BadInput
@@ -25,7 +28,10 @@ class Decision(Struct, frozen=True):
     by: str
     why: str
     revision: int | None = None
-    """The length of the history that was shown. If it has grown, the decision is refused."""
+    """The length of the history that was shown. A later change that matters refuses it.
+
+    With a revision, the same decision sent again counts once.
+    """
 
 
 class Command(Struct, frozen=True):
@@ -80,16 +86,29 @@ def require_author(decision: Decision) -> None:
         raise BadInput("too_large", "a name can have 200 characters")
 
 
-def decide(change: Change, decision: Decision) -> Record:
+def decide(change: Change, decision: Decision, command: Command) -> None:
+    """A person who names the same revision, reason and command again has decided once."""
+    record, rule = change.record, COMMANDS[type(command)].rule
+    if decision.revision is None:
+        rule(change, decision, command)
+    elif taken := take_once(record.signatures, digest(repr((decision, command)))[:24], DECISION):
+        entries = record.entries
+        rule(change, decision, command)
+        if record.entries > entries:
+            record.signatures = taken
+
+
+def _current(change: Change, decision: Decision, subject: Subject = "action") -> Record:
     record = change.record
     require_author(decision)
-    if decision.revision not in (None, record.entries):
-        raise BadInput("conflict", "the action changed since it was read; look at it again")
+    if reason := why_stale(record, decision.revision, subject, change.policy):
+        raise BadInput("conflict", reason)
     return record
 
 
 def _resolve(change: Change, decision: Decision, it: Resolve) -> None:
-    record, finding = decide(change, decision), it.finding
+    record, finding = change.record, it.finding
+    _current(change, decision, "absence" if finding == "not_applied" else "action")
     step = record.open_step
     corrects = step is None and finding == "applied"
     if record.state is State.STALLED:
@@ -130,7 +149,7 @@ def _resolve(change: Change, decision: Decision, it: Resolve) -> None:
 
 
 def _listed(change: Change, decision: Decision, it: Listed) -> None:
-    record = decide(change, decision)
+    record = _current(change, decision)
     step = record.step(it.step)
     if step is None:
         raise BadInput("not_found", f"the action has no step {it.step!r}")
@@ -169,7 +188,7 @@ def _retry(change: Change, decision: Decision, _: Retry) -> None:
     if record.state in (State.PENDING, State.RUNNING):
         require_author(decision)
         return
-    if decide(change, decision).state is not State.STALLED:
+    if _current(change, decision).state is not State.STALLED:
         raise BadInput("refused", f"the action is {record.state}; only a stalled one is retried")
     change.note("retried", decision.by, why=clip(decision.why))
     record.failures = 0
@@ -177,7 +196,7 @@ def _retry(change: Change, decision: Decision, _: Retry) -> None:
 
 
 def _answer(change: Change, decision: Decision, it: Answer) -> None:
-    decide(change, decision)
+    _current(change, decision)
     by, why = decision.by, decision.why
     approvals.answer(
         change, approve=it.approve, version=it.version, digest=it.digest, by=by, why=why
@@ -196,29 +215,35 @@ def _check_negative(change: Change, step: Step, send: int | None) -> None:
     last = step.sends[-1].number
     if send != last:
         raise BadInput("refused", f"name the last send, which is number {last}")
-    if not sends.all_quiet(change, step, change.now_ms):
-        until = iso(reconciliation.absence_is_proof_at(change.policy, step))
-        raise BadInput(
-            "refused",
-            f"send {last} may still take effect until {until}; look at the provider after that",
+    if reason := why_not_absent(change.record, step, change.policy, change.now_ms):
+        raise BadInput("refused", reason)
+
+
+def why_not_absent(record: Record, step: Step, policy: Policy, now_ms: int) -> str:
+    """Why finding nothing at the provider proves nothing yet. Empty once it does."""
+    last, quiet_ms = step.sends[-1], reconciliation.absence_is_proof_at(policy, step)
+    if last.status is SendStatus.IN_FLIGHT or now_ms < quiet_ms:
+        return (
+            f"send {last.number} may still take effect until {iso(quiet_ms)}; "
+            "look at the provider after that"
         )
-    if change.record.state is State.RECONCILING and step.last_error == controls.UNSEEN:
-        raise BadInput(
-            "refused",
+    if record.state is State.RECONCILING and step.last_error == controls.UNSEEN:
+        return (
             "the provider does not yet show other effects of that time either; "
-            "look again if the action becomes unknown",
+            "look again if the action becomes unknown"
         )
+    return ""
 
 
 def _cancel(change: Change, decision: Decision, _: Cancel) -> None:
-    record = decide(change, decision)
+    record = _current(change, decision)
     if record.terminal:
         raise BadInput("refused", f"the action has already ended as {record.state}")
     endings.stop(change, State.CANCELED, decision.why, decision.by)
 
 
 def _override(change: Change, decision: Decision, it: Override) -> None:
-    record = decide(change, decision)
+    record = _current(change, decision, "hold")
     if record.state is not State.QUARANTINED or record.quarantine is None:
         raise BadInput("refused", f"the action is {record.state}, so there is no hold to override")
     held = sorted({hold.dependency for hold in record.quarantine.holds})
@@ -228,7 +253,7 @@ def _override(change: Change, decision: Decision, it: Override) -> None:
 
 
 def _acknowledge(change: Change, decision: Decision, _: Acknowledge) -> None:
-    record = decide(change, decision)
+    record = _current(change, decision, "alarm")
     if not record.alarms:
         raise BadInput("refused", "the action has no alarm")
     change.note("acknowledged", decision.by, alarms=list(record.alarms), why=clip(decision.why))

@@ -1,9 +1,11 @@
-"""A signed control event counts once (R14)."""
+"""A signed control event, or a person's decision, counts once (R14)."""
 
 from onceward.errors import BadInput
 
 Taken = tuple[tuple[str, str], ...]
 
+DECISION = "decision"
+"""Stands for the delivery where the nonce is the digest of a decision."""
 _KEPT = 200
 
 
