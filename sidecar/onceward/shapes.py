@@ -98,10 +98,23 @@ class Shape(Generic[T]):
         except ArithmeticError:
             raise BadInput("invalid_payload", "a number is out of its field's range") from None
 
+    def read_back(self, raw: bytes) -> T:
+        """As `load`, for JSON that this shape has just written."""
+        return self.load(raw, self._plain)
+
+    def takes_as_it_is(self, value: object) -> bool:
+        """Whether it is a flat object, which is written and read back with no help of pydantic."""
+        if not self._any_object or type(value) is not dict:
+            return False
+        for name, item in value.items():
+            if type(name) is not str or type(item) not in _SCALARS:
+                return False
+        return True
+
     def dump(self, value: T) -> bytes:
         """Write JSON that `load` reads back as an equal value, or raise `ValueError`."""
-        if self._any_object and _is_flat(value):
-            return jsonvalue.dumps(value)  # The usual result, which needs nothing of pydantic.
+        if self.takes_as_it_is(value):
+            return jsonvalue.dumps(value)
         try:
             if self._plain:
                 raw = self._adapter.serializer.to_json(value, **self._options)
@@ -223,12 +236,6 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 class _NeedsDecimals(Exception):
     """The JSON holds a number that a float would change."""
-
-
-def _is_flat(value: Any) -> bool:
-    if type(value) is not dict:
-        return False
-    return {str}.issuperset(map(type, value)) and _SCALARS.issuperset(map(type, value.values()))
 
 
 def _sets_as_lists(value: Any) -> Any:

@@ -44,7 +44,7 @@ class Shelf:
         record = Record(id=id, type=type, key=key, scope=scope, lane=type, state=state, **times)
 
         def create(change):
-            change.after = replace(record, **fields)
+            change.after = change.record = replace(record, **fields)
 
         return (await self.engine.submit(id, create))[1]
 

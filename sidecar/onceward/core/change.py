@@ -1,6 +1,6 @@
 """What a rule works on: a copy of one record, the time, the policy, and what a change causes."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 from zlib import crc32
 
 from msgspec import Struct
@@ -73,8 +73,18 @@ def clip(text: str) -> str:
     return text if len(text) <= MAX_TEXT_CHARS else text[: MAX_TEXT_CHARS - 1] + "…"
 
 
+class _NoRecord:
+    """What `Change.record` is until it is set. A property would cost a call at every use."""
+
+    def __get__(self, change: "Change", owner: object) -> Record:
+        raise BadInput("not_found", f"there is no action {change.id}")
+
+
 class Change:
     """Rules are functions of a change and an input. They do no I/O, and may be run again."""
+
+    record = cast(Record, _NoRecord())
+    """The copy, for a rule that needs the action to exist."""
 
     # Class attributes are the defaults, so that the usual change sets few of them.
     lease: Literal["keep", "take", "drop"] = "keep"
@@ -98,13 +108,10 @@ class Change:
         self.now_ms = now_ms
         self.policy = policy
         self.entries: list[Entry] = []
-        self.after = before and replace(before)
-
-    @property
-    def record(self) -> Record:
-        if self.after is None:
-            raise BadInput("not_found", f"there is no action {self.id}")
-        return self.after
+        self.after: Record | None = None
+        """A rule that creates the record sets both this and `record`."""
+        if before:
+            self.after = self.record = replace(before)
 
     @property
     def dirty(self) -> bool:
@@ -140,14 +147,14 @@ class Change:
 
     def move(self, state: State, reason: str = "", who: str = "", **detail: Any) -> None:
         record = self.record
-        reason = clip(reason)
+        reason = reason and clip(reason)
         if state is not record.state:
             if state not in TRANSITIONS.get(record.state, ()):
                 raise ForbiddenMove(f"{record.state} -> {state}")
             record.state, record.since_ms = state, self.now_ms
             if reason:
                 detail["reason"] = reason
-            self.note(state.value, who, **detail)
+            self.note(str(state), who, **detail)
         record.reason = reason
 
     def park(self, state: State, due_ms: int | None, reason: str = "", who: str = "") -> None:
@@ -164,10 +171,11 @@ class Change:
 
     def put(self, step: Step) -> None:
         record = self.record
-        if record.step(step.name) is None:
-            record.steps += (step,)
-        else:
-            record.steps = tuple([step if s.name == step.name else s for s in record.steps])
+        for place, stored in enumerate(steps := record.steps):
+            if stored.name == step.name:
+                record.steps = (*steps[:place], step, *steps[place + 1 :])
+                return
+        record.steps += (step,)
 
     def link(self, relation: str, action_id: str) -> None:
         if (relation, action_id) not in self.record.links:

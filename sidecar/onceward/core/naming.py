@@ -93,7 +93,7 @@ def alias(names: Names, action: Record, change: Change) -> str:
     names.stored_at(change)
     if change.after:
         return change.id
-    change.after = Record(
+    change.after = change.record = Record(
         id=change.id,
         type=action.type,
         key="",

@@ -50,7 +50,7 @@ def admit(guard: Guard, scope: str, lane: str, payload: bytes, change: Change) -
     """One receiver's notices share a scope and are ordered, so "over" never comes first."""
     if change.after is None:
         change.require_facts(guard)
-        change.after = Record(
+        change.after = change.record = Record(
             id=change.id,
             type=NOTICE,
             key="",

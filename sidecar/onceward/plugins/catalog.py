@@ -129,7 +129,10 @@ class Catalog:
 
     def origin(self, type: str, effect: Effect[Any, Any]) -> str:
         """What a step stores beside its effect's name. Refuses one that it would not find again."""
-        listed = effect in self._effects[type].get(effect.name, ())
+        named = self._effects[type].get(effect.name, ())
+        if named == [effect]:
+            return effect._modules[0]
+        listed = effect in named
         origin = effect._modules[0] + ("" if listed else _UNLISTED)
         if self.effect(type, effect.name, origin) is effect:
             return origin

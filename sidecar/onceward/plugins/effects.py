@@ -68,6 +68,9 @@ class _Undone(Shape[Any]):
     def load(self, raw: bytes, only_integers: bool = False) -> list[msgspec.Raw]:
         return msgspec.json.decode(raw, type=list[msgspec.Raw])
 
+    def read_back(self, raw: bytes) -> list[msgspec.Raw]:
+        return self.load(raw)
+
     def dump(self, value: list[msgspec.Raw]) -> bytes:
         return msgspec.json.encode(value)
 

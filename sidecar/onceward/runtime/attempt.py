@@ -228,7 +228,7 @@ class Attempt:
             self._performed.add(intent.step)
             key = external_key(self._lease.id, intent.step)
             # The effect is given what its lookup will be given: the request as it is stored.
-            arguments = effect._arguments(effect._request.load(intent.request))
+            arguments = effect._arguments(effect._request.read_back(intent.request))
             dispatch = intended or await self._intend(effect, intent, key)
             reply = await dispatch.run(self._lease, key, arguments)
             if reply.status is SendStatus.APPLIED and not reply.reason:

@@ -288,9 +288,8 @@ class Committer:
             self._evaluate([it for it in refused if it.pinned != self._pinned.versions])
         again = await self._write(shard, batch, queued_after)
         if is_large:
-            self._reads_first = 2 * sum([it.base is not None for it in assumed_new]) > len(
-                assumed_new
-            )
+            known = sum([it.base is not None for it in assumed_new])
+            self._reads_first = 2 * known > len(assumed_new)
         return again
 
     async def _resolve(self, batch: list[_Pending]) -> None:
@@ -376,7 +375,13 @@ class Committer:
         concealed: dict[str, tuple[str, ...]] = {}
         for pending in batch:
             pending.pinned = pinned
-            change = pending.change = self._apply_rules(pending, now_ms, policy)
+            pending.change = self._apply_rules(pending, now_ms, policy)
+        for pending in batch:
+            change = pending.change
+            if change.before is None:
+                for job in pending.jobs:
+                    if job.error is None:
+                        job.last_rule(change)
             pending.writes = change.dirty
             if pending.writes:
                 record = change.record
@@ -412,9 +417,6 @@ class Committer:
                         break
             else:
                 break
-        for job in () if base else jobs:
-            if job.error is None:
-                job.last_rule(change)
         if pending.dangling:
             change.retire = "delete"
         return change

@@ -130,6 +130,10 @@ def _reply_to(error: BaseException, deadline: Deadline) -> Reply:
 
 
 def _applied(effect: Effect[Any, Any], value: Any, deadline: Deadline) -> Reply:
+    if effect._result.takes_as_it_is(value):  # The usual result, which needs no reading back.
+        with suppress(ValueError):
+            if len(result := jsonvalue.dumps(value)) <= jsonvalue.MAX_BYTES:
+                return Reply(SendStatus.APPLIED, result, value=dict(value))
     result, problem = result_bytes(effect, value)
     loaded, wrong = _read_back(effect, value, result)
     if wrong:

@@ -142,7 +142,7 @@ def _compare(record: Record, proposal: Proposal) -> Answer:
 def _create(change: Change, proposal: Proposal) -> None:
     rule = proposal.rule
     change.intake = proposal.kind == "action"
-    change.after = Record(
+    change.after = change.record = Record(
         id=change.id,
         kind=proposal.kind,
         type=rule.type,
@@ -204,7 +204,7 @@ def stop_by_name(
     have succeeded and been deleted, so only its arrival makes the ending true.
     """
     if change.after is None:
-        change.after = Record(
+        change.after = change.record = Record(
             id=change.id,
             type=rule.type,
             key=key,

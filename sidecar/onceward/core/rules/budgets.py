@@ -224,7 +224,7 @@ def add(action_id: str, reservation: Reservation, per_ms: int, change: Change) -
     if change.after is None:
         # The journal tells the lives of an id apart by this time, so the store must agree with it.
         change.not_after_ms = change.now_ms + change.policy.max_skew_ms
-        change.after = Record(
+        change.after = change.record = Record(
             id=change.id,
             type="",
             key="",

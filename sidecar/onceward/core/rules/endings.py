@@ -124,7 +124,7 @@ def end(change: Change, state: State, reason: str = "", who: str = "") -> None:
 def _compensate(change: Change, step: Step) -> None:
     parent = change.record
     child = Change(compensation_id(parent.id, step.name), None, change.now_ms, change.policy)
-    child.after = Record(
+    child.after = child.record = Record(
         id=child.id,
         kind="compensation",
         type=parent.type + UNDO_SUFFIX,

@@ -27,7 +27,7 @@ def take(change: Change, rule: KeyRule, name: Name, result: bytes, decision: Dec
     record = change.after
     if record is None:
         change.intake = True
-        change.after = Record(
+        change.after = change.record = Record(
             id=change.id,
             type=rule.type,
             key=name.key,

@@ -205,7 +205,7 @@ def _void(
     """A change from nothing to the record, so that its write has all of its indexes."""
     change = Change(entry.id, None, now_ms, policy)
     stamp = Stamp(epoch, entry.version, entry.fence, 0, entry.turn)
-    change.after = record = unpack(entry.stored(stamp))
+    change.after = change.record = record = unpack(entry.stored(stamp))
     if not record.is_action or (record.imported and not record.fingerprint):  # No receipt is due.
         return change
     if not record.terminal:
