@@ -29,7 +29,8 @@ def die_at(point):
         expect(publisher, action_id, cursor)
         if cursor:
             foretold.add(cursor)
-            publisher._beginning.add_done_callback(lambda _: reach(POINTS[0], cursor))
+            beginning = publisher._transactions.beginning
+            beginning.add_done_callback(lambda _: reach(POINTS[0], cursor))
 
     async def running(shard, script, args, *blobs):
         if point == POINTS[0] and "entry" in args:
@@ -37,6 +38,8 @@ def die_at(point):
         return await run(shard, script, args, *blobs)
 
     async def writing(transactions, records):
+        if transactions.beginning:
+            await transactions.beginning
         reach("cursor_without_records", transactions._cursor)
         await write(transactions, records)
         reach("records", transactions._cursor)

@@ -64,7 +64,7 @@ async def published(settings):
 async def begun(relay, cursor):
     relay.expect(HERE, None)
     relay.expect(HERE, cursor)
-    await relay._beginning
+    await relay._transactions.beginning
 
 
 async def test_an_expected_receipt_waits_for_two_requests(settings, relay, successor, wire):
@@ -111,6 +111,16 @@ async def test_each_receipt_comes_once_whichever_reply_is_lost(settings, relay, 
                 await relay.publish([receipt(name.encode())], name)
     assert failed == ["TxnOffsetCommit", "EndTxn"], "a late copy must meet a newer epoch"
     assert await published(settings) == [name.encode() for name in REQUESTS]
+
+
+async def test_receipts_that_come_while_a_wrong_hint_is_on_its_way_get_their_own_cursor(
+    settings, relay, successor
+):
+    for n in range(20):
+        relay.expect(HERE, "guessed")
+        await relay.publish([receipt(b"%d" % n)], f"c{n}")
+    assert await successor.open() == "c19"
+    assert await published(settings) == [b"%d" % n for n in range(20)]
 
 
 async def test_many_batches_keep_their_order_in_each_partition(settings, relay):

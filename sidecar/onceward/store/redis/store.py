@@ -173,6 +173,8 @@ class RedisStore:
             outcomes[position] = Outcome(Verdict(verdict.decode()), stamp, current)
         if entry:
             self._hand_over(on, writes, outcomes, *entry)
+        if "entry" in args:
+            await asyncio.sleep(0)  # The relay waits for these events, and sends them first.
         return outcomes
 
     def _foretell(

@@ -14,7 +14,7 @@ from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.store.protocol import OutboxEvent
 from onceward.transport.kafka.connection import FAILURES, explain, start
-from onceward.transport.kafka.internals import ignore_outcome, shut_down
+from onceward.transport.kafka.internals import shut_down
 from onceward.transport.kafka.producer import Record, new_producer
 from onceward.transport.kafka.transaction import Place, Transactions
 from onceward.transport.kafka.wire import FetchStableOffset
@@ -40,7 +40,6 @@ class KafkaPublisher:
         self._timeout_s = timeout_s
         self._producer: AIOKafkaProducer | None = None
         self._transactions: Transactions | None = None
-        self._beginning: asyncio.Task[None] | None = None
 
     async def open(self) -> str | None:
         await self.close()
@@ -58,15 +57,11 @@ class KafkaPublisher:
             return await last_cursor(producer.client, self._id, self._topics.outbox, stable=True)
 
     def expect(self, action_id: str, cursor: str | None) -> None:
-        async def begin(transactions: Transactions, earlier: asyncio.Task[None] | None) -> None:
-            if earlier:
-                await earlier
-            event = OutboxEvent(action_id, "receipt", b"")
-            await transactions.begin(await self._place(transactions.producer, [event], ()), cursor)
-
-        if self._transactions:
-            self._beginning = asyncio.create_task(begin(self._transactions, self._beginning))
-            self._beginning.add_done_callback(ignore_outcome)
+        if not (transactions := self._transactions):
+            return
+        outbox = self._topics.outbox
+        if known := transactions.producer.client.cluster.partitions_for_topic(outbox):
+            transactions.begin((outbox, crc32(action_id.encode()) % len(known)), cursor)
 
     async def publish(
         self,
@@ -80,16 +75,12 @@ class KafkaPublisher:
             raise Unavailable(f"The publisher {self._id} is closed. Open it first.")
         async with self._or_close("publish as"):
             records = await self._place(transactions.producer, events, also)
-            if self._beginning:
-                await self._beginning
             await transactions.commit(records, cursor)
-            self._beginning = None
 
     async def close(self) -> None:
-        producer, beginning = self._producer, self._beginning
-        self._producer = self._transactions = self._beginning = None
-        if beginning:
-            beginning.cancel()
+        if self._transactions and self._transactions.beginning:
+            self._transactions.beginning.cancel()
+        producer, self._producer, self._transactions = self._producer, None, None
         if producer:
             # Nothing is worth a wait: the next `open` settles what is unfinished.
             await shut_down(producer, grace_s=0)

@@ -6,6 +6,7 @@ the first three can go ahead, while the store is still committing those records.
 """
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,10 +27,10 @@ from onceward.transport.kafka.producer import Record
 Place = tuple[str, int]
 """Topic and partition."""
 
-_MARKERS_S = 0.002
+_BUSY_S = 0.002
 """About how long a broker takes to finish one transaction, during which it refuses the next."""
 _TRANSACTION = CoordinationType.TRANSACTION
-_RETRY_S = 0.05
+_MOVED_S = 0.05
 _UNANSWERED = (errors.KafkaConnectionError, errors.RequestTimedOutError, errors.CorrelationIdError)
 _HARMLESS = (errors.NoError, errors.OperationNotAttempted, errors.DuplicateSequenceNumber)
 
@@ -44,6 +45,8 @@ class Transactions:
     def __init__(self, producer: AIOKafkaProducer, id: str, outbox: str) -> None:
         """The producer has been started with this transactional id, and sends nothing itself."""
         self.producer = producer
+        self.beginning: asyncio.Task[None] | None = None
+        self._adding = asyncio.Lock()
         self._id, self._outbox = id, outbox
         self._writer = internals.producer_id(producer)
         self._sequences: dict[Place, int] = {}
@@ -52,32 +55,50 @@ class Transactions:
         self._cursor: str | None = None
         """That of the open transaction. A later one takes its place."""
 
-    async def begin(self, places: Collection[Place], cursor: str | None) -> None:
-        """Do ahead what `commit` would do for these. It holds up no reader."""
-        requests = []
-        if new := [place for place in places if place not in (self._added or ())]:
-            topics = _by_topic({place: place[1] for place in new})
-            requests.append(AddPartitionsToTxnRequest(self._id, *self._writer, topics))
-        if self._added is None:
-            requests.append(AddOffsetsToTxnRequest(self._id, *self._writer, self._id))
-        await _together([self._ask(_TRANSACTION, it, repeatable=True) for it in requests])
-        self._added = {*(self._added or ()), *new}
-        if cursor is not None and cursor != self._cursor:
+    def begin(self, place: Place, cursor: str | None) -> None:
+        """Start what `commit` would do for these. It holds up no reader, and may be in vain."""
+
+        async def prepare(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            await self._add([place])
+            if cursor is not None:
+                await self._store(cursor)
+
+        self.beginning = asyncio.create_task(prepare(self.beginning))
+        self.beginning.add_done_callback(internals.ignore_outcome)
+
+    async def commit(self, records: Mapping[Place, Sequence[Record]], cursor: str) -> None:
+        await self._add(records)
+        await self._write(records)
+        if self.beginning:
+            await self.beginning
+        # Not beside the records: of two writes that arrive together, a broker turns one away.
+        await self._store(cursor)
+        await self._ask(_TRANSACTION, EndTxnRequest(self._id, *self._writer, True))
+        self.beginning = self._added = self._cursor = None
+
+    async def _add(self, places: Collection[Place]) -> None:
+        async with self._adding:
+            requests = []
+            if new := [place for place in places if place not in (self._added or ())]:
+                topics = _by_topic({place: place[1] for place in new})
+                requests.append(AddPartitionsToTxnRequest(self._id, *self._writer, topics))
+            if self._added is None:
+                requests.append(AddOffsetsToTxnRequest(self._id, *self._writer, self._id))
+            await _together([self._ask(_TRANSACTION, it, repeatable=True) for it in requests])
+            self._added = {*(self._added or ()), *new}
+
+    async def _store(self, cursor: str) -> None:
+        if cursor != self._cursor:
             offsets = [(self._outbox, [(0, 0, cursor)])]
             request = TxnOffsetCommitRequest(self._id, self._id, *self._writer, offsets)
             await self._ask(CoordinationType.GROUP, request)
             self._cursor = cursor
 
-    async def commit(self, records: Mapping[Place, Sequence[Record]], cursor: str) -> None:
-        # Not side by side: a broker checks each against the transaction, and takes one at a time.
-        await self.begin(records, cursor)
-        await self._write(records)
-        await self._ask(_TRANSACTION, EndTxnRequest(self._id, *self._writer, True))
-        self._added = self._cursor = None
-
     async def _ask(self, coordinator: int, request: Any, *, repeatable: bool = False) -> None:
         client = self.producer.client
-        while True:
+        for tries in itertools.count():
             try:
                 node = await internals.find_coordinator(self.producer, coordinator, self._id)
                 answer = await client.send(node, request, group=ConnectionGroup.COORDINATION)
@@ -87,12 +108,13 @@ class Transactions:
                         _check(code, self._id, topic)
                 return
             except errors.ConcurrentTransactions:
-                await asyncio.sleep(_MARKERS_S)
+                await asyncio.sleep(_BUSY_S)
             except errors.KafkaError as error:
                 if isinstance(error, _UNANSWERED) and not repeatable:
                     raise
-                internals.forget_coordinator(self.producer, coordinator)
-                await self._pause_or_raise(error)
+                await self._pause_or_raise(error, tries)
+                if tries:
+                    internals.forget_coordinator(self.producer, coordinator)
 
     async def _write(self, records: Mapping[Place, Sequence[Record]]) -> None:
         """A request takes one batch for each partition that its broker leads."""
@@ -100,7 +122,7 @@ class Transactions:
         batches = {place: self._batches(place, items) for place, items in records.items()}
         waiting = {place: next(it) for place, it in batches.items()}
 
-        async def write_to(node: int | None, places: list[Place]) -> None:
+        async def write_to(node: int | None, places: list[Place], tries: int) -> None:
             topics = _by_topic({place: (place[1], waiting[place]) for place in places})
             request = ProduceRequest(self._id, -1, REQUEST_TIMEOUT_S * 1000, topics)
             try:
@@ -113,14 +135,17 @@ class Transactions:
                         if batch := next(batches[place], None):
                             waiting[place] = batch
             except errors.KafkaError as error:
-                await self._pause_or_raise(error)  # A batch that is sent again is stored once.
+                # A batch that is sent again is stored once.
+                await self._pause_or_raise(error, tries)
 
+        tries = 0
         while waiting:
             led: dict[int | None, list[Place]] = {}
             for place in waiting:
                 leader = client.cluster.leader_for_partition(TopicPartition(*place))
                 led.setdefault(leader, []).append(place)
-            await _together([write_to(*it) for it in led.items()])
+            await _together([write_to(*it, tries) for it in led.items()])
+            tries += 1
 
     def _batches(self, place: Place, records: Sequence[Record]) -> Iterator[bytes]:
         while records:
@@ -129,11 +154,13 @@ class Transactions:
             self._sequences[place], records = (sequence + count) % 2**31, records[count:]
             yield batch
 
-    async def _pause_or_raise(self, error: errors.KafkaError) -> None:
+    async def _pause_or_raise(self, error: errors.KafkaError, tries: int) -> None:
+        """Most first refusals are of a broker that was busy. Later ones mean that it has moved."""
         if not error.retriable:
             raise error
-        await asyncio.sleep(_RETRY_S)
-        await self.producer.client.force_metadata_update()
+        await asyncio.sleep(_MOVED_S if tries else _BUSY_S)
+        if tries:
+            await self.producer.client.force_metadata_update()
 
 
 def _check(code: int, id: str, topic: str = "") -> None:
