@@ -98,7 +98,7 @@ def test_an_unknown_is_found_and_resolved_by_keyboard_alone(desk, visit):
     keys.press("Enter")
     tab_to("[value=applied]")
     keys.press("Space")
-    tab_to("#result")
+    tab_to("#result-1")
     keys.insert_text('{"id": 1}')
     tab_to("#why-resolve")
     keys.insert_text("on the statement")
