@@ -82,7 +82,11 @@ def test_a_redrive_that_is_refused_again_says_so_and_what_is_left_is_dismissed(d
     submit(page, "redrive", "Redrive", "try it")
     desk.fleet.until(lambda: page.reload() and "refused again," in page.content())
     page.locator("#mark").get_by_role("link").click()
+    late = visit("on-call", page.url.removeprefix(desk.url))
     submit(page, "dismiss", "Dismiss", "the first amount is right")
+    assert submit(late, "dismiss", "Dismiss", "a second opinion").status == 409
+    expect(late.get_by_role("alert")).to_contain_text("already dismissed by on-call")
+    expect(late.locator("#typed")).to_contain_text("a second opinion")
     expect(page.locator("#mark")).to_contain_text("It was dismissed by on-call")
     assert desk.provider.applied()[order] == 1
 

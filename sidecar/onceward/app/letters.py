@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from onceward.core.naming import Naming
 from onceward.core.nearmiss import RESPELLINGS
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision, require_author
-from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.errors import BadInput, SetupError, Unavailable, before_writing
 from onceward.runtime.paging import MAX_EXAMINED, load_named
 from onceward.store.protocol import Limit
 from onceward.transport.cloudevents import decode
@@ -166,13 +166,16 @@ async def decide(
     for at in range(0, len(ids), _AT_ONCE):
         async with _locked(backend, some := ids[at : at + _AT_ONCE]):
             mark = Mark(kind, decision.by, clip(decision.why), backend.engine.clock.now_ms())
-            refusals = await _decide(backend, some, mark)
+            with nullcontext() if at else before_writing():
+                found = await backend.dead.get(some)
+            refusals = await _decide(backend, some, {it.id: it for it in found}, mark)
         for id in some:
             yield id, refusals.get(id)
 
 
-async def _decide(backend: Backend, ids: Sequence[str], mark: Mark) -> dict[str, BadInput]:
-    found = {it.id: it for it in await backend.dead.get(ids)}
+async def _decide(
+    backend: Backend, ids: Sequence[str], found: dict[str, DeadLetter], mark: Mark
+) -> dict[str, BadInput]:
     refusals, chosen = {}, []
     for id in ids:
         if id not in found:

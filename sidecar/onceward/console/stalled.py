@@ -8,7 +8,7 @@ from onceward.console.decisions import _decision
 from onceward.console.pages import PAGE
 from onceward.console.visit import Visit, whole_number
 from onceward.core.rules.operator import Retry
-from onceward.errors import BadInput
+from onceward.errors import BadInput, before_writing
 from onceward.runtime.causes import causes
 from onceward.runtime.paging import MAX_EXAMINED, Page, load
 
@@ -45,7 +45,8 @@ async def retry(visit: Visit) -> Response:
         _decision(visit)
     except BadInput as refusal:
         return await show(visit, refusal)
-    found, _ = await causes(visit.search, most=MAX_EXAMINED)
+    with before_writing():
+        found, _ = await causes(visit.search, most=MAX_EXAMINED)
     decisions = {
         id: _decision(visit, it.revision)
         for cause in found

@@ -227,13 +227,15 @@ class Operations:
         if len(target.partition(":")[2]) > 200:
             raise BadInput("too_large", "a type or a provider's name can have 200 characters")
         if not force:
-            await require_pause_target(self._engine, target)
+            with before_writing():
+                await require_pause_target(self._engine, target)
         await self._change_halts(lambda it, now_ms: pauses.add(it, target, decision, now_ms))
 
     async def resume(self, target: str, decision: Decision) -> None:
         """Lift one pause. If others stand, its actions are woken only to wait for those."""
         operator.require_author(decision)
-        id = pauses.chosen(await self.halts(), target, decision)
+        with before_writing():
+            id = pauses.chosen(await self.halts(), target, decision)
         await self._change_halts(lambda it, now_ms: pauses.lift(it, target, id, decision, now_ms))
         await wake_all(self._engine, Wait("pause", target))
 
