@@ -12,6 +12,9 @@ from onceward.transport.message import Publisher
 _BATCH = 2000
 _MARK_AFTER_S = 0.1
 """How long a change waits for events to carry its mark, before the mark goes by itself."""
+_DELIVERY_S = 0.002
+"""About how long Kafka takes to finish a transaction. Trimming waits for that after a lone event,
+since it would hold up a broker or a reader that shares our cores."""
 
 
 class Relay:
@@ -99,8 +102,11 @@ class Relay:
             after, owed = batch.cursor, batch.unmarked or shard in self._begun
             mark_at = self._mark_time(shard) if owed else float("inf")
             if batch.events or (owed and (finishing or loop.time() >= mark_at)):
+                is_lone = shard in self._begun and len(batch.events) == 1
                 self._begun.discard(shard)
                 await publisher.publish(batch.events, batch.cursor)
+                if is_lone:
+                    await asyncio.sleep(_DELIVERY_S)
                 await store.advance_outbox(shard, batch.cursor)
                 if timer := self._mark_timers.pop(shard, None):
                     timer.cancel()
