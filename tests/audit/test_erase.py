@@ -232,7 +232,7 @@ def test_every_field_of_a_record_was_considered_for_erasure():
     kept = """id stamp kind type state created_ms since_ms due_ms version fingerprint proposer
         high_consequence ordered conceal not_before_ms expires_ms target links attempts failures
         diverged brake braked releases verifications alarms signatures tombstone erased entries
-        imported
+        imported told
         dated_ms had_effects parts origin alias_of crashes unfinished_reads"""
     in_no_action = "balance"  # `rules.budgets.erase` blanks it.
     considered = f"{blanked} {dropped_at_the_ending} {kept} {in_no_action}".split()
