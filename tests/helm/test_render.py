@@ -59,6 +59,11 @@ def test_the_values_schema_is_current():
             {"settings": {"notify": {"x": {"url": {"file": "/etc/onceward/secrets/x"}}}}},
             "secrets has no x",
         ),
+        ({"settings": {"notify": {"x": {"url": "https://x.example/t"}}}}, "x.url would be in"),
+        (
+            {"settings": {"notify": {"x": {"url": "https://x.example", "secret": ["whsec_a"]}}}},
+            "x.secret would be in",
+        ),
         ({"plugins": {"email": {"timeout": 60.5}}}, "raise longestSendSeconds"),
         ({"sidecar": {"env": [{"name": "ONCEWARD_DURABILITY"}]}}, "cannot set ONCEWARD_DURABILITY"),
         (
@@ -105,6 +110,12 @@ def test_the_grace_period_covers_the_longest_send_and_the_agents_exit(helm):
     spec = pod(helm.render({"longestSendSeconds": 100, "agent": {"shutdownSeconds": 50}}))
     assert variables(spec["initContainers"][0])["ONCEWARD_SHUTDOWN_TIMEOUT"] == "142"
     assert spec["terminationGracePeriodSeconds"] == 202
+
+
+def test_a_signed_receiver_may_have_its_url_as_text(helm):
+    secrets = {"one": {"env": "A"}, "two": [{"env": "A"}, {"env": "B"}]}
+    notify = {to: {"url": "https://pager.example", "secret": it} for to, it in secrets.items()}
+    assert "https://pager.example" in str(helm.render({"settings": {"notify": notify}}))
 
 
 def test_an_older_cluster_needs_and_gets_a_plain_container(helm):

@@ -97,4 +97,14 @@
   {{- end -}}
 {{- end -}}
 
+{{- range $name, $it := $values.settings.notify -}}
+  {{- /* A chat has no secret but its URL. */ -}}
+  {{- $held := $it.secret | default $it.url -}}
+  {{- range ternary $held (list $held) (kindIs "slice" $held) -}}
+    {{- if kindIs "string" . -}}
+      {{- $problems = append $problems (printf "settings.notify.%s.%s would be in the ConfigMap; put it in secrets and write {file: /etc/onceward/secrets/NAME}" $name (ternary "url" "secret" (empty $it.secret))) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
 {{- if $problems }}{{ fail (printf "\n- %s" (join "\n- " $problems)) }}{{ end -}}
