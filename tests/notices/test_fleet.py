@@ -54,3 +54,30 @@ def test_each_need_is_told_once_whichever_sidecar_dies(
         assert sorted(receiver.brief) == [*needed, ("over", "A", "unknown")]
         fleet.receipts(1)
         assert {it["data"]["action"]["type"] for it in fleet.topics.events} == {"desk.job"}
+
+
+def test_a_backlog_survives_a_move_to_a_cluster(
+    kafka, redis_url, redis_cluster, namespace, tmp_path, receiver, listen
+):
+    def propose(*refs):
+        for ref in refs:  # The witness shows that each has had a round of its own.
+            fleet.topics.send([event("desk.job", {"ref": ref, "customer": ref})])
+            fleet.until(lambda ref=ref: ("needed", ref, "unknown") in witness.brief, ref)
+
+    witness = listen()
+    settings = {"handlers": "tests.notices.desk", "durability": "journal", "max_skew": 5}
+    settings["notify"] = {"on-call": receiver.signed, "witness": witness.signed}
+    receiver.answer = lambda _: 503
+    with Fleet(kafka, redis_url, namespace, tmp_path, **settings) as fleet:
+        sidecar = fleet.start()
+        propose("A", "B", "C")
+        sidecar.terminate()
+        sidecar.wait()
+        fleet.settings["redis"] = redis_cluster.url
+        done = fleet.command("migrate", "--to", "journal", "--from-redis", redis_url)
+        assert done.returncode == 0, done.stderr
+        fleet.start_several(2)
+        propose("D")
+        receiver.answer = lambda _: 200
+        fleet.until(lambda: len(receiver.taken) >= 4, "four notices")
+    assert receiver.brief == witness.brief == [("needed", it, "unknown") for it in "ABCD"]

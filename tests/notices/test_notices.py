@@ -24,6 +24,8 @@ from onceward.runtime import notifier
 from onceward.settings.load import load_settings
 from onceward.store.records import unpack
 from onceward.transport.message import Event
+from tests.frozen import stored
+from tests.frozen.test_format1 import fixture
 from tests.notices.conftest import SECRET
 from tests.support.sidecars import ROOT
 
@@ -69,8 +71,8 @@ class Desk:
         """Make a round, and wait until all notices are delivered."""
 
         async def is_done():
-            stored = await self.engine.store.load([it.id for it in await self.stored()])
-            return all(unpack(it).terminal for it in stored)
+            found = await self.engine.store.load([it.id for it in await self.stored()])
+            return all(unpack(it).terminal for it in found)
 
         await self.round()
         await until(is_done)
@@ -176,14 +178,15 @@ async def test_a_storm_is_one_digest_and_so_is_its_end(open_desk, receiver, list
     ]
 
 
-async def test_the_first_round_finds_what_format_1_did_not_index(open_desk, receiver, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(indexes, "is_untold", lambda _: False)
-        async with open_desk({}) as desk:
-            await desk.run("A")
-    async with open_desk() as desk:
-        assert await desk.engine.store.count([indexes.UNTOLD]) == [0]
-    assert receiver.brief == [("needed", "A", "unknown")]
+async def test_what_needs_a_person_in_a_format_1_store_is_told(receiver, tmp_path):
+    saved = fixture("sqlite")
+    settings = stored.settings_of("sqlite", tmp_path, notify={"on-call": receiver.signed})
+    await stored.restore("sqlite", settings, saved["store"])
+    for _ in range(2):
+        async with stored.running(settings, stored.Shop(saved["ledger"])) as sidecar:
+            await Desk(sidecar).tell()
+    for need in ("unknown", "awaiting_approval"):
+        assert receiver.brief.count(("needed", need, need)) == 1
 
 
 async def test_rounds_slow_down_while_news_keeps_coming(open_desk, receiver, monkeypatch):
@@ -193,11 +196,11 @@ async def test_rounds_slow_down_while_news_keeps_coming(open_desk, receiver, mon
         start_ms = clock.now_ms()
         for second in [*range(0, 200, 5), 600, 605]:
             await desk.run(f"A{second}", "stalled")
-            before = len(await desk.stored())
+            before = await desk.stored()
             with monkeypatch.context() as patch:
                 patch.setattr(clock, "now_ms", partial(int, start_ms + second * 1001))
                 await desk.notifier._tell(hurry=False)
-            began_s += [second] * (len(await desk.stored()) - before)
+            began_s += [second] * (await desk.stored() != before)
         desk.notifier._alone = False
     assert began_s == [0, 5, 15, 35, 75, 135, 195, 600, 605]
 
@@ -237,8 +240,8 @@ async def test_a_notice_that_waits_holds_no_content_and_sends_none_once_erased(o
         id = (await desk.run("hush-key", "stalled", customer="hush-scope", text="hush")).id
         await desk.round()
         await until(lambda: receiver.requests and desk.notifier.worker.scheduler.is_idle())
-        (stored,) = await desk.engine.store.load([it.id for it in await desk.stored()])
-        assert b"HTTP 503" in stored.body and b"hush" not in stored.body
+        (found,) = await desk.engine.store.load([it.id for it in await desk.stored()])
+        assert b"HTTP 503" in found.body and b"hush" not in found.body
         await desk.operations.cancel(id, ANA)
         erase = partial(erasure.erase, scope="hush-scope", decision=ANA, secret=b"", cancel=False)
         await desk.engine.submit(id, erase)
@@ -281,6 +284,81 @@ async def test_a_send_that_a_stop_cuts_short_is_repeated_after_the_next_start(
     assert [headers["webhook-id"] for headers, _ in receiver.requests] == [
         receiver.taken[0][0]["webhook-id"]
     ] * 2
+
+
+async def test_a_chat_whose_reply_was_lost_gets_only_the_link(open_desk, receiver):
+    receiver.answer = lambda _: [503, None, 200, 200][len(receiver.requests) - 1]
+    async with open_desk({"chat": {"url": receiver.url}}) as desk:
+        id = (await desk.run("A")).id
+        await desk.run("B")
+        await desk.tell()
+    refused, lost, link, following = [json.loads(it)["text"] for _, it in receiver.requests]
+    assert refused == lost and "`A`" in lost and "`B`" in following
+    assert link.endswith(f"{id}>") and "`" not in link
+
+
+async def test_a_refusal_after_a_lost_reply_holds_up_no_other_notice(open_desk, receiver):
+    receiver.answer = lambda _: [None, 400, 200][len(receiver.requests) - 1]
+    async with open_desk() as desk:
+        for ref in "AB":
+            await desk.run(ref)
+            await desk.tell()
+    assert receiver.brief == [("needed", "B", "unknown")]
+
+
+async def test_a_backlog_is_one_digest_though_each_round_is_posted_twice(
+    open_desk, receiver, monkeypatch
+):
+    async def twice(notifier, round, guard, once=notifier.Notifier._next):
+        await once(notifier, round, guard)
+        return await once(notifier, round, guard)
+
+    monkeypatch.setattr(notifier.Notifier, "_next", twice)
+    receiver.answer = receiver.hang
+    async with open_desk() as desk:
+        for n in range(9):
+            await desk.run(f"A{n}")
+            await desk.round()
+        receiver.answer = lambda _: 200
+        receiver.woken.set()
+        await desk.tell()
+    (_, first), (_, digest) = receiver.notices
+    assert first["action"]["key"] == "A0"
+    assert [it["count"] for it in digest["counts"]] == [len(digest["actions"])] == [8]
+
+
+async def test_a_round_serves_the_receivers_of_other_sidecars(open_desk, receiver, listen):
+    other = listen()
+    theirs = {"theirs": other.signed | {"when": "stalled"}}
+    async with open_desk(theirs) as desk:
+        await desk.run("fine", "succeeded")
+    async with open_desk() as desk:
+        await desk.run("A")
+        await desk.run("S", "stalled")
+    async with open_desk(theirs):
+        pass
+    assert (len(receiver.taken), other.brief) == (2, [("needed", "S", "stalled")])
+
+
+async def test_a_receiver_that_no_sidecar_names_gets_no_more(open_desk, receiver, monkeypatch):
+    async with open_desk({"gone": receiver.signed}) as desk:
+        await desk.run("fine", "succeeded")
+    async with open_desk() as desk:
+        assert set(await desk.notifier._receivers()) == {"gone", "on-call"}
+        with monkeypatch.context() as patch:
+            later_ms = desk.engine.clock.now_ms() + 3_600_000
+            patch.setattr(desk.engine.clock, "now_ms", lambda: later_ms)
+            assert set(await desk.notifier._receivers()) == {"on-call"}
+
+
+async def test_the_url_is_in_no_log_and_not_in_the_store(open_desk, receiver, caplog, tmp_path):
+    caplog.set_level("DEBUG")
+    receiver.answer = lambda _: 200 if len(receiver.requests) > 1 else None
+    async with open_desk({"chat": {"url": receiver.url}}) as desk:
+        await desk.run("A")
+        await desk.tell()
+    assert "connect_tcp" in caplog.text and "a-token" not in caplog.text
+    assert not any(b"a-token" in it.read_bytes() for it in tmp_path.iterdir())
 
 
 async def test_notices_cause_none_count_nowhere_and_go_on_in_a_pause(open_desk, receiver, tmp_path):

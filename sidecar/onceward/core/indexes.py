@@ -116,7 +116,7 @@ def indexes_of(record: Record) -> dict[str, int]:
     if record.alias_of:
         return {}
     if record.type == NOTICE:
-        return {NOTICES: record.created_ms}
+        return {NOTICES: record.dated_ms}
     if balance := record.balance:
         due_ms = record.created_ms if balance.reserved else forgotten_at(record)
         named = {budgets_of(balance.scope): record.created_ms} if balance.scope else {}

@@ -1,14 +1,16 @@
 """What people are told about an action, and the actions that tell them. See `runtime.notifier`."""
 
-from collections import Counter
 from typing import Any
 
+from msgspec import Struct, json
+
 from onceward.core.change import Change
+from onceward.core.identity import lane_name
 from onceward.core.record import NOTICE, Record, Told
 from onceward.core.states import State
 
 MOST_SINGLE = 5
-"""A round with more actions than this for one receiver becomes a digest."""
+"""News of more actions than this becomes a digest."""
 _MOST_LISTED = 100
 Guard = tuple[tuple[str, int], ...]
 
@@ -46,7 +48,55 @@ def collect(guard: Guard, round: int, change: Change) -> None:
         record.told = Told(round, needs_of(record), record.told.needs if record.told else ())
 
 
-def admit(guard: Guard, scope: str, lane: str, payload: bytes, change: Change) -> None:
+class News(Struct):
+    """The payload of a notice. It holds ids and types, and no customer's content."""
+
+    to: str
+    round: int
+    """The first that it covers. The notice's `dated_ms` is the latest."""
+    first: list[dict[str, Any]] = []
+    counts: dict[str, int] = {}
+    """By `EVENT TYPE NEED...`."""
+
+    def add(self, record: Record, told: Told, when: tuple[str, ...]) -> None:
+        now, before = (
+            tuple([need for need in needs if need.partition(":")[0] in when])
+            for needs in (told.needs, told.before)
+        )
+        if set(now) - set(before) or (before and not now):
+            event, needs = "needed" if now else "over", kinds(now or before)
+            message = {"event": event, "id": record.id, "needs": needs}
+            self.extend([message], {" ".join([event, record.type, *needs]): 1})
+
+    def extend(self, first: list[dict[str, Any]], counts: dict[str, int]) -> None:
+        self.first += first[: _MOST_LISTED - len(self.first)]
+        for kind, count in counts.items():
+            self.counts[kind] = self.counts.get(kind, 0) + count
+
+    def messages(self) -> list[dict[str, Any]]:
+        if len(self.first) <= MOST_SINGLE:
+            return self.first
+        counts = []
+        for kind, count in sorted(self.counts.items()):
+            event, type, *needs = kind.split()
+            counts.append({"event": event, "type": type, "needs": needs, "count": count})
+        return [{"event": "digest", "counts": counts, "actions": self.first}]
+
+
+def merge(guard: Guard, news: News, change: Change) -> bool:
+    """Add the news to a notice that still waits behind another. True if that notice has it."""
+    record = change.after
+    if record is None:
+        return False
+    if record.dated_ms < news.round and record.stamp.waiting and not record.steps:
+        change.require_facts(guard)
+        merged = json.decode(record.payload, type=News)
+        merged.extend(news.first, news.counts)
+        record.payload, record.dated_ms = json.encode(merged), news.round
+    return record.dated_ms >= news.round
+
+
+def admit(guard: Guard, scope: str, news: News, change: Change) -> None:
     """One receiver's notices share a scope and are ordered, so "over" never comes first."""
     if change.after is None:
         change.require_facts(guard)
@@ -55,9 +105,10 @@ def admit(guard: Guard, scope: str, lane: str, payload: bytes, change: Change) -
             type=NOTICE,
             key="",
             scope=scope,
-            lane=lane,
+            lane=lane_name(NOTICE, news.to),
             ordered=True,
-            payload=payload,
+            payload=json.encode(news),
+            dated_ms=news.round,
             created_ms=change.now_ms,
             since_ms=change.now_ms,
             due_ms=change.now_ms,
@@ -73,32 +124,3 @@ def forget(change: Change) -> bool:
     if unsent:
         record.state = State.EXPIRED
     return unsent
-
-
-class News:
-    """What one round has for one receiver. It holds ids and types, and no customer's content."""
-
-    def __init__(self, when: tuple[str, ...]) -> None:
-        self._when = when
-        self._first: list[dict[str, Any]] = []
-        self._counts: Counter[tuple[str, str, tuple[str, ...]]] = Counter()
-
-    def add(self, record: Record, told: Told) -> None:
-        now, before = (
-            tuple([need for need in needs if need.partition(":")[0] in self._when])
-            for needs in (told.needs, told.before)
-        )
-        if set(now) - set(before) or (before and not now):
-            event, needs = "needed" if now else "over", kinds(now or before)
-            self._counts[event, record.type, tuple(needs)] += 1
-            if len(self._first) < _MOST_LISTED:
-                self._first.append({"event": event, "id": record.id, "needs": needs})
-
-    def messages(self) -> list[dict[str, Any]]:
-        if len(self._first) <= MOST_SINGLE:
-            return self._first
-        counts = [
-            {"event": event, "type": type, "needs": needs, "count": count}
-            for (event, type, needs), count in sorted(self._counts.items())
-        ]
-        return [{"event": "digest", "counts": counts, "actions": self._first}]

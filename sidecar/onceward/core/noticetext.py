@@ -32,8 +32,11 @@ def about(record: Record, policy: Policy) -> dict[str, Any]:
     }
 
 
-def chat_text(event: str, data: dict[str, Any]) -> str:
+def chat_text(event: str, data: dict[str, Any], may_have_it: bool) -> str:
+    """A chat cannot drop a repeat, so one that may have the notice gets only its link."""
     lines = _digest(data) if event == "digest" else _single(event, data)
+    if may_have_it:
+        lines = ["This chat did not confirm a notice. If it is not above, see:"]
     return "\n".join([*lines, f"<{escape(data['url'], quote=False)}>"])
 
 

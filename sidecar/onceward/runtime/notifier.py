@@ -5,7 +5,8 @@ the index `UNTOLD`, from the very commit that changed it. One sidecar empties th
 whose phase is a fact:
 
 1. `collecting`: each untold action is marked with the round.
-2. `posting`: the marked actions become one notice for each receiver, named by the round.
+2. `posting`: the marked actions become one notice for each receiver, named by the round. If the
+   receiver is behind, they join the notice that already waits for it.
 3. `resting`: the longer news keeps coming, the longer the rest, so a storm makes few digests.
 
 Every write is guarded by the fact's version and can be repeated. So any sidecar can finish a round,
@@ -19,7 +20,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import product, starmap
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -31,7 +32,6 @@ from onceward.core.identity import action_id, lane_name
 from onceward.core.reach import Reach
 from onceward.core.record import NOTICE
 from onceward.core.rules.waits import NEEDING_A_PERSON
-from onceward.core.text import iso
 from onceward.errors import Unavailable
 from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog
@@ -43,6 +43,9 @@ from onceward.runtime.waker import Waker
 from onceward.runtime.worker import Worker
 
 FACT = "notices"
+_RECEIVERS = "receivers"
+"""The fact through which the sidecar that makes a round knows the receivers of all the others."""
+_KNOWN_MS = 3_600_000
 ALARM = "notice_failed"
 KEPT_MS = 24 * 3600 * 1000
 _LONGEST_REST_MS = 60_000
@@ -50,9 +53,14 @@ _FINISH_S = 5
 _UNLIMITED = {"*": ProviderLimits(breaker_failures=0, ramp=0)}
 
 
-class Audience(NamedTuple):
+class Audience(Struct, frozen=True):
     when: tuple[str, ...]
-    reach: Reach
+    types: tuple[str, ...] | None
+    scopes: tuple[str, ...] | None
+
+
+_Receivers = dict[str, tuple[Audience, int]]
+"""Each with the time until which it gets notices, unless a sidecar names it again."""
 
 
 class _Round(Struct, frozen=True):
@@ -64,6 +72,8 @@ class _Round(Struct, frozen=True):
     rest_ms: int = 0
     first: bool = False
     """It also looks at what format 1 stored, which is not on `UNTOLD`."""
+    latest: dict[str, str] = {}
+    """The id of each receiver's latest notice."""
 
 
 class Notifier:
@@ -89,6 +99,7 @@ class Notifier:
         self.worker = worker
         return {
             "notices": partial(self._keep_telling, me),
+            "notices/receivers": self._keep_known,
             "notices/claim": worker.scheduler.run,
             "notices/due": worker.scheduler.listen,
             "notices/renew": worker.renew,
@@ -108,6 +119,22 @@ class Notifier:
 
     async def _any_due(self) -> bool:
         return any((await self._engine.store.depth(self._lanes)).due.values())
+
+    async def _keep_known(self) -> None:
+        while True:
+            await self._engine.update_fact(_RECEIVERS, self._with_own)
+            await asyncio.sleep(_KNOWN_MS / 4000)
+
+    def _with_own(self, stored: bytes) -> bytes:
+        now_ms = self._engine.clock.now_ms()
+        known = json.decode(stored or b"{}", type=_Receivers)
+        own = {name: (it, now_ms + _KNOWN_MS) for name, it in self._audiences.items()}
+        return json.encode({name: it for name, it in known.items() if it[1] > now_ms} | own)
+
+    async def _receivers(self) -> dict[str, Audience]:
+        (fact,) = await self._engine.store.facts(0, [_RECEIVERS])
+        known = json.decode(self._with_own(fact.value), type=_Receivers)
+        return {name: it for name, (it, _) in known.items()}
 
     async def _keep_telling(self, me: str) -> None:
         engine = self._engine
@@ -138,7 +165,7 @@ class Notifier:
             now_ms = max(engine.clock.now_ms(), round.at_ms + 1)
             goes_on = now_ms < round.at_ms + 2 * round.rest_ms + tick_ms
             salt, rest_ms = round.salt or secrets.token_hex(8), round.rest_ms if goes_on else 0
-            return _Round(salt, "collecting", now_ms, rest_ms, first=not round.salt)
+            return _Round(salt, "collecting", now_ms, rest_ms, not round.salt, round.latest)
         if round.phase == "collecting":
             lists = [indexes.UNTOLD]
             if round.first:
@@ -149,25 +176,31 @@ class Notifier:
                 await engine.apply_to(page, partial(notices.collect, guard, round.at_ms))
             return replace(round, phase="posting")
         longer_ms = min(2 * round.rest_ms or tick_ms, _LONGEST_REST_MS)
-        posted = await self._post(round, guard)
-        return replace(round, phase="resting", rest_ms=longer_ms if posted else 0)
+        all_news, latest = await self._news(round), dict(round.latest)
+        for news in all_news:
+            id, scope = latest.get(news.to), f"{round.salt}/{news.to}"
+            if not (id and (await engine.submit(id, partial(notices.merge, guard, news)))[0]):
+                latest[news.to] = action_id(engine.policy.namespace, NOTICE, scope, str(news.round))
+                await engine.submit(latest[news.to], partial(notices.admit, guard, scope, news))
+        return replace(round, phase="resting", rest_ms=longer_ms if all_news else 0, latest=latest)
 
-    async def _post(self, round: _Round, guard: notices.Guard) -> bool:
-        engine = self._engine
+    async def _news(self, round: _Round) -> list[notices.News]:
+        engine, naming = self._engine, self._engine.key_rules.cached
         await engine.pinned.refresh()
-        news = {name: notices.News(it.when) for name, it in self._audiences.items()}
+        receivers = [
+            (
+                notices.News(name, round.at_ms),
+                it,
+                Reach(types=it.types, scopes=it.scopes, naming=naming),
+            )
+            for name, it in (await self._receivers()).items()
+        ]
         async for page in engine.pages(indexes.TOLD, since_ms=round.at_ms):
             async for record in load_each(engine.store, [it.id for it in page]):
-                for name, audience in self._audiences.items():
-                    if record.told and audience.reach.sees(record):
-                        news[name].add(record, record.told)
-        posts = {name: messages for name, it in news.items() if (messages := it.messages())}
-        for name, messages in posts.items():
-            scope, lane = f"{round.salt}/{name}", lane_name(NOTICE, name)
-            payload = json.encode({"to": name, "at": iso(round.at_ms), "messages": messages})
-            id = action_id(engine.policy.namespace, NOTICE, scope, str(round.at_ms))
-            await engine.submit(id, partial(notices.admit, guard, scope, lane, payload))
-        return bool(posts)
+                for news, audience, reach in receivers:
+                    if record.told and reach.sees(record):
+                        news.add(record, record.told, audience.when)
+        return [news for news, _, _ in receivers if news.first]
 
     async def _forget_old(self) -> None:
         engine = self._engine
@@ -175,6 +208,5 @@ class Notifier:
             if it.score > engine.clock.now_ms() - KEPT_MS:
                 break
             unsent, record = await engine.submit(it.id, notices.forget)
-            if unsent:
-                name = record.lane.partition("/")[2]
+            if unsent and (name := record.lane.partition("/")[2]) in await self._receivers():
                 engine.observer.alarm(ALARM, f"a notice to {name} was given up after a day")
