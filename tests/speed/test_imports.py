@@ -6,7 +6,7 @@ from tests.support.sidecars_topics import order
 
 NOT_NEEDED = {
     *("cloudevents", "cryptography.hazmat", "httpx2", "jinja2", "pygments"),
-    *("rich.console", "sqlite3", "yaml"),
+    *("redis", "rich.console", "sqlite3", "yaml"),
     *("onceward.api.spec", "onceward.client", "onceward.console", "onceward.demo"),
     *("onceward.observe.tracing", "onceward.testing", "onceward_handlers.common"),
 }

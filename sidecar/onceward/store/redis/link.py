@@ -2,20 +2,25 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+import ssl
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 from urllib.parse import unquote
-
-import hiredis
-from redis.asyncio.connection import Connection, SSLConnection
-from redis.exceptions import AuthenticationError, MovedError, RedisError, ResponseError
 
 from onceward.errors import SetupError
 from onceward.settings.redis import RedisSettings
 from onceward.settings.secretfiles import read_password, tls_context
+from onceward.store.redis.connection import (
+    AuthenticationError,
+    Connection,
+    RedisError,
+    ResponseError,
+    Streams,
+    connect,
+    error_code,
+)
 
 _URL = re.compile(
     r"redis(?P<tls>s?)(?:\+(?P<kind>sentinel|cluster))?://"
@@ -88,20 +93,18 @@ def _bad(problem: str) -> SetupError:
     return SetupError(f"The --redis URL {problem}. {_FORMS}")
 
 
-Command = Sequence[bytes | str | int]
-
 _CREDENTIAL_FILES = ("redis_password_file", "redis_tls_cert", "redis_tls_key")
 
 
-class Link:
+class Link(Connection):
     """One connection, and what was last learned about the server at its other end.
 
     It never reconnects by itself, since another server might answer.
     """
 
-    def __init__(self, address: Address, connection: Connection) -> None:
+    def __init__(self, address: Address, streams: Streams) -> None:
+        super().__init__(streams)
         self.address = address
-        self.connection = connection
         self.server = ""
         """The server's run id, which every restart changes."""
         self.promoted = False
@@ -112,31 +115,9 @@ class Link:
         """Whether WAITAOF is sent with its script, rather than after the script's reply."""
         self.checked_at = float("-inf")
 
-    async def send(self, *commands: Command) -> None:
-        connection = self.connection
-        if not connection.is_connected:
-            raise ConnectionResetError("the connection was closed")
-        # redis-py's own packer would first look at each of a batch's arguments in Python.
-        packed = [hiredis.pack_command(tuple(it)) for it in commands]  # type: ignore[arg-type]
-        await connection.send_packed_command(b"".join(packed), check_health=False)
-
-    async def read(self) -> Any:
-        """The next reply. An error reply is returned, so that the ones after it are still read."""
-        try:
-            return await self.connection.read_response()
-        except ResponseError as error:
-            return error
-
-    async def ask(self, *command: bytes | str | int) -> Any:
-        await self.send(command)
-        return await self.connection.read_response()
-
     async def info(self) -> dict[str, str]:
         lines = (await self.ask("INFO")).decode(errors="replace").splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
-
-    async def close(self) -> None:
-        await self.connection.disconnect(nowait=True)
 
 
 class Dialer:
@@ -153,32 +134,29 @@ class Dialer:
 
     async def dial(self, address: Address, *, sentinel: bool = False) -> Link:
         url = self.url
-        options: dict[str, Any] = {
-            "host": address.host,
-            "port": address.port,
-            "protocol": 2,
-            "driver_info": None,
-            "socket_timeout": None,  # Callers set one deadline for all of a call.
-            "socket_connect_timeout": None,
-        }
         if sentinel:
-            options["password"] = self._read_password("redis_sentinel_password_file")
+            user, password = None, self._read_password("redis_sentinel_password_file")
         else:
-            password = url.password or self._read_password("redis_password_file")
-            options.update(db=url.db, username=url.user, password=password)
-            if url.user and not password:
-                options["password"] = ""  # A user with `nopass`.
-        connection = self._secured(options) if url.tls else Connection(**options)
+            user, password = url.user, url.password or self._read_password("redis_password_file")
+        link = Link(address, await connect(*address, self._tls()))
         try:
-            await connection.connect()  # type: ignore[no-untyped-call]
-        except AuthenticationError:
-            raise refused_login(address, sentinel=sentinel) from None
-        except ResponseError as error:
-            raise SetupError(
-                f"Redis at {address} refused the connection: {self.describe(error)}. "
-                "Check the user, password and database in --redis. A Cluster has only database 0."
-            ) from None
-        return Link(address, connection)
+            if user:
+                await link.ask("AUTH", user, password or "")  # A user may have `nopass`.
+            elif password:
+                await link.ask("AUTH", password)
+            if url.db and not sentinel:
+                await link.ask("SELECT", url.db)
+        except BaseException as error:
+            await link.close()
+            if isinstance(error, AuthenticationError):
+                raise refused_login(address, sentinel=sentinel) from None
+            if isinstance(error, ResponseError):
+                raise SetupError(
+                    f"Redis at {address} refused the connection: {self.describe(error)}. Check "
+                    "the user, password and database in --redis. A Cluster has only database 0."
+                ) from None
+            raise
+        return link
 
     def describe(self, error: BaseException) -> str:
         """The error in words, without any password that a server may have echoed."""
@@ -194,14 +172,14 @@ class Dialer:
         self._secrets.add(password)
         return password
 
-    def _secured(self, options: dict[str, Any]) -> SSLConnection:
-        ca, cert, key = self._tls_files
-        connection = SSLConnection(
-            ssl_certfile=_text(cert), ssl_keyfile=_text(key), ssl_password="", **options
-        )
-        if ca:  # redis-py would trust the system's authorities too.
-            connection.ssl_context.context = tls_context("redis", ca, cert, key)
-        return connection
+    def _tls(self) -> ssl.SSLContext | None:
+        if any(self._tls_files):  # They are read anew, so that a renewed one is picked up.
+            return tls_context("redis", *self._tls_files)
+        return self._system_tls if self.url.tls else None
+
+    @cached_property
+    def _system_tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
 
     def _check_tls_files(self) -> None:
         ca, cert, key = self._tls_files
@@ -229,8 +207,8 @@ async def is_open_to_all(settings: RedisSettings, key: str) -> bool:
             link = await dialer.dial(url.seeds[0])
             try:
                 await link.ask("EXISTS", key)
-            except MovedError:  # Another node has the key, which a stranger would not be told.
-                pass
+            except ResponseError as error:
+                return error_code(error) == "MOVED"  # Only one who is let in is told that.
             finally:
                 await link.close()
             return True
@@ -246,7 +224,3 @@ def refused_login(address: Address, *, sentinel: bool = False) -> SetupError:
         f"Redis at {address} refused the login. "
         "Check the user and password in --redis, or --redis-password-file."
     )
-
-
-def _text(path: Path | None) -> str | None:
-    return None if path is None else str(path)

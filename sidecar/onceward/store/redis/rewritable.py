@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from msgspec import msgpack
-from redis.exceptions import RedisError, ResponseError
 
 from onceward.errors import Unavailable
 from onceward.settings.redis import RedisSettings
 from onceward.store.protocol import Fact, OutboxEvent, Rewrite, shard_of
+from onceward.store.redis.connection import RedisError, ResponseError
 from onceward.store.redis.link import Link
 from onceward.store.redis.records import ID_BYTES, join_ids, read_fact
 from onceward.store.redis.restorable import RestorableRedis

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from redis.exceptions import ReadOnlyError, ResponseError
-
 from onceward.errors import SetupError
+from onceward.store.redis.connection import ResponseError
 from onceward.store.redis.link import Link
 
 Durability = Literal["fsync", "journal", "none"]
@@ -39,7 +38,7 @@ async def check_server(link: Link, durability: Durability, warn: Callable[[str],
     where = f"Redis at {link.address}"
     version = tuple(int(part) for part in info.get("redis_version", "0").split(".")[:2])
     if info.get("role") == "slave":
-        raise ReadOnlyError("it is a replica, and only the primary will do")
+        raise ResponseError("it is a replica, and only the primary will do")
     if lacks := list(_lacks(info, version, durability)):
         raise SetupError(f"{where} {' It also '.join(lacks)}")
     link.server = info.get("run_id", "")

@@ -8,10 +8,10 @@ import asyncio
 from collections import defaultdict
 
 import structlog
-from redis.exceptions import AuthenticationError, ClusterDownError, RedisError
 
 from onceward.errors import SetupError
 from onceward.settings.redis import RedisSettings
+from onceward.store.redis.connection import AuthenticationError, RedisError
 from onceward.store.redis.link import Address, Dialer, Link, refused_login
 from onceward.store.redis.marks import Marks
 from onceward.store.redis.safety import Durability, check_server, failover_error
@@ -180,7 +180,7 @@ class Servers:
             routes.append((first, last, addresses[0]))
             members += addresses
         if not any(first <= slot <= last for first, last, _ in routes):
-            raise ClusterDownError(f"no node of the Cluster serves slot {slot}")
+            raise RedisError(f"no node of the Cluster serves slot {slot}")
         staying = [seed for seed in self._seeds if seed in members]
         self._seeds = list(dict.fromkeys(staying + members))
         return routes

@@ -4,26 +4,20 @@ import asyncio
 import hashlib
 import itertools
 import secrets
+from binascii import crc_hqx
 from importlib.resources import files
 from typing import Any
 
 from msgspec import msgpack
-from redis.crc import key_slot
-from redis.exceptions import (
-    NoPermissionError,
-    NoScriptError,
-    OutOfMemoryError,
-    RedisError,
-    ResponseError,
-)
 
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.store.handover import Handover
 from onceward.store.journal.protocols import Tip
 from onceward.store.protocol import Reading
-from onceward.store.redis.link import Command, Link
+from onceward.store.redis.connection import Command, RedisError, ResponseError, error_code
+from onceward.store.redis.link import Link
 from onceward.store.redis.safety import AFTER_A_LOSS, SLOW_FSYNC
-from onceward.store.redis.servers import Servers
+from onceward.store.redis.servers import SLOTS, Servers
 from onceward.store.shared import FORMAT, moved, no_key, not_migrated
 
 TAGS = (
@@ -78,7 +72,7 @@ class Shard:
         self.number = number
         self.channels = f"ow:{namespace}:"
         self.prefix = f"{self.channels}{{{TAGS[number]}}}"
-        self.slot = key_slot(self.prefix.encode())
+        self.slot = crc_hqx(TAGS[number].encode(), 0) % SLOTS  # As a Cluster hashes a {tag}.
         self.identity: str | None = None
         """Which store this is. None until it is open."""
         self.epoch = 0
@@ -149,7 +143,7 @@ class Shard:
                     await servers.give_back(link)
             except (RedisError, OSError) as error:
                 problem = servers.dialer.describe(error)
-                if isinstance(error, NoPermissionError) or "ACL failure" in problem:
+                if error_code(error) == "NOPERM" or "ACL failure" in problem:
                     raise self.denied(problem) from None
                 await servers.distrust(address)
             else:
@@ -208,9 +202,9 @@ class Shard:
             if waits and not pipelined:
                 await link.send(wait)
             synced = await link.read() if waits else None
-            if not isinstance(reply, NoScriptError):
+            if error_code(reply) != "NOSCRIPT":
                 break
-        if isinstance(reply, OutOfMemoryError) and script.when_full:
+        if error_code(reply) == "OOM" and script.when_full:
             return await self._exchange(script.when_full, link, {**caller, "full": True}, argv)
         if isinstance(reply, ResponseError):
             raise reply

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from msgspec import DecodeError, msgpack
-from redis.exceptions import RedisError
 
 from onceward.errors import SetupError
+from onceward.store.redis.connection import RedisError
 from onceward.store.redis.link import Link
 from onceward.store.redis.servers import Servers
 from onceward.store.shared import Mailbox
@@ -90,10 +90,14 @@ class Subscription:
 
     async def _pass_on(self, link: Link) -> None:
         while True:
-            message = await link.connection.read_response(timeout=QUIET_S)
-            if message is None:
+            try:
+                async with asyncio.timeout(QUIET_S):
+                    message = await link.read()
+            except TimeoutError:
                 async with asyncio.timeout(self._servers.timeout_s):
                     message = await link.ask("PING")
+            if isinstance(message, RedisError):
+                raise message
             if message[0] == b"message":
                 with suppress(DecodeError):  # Anyone may publish on a channel.
                     self.tell(_decode_names(message[2]))
