@@ -3,7 +3,6 @@
 import asyncio
 from types import SimpleNamespace
 
-import httpx2
 import pytest
 
 from onceward import action, resource
@@ -83,11 +82,11 @@ async def test_no_action_is_unknown_for_a_connection_that_had_dropped(kind):
 async def test_readiness_names_a_resource_that_cannot_be_opened_again(tmp_path):
     world, send, _ = shop("coroutine")
     embedded = Embedded(send, data_dir=tmp_path, max_attempts=1)
-    async with embedded as client, AsyncHttp(embedded) as http:
+    async with embedded as client:
 
         async def probe_after(order):
             await client.submit("shop.send", {"order": order}, wait=60, until="blocked")
-            response = await http.send(httpx2.Request("GET", "http://localhost/readyz"))
+            response = await AsyncHttp(embedded).request(method="GET", url="/readyz")
             return response.status_code, response.text
 
         world.up = False

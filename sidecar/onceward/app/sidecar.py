@@ -124,7 +124,7 @@ class Sidecar:
 
     def _publisher(self, shard: int) -> Publisher:
         if self.settings.embedded:
-            return FilePublisher(self.settings.data_dir / OUTBOX_FILE, self._on_event)
+            return FilePublisher(self.settings.data_dir / OUTBOX_FILE, self._on_event, gap_s=0.025)
         return make_publisher(self.settings, shard, self.backend.vault)
 
     def why_not_alive(self) -> str:

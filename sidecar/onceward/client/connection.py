@@ -10,7 +10,7 @@ from onceward.errors import SetupError
 if TYPE_CHECKING:
     import httpx2
 
-    from onceward.client.inprocess import Server
+    from onceward.client import inprocess
 
 DEFAULT_URL = "http://127.0.0.1:8473"
 
@@ -35,7 +35,7 @@ Address = str | Target | None
 
 class Connection:
     def __init__(self, url: Address, options: Options) -> None:
-        self.server: Server | None = None
+        self.server: inprocess.Server | None = None
         """The sidecar, if it is in this process."""
         self.name = ""
         if not isinstance(url, str | None):
@@ -71,7 +71,7 @@ class Connection:
             raise SetupError("the token holds a space or a character that is not ASCII")
         return {"authorization": f"Bearer {token}"} if token else {}
 
-    def http(self) -> "httpx2.Client":
+    def http(self) -> "httpx2.Client | inprocess.Http":
         import httpx2  # Here, since it takes far longer to import than all the rest.
 
         if not self.server:
@@ -80,7 +80,7 @@ class Connection:
 
         return Http(self.server)
 
-    def async_http(self) -> "httpx2.AsyncClient":
+    def async_http(self) -> "httpx2.AsyncClient | inprocess.AsyncHttp":
         import httpx2
 
         if not self.server:

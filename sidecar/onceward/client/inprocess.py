@@ -1,15 +1,24 @@
-"""HTTP clients that hand each request to an ASGI application in another thread, with no socket."""
+"""Requests to an ASGI application in another thread, with no socket.
+
+`Http` and `AsyncHttp` stand in for httpx2's clients, with the methods that `Client` uses. A request
+crosses to the application's thread once, and its whole answer crosses back once. Only the stream of
+changes is handed over piece by piece.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager
+from typing import Any, Protocol, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import httpx2
 from starlette.types import ASGIApp, Message
 
 from onceward.app.portal import Closed, Portal
+
+T = TypeVar("T")
+
+_END: Message = {"type": "end"}
 
 
 class Server(Protocol):
@@ -22,31 +31,61 @@ class Server(Protocol):
 
 
 class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    """One request, and the body of its response."""
+    """One request. `whole`, `start` and the private coroutines run on the application's loop."""
 
-    def __init__(self, server: Server, request: httpx2.Request) -> None:
+    def __init__(
+        self,
+        server: Server,
+        method: str,
+        url: str,
+        params: Mapping[str, Any] = {},
+        headers: Mapping[str, str] = {},
+        content: bytes | None = None,
+        timeout: object = None,  # No network can lose the answer, so it is not needed.
+    ) -> None:
         self._portal, self._app = server._serving()
-        self._request = request
-        self._sent: asyncio.Queue[Message] = asyncio.Queue(2)
-        self._received: asyncio.Queue[Message] = asyncio.Queue()
-        self._received.put_nowait({"type": "http.request", "body": request.content})
-        self._hung_up = False
-        self._portal.call(self._serve)
-
-    async def _serve(self) -> None:
-        url, headers = self._request.url, self._request.headers.raw
-        scope = {
+        self._method, self._url = method, url
+        self._scope = {
             "type": "http",
-            "method": self._request.method,
-            "path": url.path,
-            "query_string": url.query,
-            "headers": [(name.lower(), value) for name, value in headers],
+            "method": method,
+            "path": unquote(urlsplit(url).path),
+            "query_string": str(httpx2.QueryParams(params)).encode(),
+            "headers": [(b"host", b"localhost")]
+            + [(name.encode(), value.encode()) for name, value in headers.items()],
             "state": {"drop": self._hang_up},
         }
+        self._sent: asyncio.Queue[Message] = asyncio.Queue(2)
+        self._received: asyncio.Queue[Message] = asyncio.Queue()
+        self._received.put_nowait({"type": "http.request", "body": content or b""})
+        self._hung_up = False
+
+    async def whole(self) -> httpx2.Response:
+        sent: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            sent.append(message)
+
+        await self._app(self._scope, self._received.get, keep)
+        if not sent:
+            raise Closed
+        body = b"".join(it["body"] for it in sent[1:])
+        return httpx2.Response(sent[0]["status"], headers=sent[0]["headers"], content=body)
+
+    async def start(self) -> httpx2.Response:
+        """A response whose body is yet to come."""
+        self._portal.call(self._stream)
+        if (head := await self._sent.get()) is _END:
+            raise Closed
+        request = httpx2.Request(self._method, self._url)
+        return httpx2.Response(
+            head["status"], headers=head["headers"], stream=self, request=request
+        )
+
+    async def _stream(self) -> None:
         try:
-            await self._app(scope, self._received.get, self._send)
+            await self._app(self._scope, self._received.get, self._send)
         finally:
-            await self._send({"type": "end"})
+            await self._send(_END)
 
     async def _send(self, message: Message) -> None:
         if not self._hung_up:
@@ -60,19 +99,10 @@ class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self._received.put_nowait({"type": "http.disconnect"})
         while not self._sent.empty():
             self._sent.get_nowait()
-        self._sent.put_nowait({"type": "end"})  # For a reader that has given up.
-
-    def take(self) -> "Future[Message]":
-        return self._portal.call(self._sent.get)
-
-    def response(self, start: Message) -> httpx2.Response:
-        if start["type"] == "end":
-            raise Closed
-        status, headers = start["status"], start["headers"]
-        return httpx2.Response(status, headers=headers, stream=self, request=self._request)
+        self._sent.put_nowait(_END)  # For a reader that has given up.
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def _waiting(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -81,51 +111,54 @@ class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
                 raise httpx2.ReadError("it is closed") from None
             raise
 
+    def wait(self, work: Callable[[], Awaitable[T]]) -> T:
+        with self._waiting():
+            return self._portal.call(work).result()
+
+    async def wait_async(self, work: Callable[[], Awaitable[T]]) -> T:
+        with self._waiting():
+            return await asyncio.wrap_future(self._portal.call(work))
+
     def __iter__(self) -> Iterator[bytes]:
-        with self.reading():
-            while (message := self.take().result())["type"] != "end":
-                yield message["body"]
+        while (message := self.wait(self._sent.get)) is not _END:
+            yield message["body"]
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        with self.reading():
-            while (message := await asyncio.wrap_future(self.take()))["type"] != "end":
-                yield message["body"]
+        while (message := await self.wait_async(self._sent.get)) is not _END:
+            yield message["body"]
 
     def close(self) -> None:
         self._portal.call(self._close)
 
-    async def aclose(self) -> None:
-        self.close()
 
-
-class Http(httpx2.Client):
-    """It replaces `send` and not the transport, or each call would be logged as an HTTP request."""
-
+class Http:
     def __init__(self, server: Server) -> None:
-        super().__init__(transport=httpx2.BaseTransport(), trust_env=False)
         self._server = server
 
-    def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
-        exchange = _Exchange(self._server, request)
-        with exchange.reading():
-            response = exchange.response(exchange.take().result())
-        if not stream:
-            response.read()
-        return response
+    def request(self, **arguments: Any) -> httpx2.Response:
+        exchange = _Exchange(self._server, **arguments)
+        return exchange.wait(exchange.whole)
+
+    @contextmanager
+    def stream(self, **arguments: Any) -> Iterator[httpx2.Response]:
+        with closing(_Exchange(self._server, **arguments)) as exchange:
+            yield exchange.wait(exchange.start)
+
+    def close(self) -> None: ...
 
 
-class AsyncHttp(httpx2.AsyncClient):
+class AsyncHttp:
     def __init__(self, server: Server) -> None:
-        super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
         self._server = server
 
-    async def send(
-        self, request: httpx2.Request, *, stream: bool = False, **_: Any
-    ) -> httpx2.Response:
-        with self._server._awaiting(request.content):
-            exchange = _Exchange(self._server, request)
-            with exchange.reading():
-                response = exchange.response(await asyncio.wrap_future(exchange.take()))
-        if not stream:
-            await response.aread()
-        return response
+    async def request(self, **arguments: Any) -> httpx2.Response:
+        with self._server._awaiting(arguments.get("content") or b""):
+            exchange = _Exchange(self._server, **arguments)
+            return await exchange.wait_async(exchange.whole)
+
+    @asynccontextmanager
+    async def stream(self, **arguments: Any) -> AsyncIterator[httpx2.Response]:
+        with closing(_Exchange(self._server, **arguments)) as exchange:
+            yield await exchange.wait_async(exchange.start)
+
+    async def aclose(self) -> None: ...

@@ -66,9 +66,15 @@ class FilePublisher:
 
     `on_event` gets each event in a thread, once it is on disk. A crash can cost that call, but not
     the line.
+
+    Writes begin at least `gap_s` apart. Each costs a sync of this file and one of the store, which
+    would hold up the next action, so the events of a busy caller gather and share those.
     """
 
-    def __init__(self, path: Path, on_event: Callable[[OutboxEvent], None] | None = None) -> None:
+    def __init__(
+        self, path: Path, on_event: Callable[[OutboxEvent], None] | None = None, gap_s: float = 0
+    ) -> None:
+        self._gap_s, self._next_write_at = gap_s, 0.0
         self._path = path
         self._progress_path = path.with_name(path.name + ".cursor")
         self._on_event = on_event
@@ -90,7 +96,9 @@ class FilePublisher:
     def expect(self, action_id: str, cursor: str | None) -> None: ...
 
     async def publish(self, events: Sequence[OutboxEvent], cursor: str) -> None:
-        token = self._token
+        token, clock = self._token, asyncio.get_running_loop().time
+        await asyncio.sleep(self._next_write_at - clock())
+        self._next_write_at = clock() + self._gap_s
         # In JSON a line break can only be white space.
         lines = [event.value.replace(b"\n", b" ").replace(b"\r", b" ") for event in events]
 
