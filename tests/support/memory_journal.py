@@ -31,7 +31,7 @@ class MemoryLog:
     async def end(self, part):
         return len(self.parts[part])
 
-    async def read(self, part, end, start=0):
+    async def read(self, part, end, start=0, committed=True):
         for offset in range(max(start, self.start if part is Part.FRAMES else 0), end):
             if part is Part.FRAMES and offset < self.start:
                 raise Unavailable("the frames were dropped while they were read")

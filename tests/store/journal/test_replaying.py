@@ -5,17 +5,18 @@ from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from onceward.core import indexes
 from onceward.core.history import history_of
 from onceward.core.record import Step, Terms
 from onceward.core.rules import endings
 from onceward.core.states import State
-from onceward.errors import BadInput, SetupError, Unavailable
+from onceward.errors import BadInput, SetupError, StoreLost, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.settings.model import Settings
 from onceward.store.journal import keeper, refill
-from onceward.store.journal.frames import Frame, encode, record_entry
+from onceward.store.journal.frames import Frame, encode, new_tag, record_entry
 from onceward.store.journal.protocols import Part
 from onceward.store.protocol import Fact, Verdict
 from onceward.store.redis.restorable import RestorableRedis
@@ -24,6 +25,7 @@ from tests.store.journal.worlds import (
     POLICY,
     InMemory,
     OnRedis,
+    OnServers,
     admit,
     cancel,
     join,
@@ -177,6 +179,36 @@ async def test_a_copy_that_is_too_old_is_rebuilt_whole(world, missed):
     assert sorted(await claim_ids(world.store)) == [A, C]
 
 
+@pytest.mark.parametrize("since", ["a write", "a checkpoint"])
+@pytest.mark.parametrize("world", [OnServers], indirect=True)
+@pytest.mark.servers
+async def test_a_new_process_notices_a_copy_that_was_loaded_without_a_restart(world, since):
+    redis = world.server.call
+    await admit(world.engine, A)
+    copy = {key: redis("DUMP", key) for key in redis("KEYS", "*")}
+    await admit(world.engine, B)
+    if since == "a checkpoint":
+        await shorten(world)
+    await world.store.close()
+    redis("FLUSHALL")
+    for key, value in copy.items():
+        redis("RESTORE", key, 0, value)
+    with pytest.raises(StoreLost, match="went back"):
+        await join(world, recovers=False)
+    assert sorted(await claim_ids(await join(world))) == [A, B]
+
+
+@pytest.mark.parametrize("world", [OnServers], indirect=True)
+@pytest.mark.servers
+async def test_a_new_process_joins_a_whole_store_past_an_open_publication(world):
+    await admit(world.engine, A)
+    await world.own_log.append(Part.FRAMES, [b"not a frame"])
+    relay = AIOKafkaProducer(bootstrap_servers=world.settings.kafka, transactional_id=new_tag())
+    async with relay, relay.transaction():
+        await relay.send_and_wait(world.settings.topics.journal, encode(Frame(0)), partition=0)
+        assert await claim_ids(await join(world, recovers=False)) == [A]
+
+
 @in_both
 async def test_a_copy_that_is_newer_than_a_checkpoint_is_kept(world):
     await admit(world.engine, A)
@@ -273,8 +305,8 @@ async def test_a_journal_that_is_behind_is_refused_and_changes_nothing(
 class CountingLog(MemoryLog):
     frames_read = 0
 
-    async def read(self, part, end, start=0):
-        async for page in super().read(part, end, start):
+    async def read(self, part, *stretch):
+        async for page in super().read(part, *stretch):
             self.frames_read += len(page) * (part is Part.FRAMES)
             yield page
 

@@ -15,7 +15,8 @@ back. No lease survives a recovery.
 Every call also tells Redis of the last frame that its process appended, the anchor. A Redis that
 still has its data lacks only what came after its anchor, so only that tail is read and replayed.
 One that is empty is rebuilt from the whole journal. And a journal that lacks the anchor's frame is
-behind the store, and is refused.
+behind the store, and is refused. Frames also tell how many writes each shard had, so a process that
+joins can tell an older copy of Redis even on the same server.
 
 A checkpoint appends the fold to the journal and drops all that came before, which bounds its size.
 

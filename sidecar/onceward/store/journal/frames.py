@@ -69,6 +69,8 @@ class Frame(Struct, array_like=True, omit_defaults=True, gc=False):
     """It ends a checkpoint, after which nothing before this offset is needed."""
     tag: str = ""
     """Random, so that an anchor names this frame and not only its offset."""
+    counters: dict[int, int] = {}
+    """By shard, how many writes its writer had seen. A shard with fewer is an older copy."""
 
 
 class Move(Struct, frozen=True, kw_only=True):

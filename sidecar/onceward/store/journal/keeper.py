@@ -7,7 +7,14 @@ import structlog
 
 from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.checkpoint import checkpoint_if_due
-from onceward.store.journal.markers import NEW, OLD, read_markers, require_frame, require_own_store
+from onceward.store.journal.markers import (
+    NEW,
+    OLD,
+    counters_since,
+    read_markers,
+    require_frame,
+    require_own_store,
+)
 from onceward.store.journal.protocols import Log, Restorable, Tip
 from onceward.store.journal.recovery import Duties, recover
 from onceward.store.journal.writer import Writer
@@ -145,9 +152,12 @@ class Keeper:
         if found.problem or found.epoch != markers.epoch:
             self._pace.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"
-        self._pace, self._failure = _Pace(found.epoch), ""
-        self._tip = Tip(anchor, anchor.offset if anchor else -1)
+        counters = await counters_since(self._log, found.least_anchor, found.epoch)
+        self._tip = Tip(anchor, anchor.offset if anchor else -1, counters)
         self._store.adopt(found.identity, found.epoch, self._tip)
+        if counters:  # An older copy that was loaded without a restart closes at this call.
+            await self._store.ping()
+        self._pace, self._failure = _Pace(found.epoch), ""
         self._writer = Writer(self._log, found.epoch, self._horizon_s, self._tip)
         return ""
 

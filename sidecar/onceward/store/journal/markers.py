@@ -1,6 +1,6 @@
 """The markers: which store a namespace has, under which durability, and in which epoch."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from msgspec import DecodeError, Struct, json
 
@@ -155,3 +155,17 @@ async def require_frame(log: Log, anchor: Anchor | None) -> None:
         return
     if not value or decode_frame(anchor.offset, value).tag != anchor.tag:
         raise JournalLost(f"is behind the store: it lacks what it held at offset {anchor.offset}")
+
+
+async def counters_since(log: Log, anchor: Anchor | None, epoch: int) -> dict[int, int]:
+    """By shard, the most writes that the frames after an anchor have seen in this epoch."""
+    counters: dict[int, int] = {}
+    if anchor and (end := await log.end(Part.FRAMES)) > anchor.offset + 1:
+        async with aclosing(log.read(Part.FRAMES, end, anchor.offset + 1, False)) as pages:
+            async for page in pages:
+                for offset, value in page:
+                    with suppress(SetupError):  # A checkpoint or a recovery reports a foreign one.
+                        frame = decode_frame(offset, value)
+                        for shard, seen in frame.counters.items() if frame.epoch == epoch else ():
+                            counters[shard] = max(seen, counters.get(shard, 0))
+    return counters

@@ -40,6 +40,8 @@ class Tip(Struct):
     """The one that every call takes to the store."""
     offset: int = -1
     """The highest of any anchor that it has made or seen."""
+    counters: dict[int, int] = {}
+    """By shard, the most writes that it knows of in this epoch. Every append takes them along."""
 
 
 class Log(Protocol):
@@ -50,9 +52,12 @@ class Log(Protocol):
         """The offset after the last durable value."""
 
     def read(
-        self, part: Part, end: int, start: int = 0
+        self, part: Part, end: int, start: int = 0, committed: bool = True
     ) -> AsyncGenerator[list[tuple[int, bytes]], None]:
-        """Each (offset, value) that is left before `end`, without those of aborted relays."""
+        """Each (offset, value) that is left before `end`.
+
+        If `committed`, it waits for the relays' open transactions, and leaves out aborted ones.
+        """
 
     async def frame_at(self, offset: int) -> bytes | None:
         """Empty if there is none, and None if it was dropped. It waits for no relay."""
@@ -91,8 +96,9 @@ class Condition(Struct, frozen=True, kw_only=True):
     """Where this process was told to find it."""
     anchor: Anchor | None = None
     """The latest of its shards."""
+    least_anchor: Anchor | None = None
     replay_from: Anchor | None = None
-    """The earliest, if every shard is an unchanged copy of how it once stood."""
+    """The least, if every shard is an unchanged copy of how it once stood."""
 
 
 class Restored(Struct, frozen=True, gc=False):

@@ -33,10 +33,10 @@ class SealedLog:
         return await self._log.append(part, values)
 
     async def read(
-        self, part: Part, end: int, start: int = 0
+        self, part: Part, end: int, start: int = 0, committed: bool = True
     ) -> AsyncGenerator[list[tuple[int, bytes]], None]:
         met: set[str] = set()
-        async with aclosing(self._log.read(part, end, start)) as pages:
+        async with aclosing(self._log.read(part, end, start, committed)) as pages:
             async for page in pages:
                 yield page if part is Part.MARKERS else [self._open(*it, met) for it in page]
         if part is Part.FRAMES:

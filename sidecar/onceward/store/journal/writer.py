@@ -70,7 +70,7 @@ class Writer:
 
     async def append(self, frames: Sequence[Frame]) -> int:
         tip, reached = self._tip, self._tip.offset
-        frames[-1].tag = new_tag()
+        frames[-1].tag, frames[-1].counters = new_tag(), tip.counters
         try:
             offset = await self._log.append(Part.FRAMES, [encode(frame) for frame in frames])
         except Unavailable:

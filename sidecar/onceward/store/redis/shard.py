@@ -218,6 +218,7 @@ class Shard:
             self.reading = Reading(now_ms, asked_at, answered_at)
             if counter > self.seen[0] and (not link.must_wait or (waits and wrote)):
                 self.seen = (counter, link.server)
+                self.tip.counters[self.number] = counter
         return reply
 
     def _check_sync(self, link: Link, synced: Any, waited_s: float) -> None:

@@ -83,9 +83,10 @@ class KafkaLog:
             await shut_down(asker, grace_s=0)
 
     async def read(
-        self, part: Part, end: int, start: int = 0
+        self, part: Part, end: int, start: int = 0, committed: bool = True
     ) -> AsyncGenerator[list[tuple[int, bytes]], None]:
-        reader = read_partition(self._settings, self._topic, part.value, start, end)
+        place = self._topic, part.value, start, end
+        reader = read_partition(self._settings, *place, committed=committed)
         async with aclosing(reader) as pages:
             async for page in pages:
                 yield [(message.offset, message.value or b"") for message in page]
