@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import inspect
 import json
 import pickle
 import sys
+import weakref
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -19,12 +21,14 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from onceward import (
     ActionError,
+    Budget,
     Clear,
     Context,
     Obsolete,
     Rejected,
     action,
     current_send,
+    effect,
     handler,
 )
 from onceward.client.toolbox import load_tools
@@ -353,3 +357,51 @@ async def test_an_action_is_drilled(kind):
 def test_the_test_kit_refuses_a_setting_that_it_would_ignore(setting):
     with pytest.raises(SetupError, match=f"takes no {next(iter(setting))}"):
         Sidecar(sys.modules[__name__], **setting)
+
+
+@pytest.mark.parametrize("guard", ["check", "budgets"])
+def test_a_guard_holds_although_it_was_declared_after_the_start(tmp_path, guard):
+    ledger = []
+
+    @action("shop.refund", key="order")
+    def refund(order: int) -> None:
+        ledger.append(order)
+
+    with Embedded(refund, data_dir=tmp_path):
+        for order in range(20):  # The ramp opens, so that an intent can share admission's commit.
+            refund(order)
+        answer = {"check": Obsolete("too late"), "budgets": [Budget("all", amount=2, limit=1)]}
+        getattr(refund, guard)(lambda key: answer[guard])
+        failure(refund, 20)
+    assert ledger == list(range(20))
+
+
+def test_an_action_that_nothing_refers_to_is_collected():
+    @action("shop.refund", key="order")
+    async def refund(order: int) -> None: ...
+
+    declared = weakref.ref(declared_in(refund)[0])
+    del refund
+    gc.collect()
+    assert declared() is None
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_wrapper_around_a_handler_of_one_effect_is_never_skipped(tmp_path, wrapped):
+    seen = []
+
+    @effect(provider="shop", timeout=5, settle=5)
+    async def send(key: str, request: dict[str, int]) -> int:
+        return request["order"]
+
+    perform = send.as_handler()
+
+    @functools.wraps(perform)
+    async def noting(ctx, payload):
+        seen.append(payload["order"])
+        return await perform(ctx, payload)
+
+    declared = handler("shop.send", key="order")(noting if wrapped else perform)
+    with Embedded(declared, data_dir=tmp_path) as onceward:
+        results = [onceward.submit("shop.send", {"order": n}, wait=10).result for n in range(20)]
+    assert (results, seen) == (list(range(20)), results if wrapped else [])

@@ -136,3 +136,43 @@ async def test_an_effect_that_kills_its_sidecar_is_counted(stage):
     await stage.until("stalled")
     assert stage.reached[SHARED] == 1
     assert await outcome(stage) == ("stalled", [])
+
+
+@schedule(pods=0)
+async def test_a_store_too_slow_for_an_intent_still_admits_it(stage):
+    await start(stage, "blind")
+    stage.faults.trips["commit"] = Trip(out_s=1.5 * stage.policy.max_skew_ms / 1000)
+    stage.submit("blind")
+    await stage.until("admitted")
+    stage.faults.trips.clear()
+    assert await outcome(stage) == ("succeeded", ["a/0"])
+
+
+@schedule(pods=0)
+async def test_no_send_starts_once_a_stop_has_given_up_waiting(stage):
+    """It would be cut off, and a provider that cannot be asked would leave it `unknown`."""
+    pod = await start(stage, "blind")
+    stage.line_up(Fate(reply="silence"))
+    stage.faults.trips["commit"] = Trip(back_s=0.1)
+    stage.submit("blind")
+    await asyncio.sleep(0.02)
+    stage.faults.trips.clear()
+    pod.stop(0.095)
+    await asyncio.sleep(0.3)
+    assert (stage.reached[SHARED], len(stage.provider.ledger)) == (1, 1)
+    stage.faults.fates.clear()
+    await stage.start()
+    assert await outcome(stage) == ("succeeded", ["a/0"])
+
+
+@schedule(pods=0)
+async def test_an_attempt_that_is_abandoned_before_it_begins_takes_its_intent_back(stage):
+    worker = (await start(stage, "blind")).node.worker
+    begin = worker.start
+    worker.start = lambda *given: (begin(*given), worker.scheduler.stop(), worker.abandon())
+    await stage.submit("blind")
+    await asyncio.sleep(0.01)
+    assert (stage.reached[SHARED], stage.record.open_step) == (1, None)
+    stage.pods[0].crash()
+    await stage.start()
+    assert await outcome(stage) == ("succeeded", ["a/0"])

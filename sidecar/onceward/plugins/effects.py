@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Protocol, TypeVar, get_type_hints, overload
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -32,10 +31,13 @@ class Sending:
     deadline: datetime
 
 
-only_step: WeakKeyDictionary[Callable[..., Any], "Effect[Any, Any]"] = WeakKeyDictionary()
-"""The effect of each function that `as_handler` made. A wrapper around one is not among them."""
-
 sending: ContextVar[Callable[[], Sending]] = ContextVar("sending")
+
+
+def only_step(function: Callable[..., Any]) -> "Effect[Any, Any] | None":
+    """The effect of a function that `as_handler` made. A wrapper copies the mark, and has none."""
+    made, effect = getattr(function, "_onceward_performs", (None, None))
+    return effect if made is function else None
 
 
 def current_send() -> Sending:
@@ -129,7 +131,7 @@ class Effect(Generic[Request, Result]):
             setattr(perform, name, getattr(self._send, name, ""))
         types = self._request.annotation, self._result.annotation
         perform.__annotations__ = dict(zip(("payload", "return"), types, strict=True))
-        only_step[perform] = self
+        vars(perform)["_onceward_performs"] = perform, self
         return perform
 
     @overload

@@ -100,7 +100,7 @@ class Handler:
         self._depends_on = depends_on
         self._policy = policy
         self._uses = tuple(uses)
-        self._step = only_step.get(function) if inspect.isfunction(function) else None
+        self._step = only_step(function)
         """Of a declared action: all that it does is to perform this effect with its payload."""
 
     def __repr__(self) -> str:

@@ -172,6 +172,7 @@ class _Admission(Job):
     _waiter: "asyncio.Future[None] | None" = None
     _program: Program | None = None
     _intended: Dispatch | None = None
+    _may_intend = True
 
     def __init__(self, admitter: Admitter, arrival: Arrival, worker: Worker | None) -> None:
         """`worker` has kept a slot for the action."""
@@ -182,8 +183,9 @@ class _Admission(Job):
 
     def rule(self, change: Change) -> Answer:
         arrival = self._arrival
-        if self._intended:  # The store refused the write that had it.
+        if self._intended:  # A slow store refuses every intent as late, and must still admit.
             self._intended.leave()
+            self._may_intend = False
         self._program = self._intended = None
         answer = self._admitter._apply(arrival, change, self._worker is not None)
         if arrival.supersedes and not (arrival.has_stopped or answer in admission.REFUSALS):
@@ -194,7 +196,8 @@ class _Admission(Job):
         """A new version or a cancel that shares the write has taken the lease away by now."""
         if (worker := self._worker) and self.value is Answer.ACCEPTED and change.lease == "take":
             self._program = worker.program_of(change.record, self._arrival.loaded)
-            self._intended = worker.first_intents.intend(change, self._program)
+            if self._may_intend:
+                self._intended = worker.first_intents.intend(change, self._program)
 
     def settle(self, record: Record) -> None:
         self._record, self._is_settled = record, True

@@ -12,11 +12,12 @@ a brake, or with a key that its validators can change. So does every later attem
 
 from functools import partial
 from itertools import count
+from typing import Any
 from zlib import crc32
 
 from onceward.core.change import Change
 from onceward.core.rules import replay, sends
-from onceward.plugins.catalog import Catalog
+from onceward.plugins.effects import Effect
 from onceward.plugins.handlers import Handler
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.dispatch import UNCONFIRMED, Dispatch
@@ -24,9 +25,9 @@ from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
 
 
-def _needs_nothing_first(handler: Handler) -> bool:
-    effect = handler._step
-    return effect is not None and not (
+def _needs_more_first(handler: Handler, effect: Effect[Any, Any]) -> bool:
+    """Asked for each action, since a check or a budget can be declared after the start."""
+    return bool(
         handler._depends_on
         or handler._policy
         or handler._renamer.can_rename
@@ -38,10 +39,7 @@ def _needs_nothing_first(handler: Handler) -> bool:
 
 
 class FirstIntents:
-    def __init__(self, engine: Engine, catalog: Catalog, brakes: Brakes, me: str) -> None:
-        self._effects = {
-            it: it._step for it in catalog.handlers.values() if _needs_nothing_first(it)
-        }
+    def __init__(self, engine: Engine, brakes: Brakes, me: str) -> None:
         self._engine = engine
         self._brakes = brakes
         self._process = -1 - crc32(me.encode())
@@ -49,9 +47,11 @@ class FirstIntents:
 
     def intend(self, change: Change, program: Program) -> Dispatch | None:
         """Add the intent to the change that admits and leases an action, if it can be sent now."""
-        effect, engine = self._effects.get(program.handler), self._engine
+        effect, engine = program.handler._step, self._engine
+        if effect is None or _needs_more_first(program.handler, effect):
+            return None
         # An intent that is not confirmed is taken back, and in an outage those would pile up.
-        if effect is None or engine.committer.is_failing:
+        if engine.committer.is_failing:
             return None
         permit = self._brakes.enter_at_once(change.record, effect)
         if permit is None:

@@ -53,8 +53,10 @@ class Dispatch:
     async def run(self, lease: Lease, key: str, arguments: tuple[Any, ...]) -> Reply:
         """Send, once the intent is durable, and have the reply stored."""
         engine, effect = lease.engine, self.effect
-        if lease.lost or engine.clock.latest_ms() >= lease.record.stamp.lease_until_ms:
-            self.report(lease, unsent := sending.never_started("its worker lost the lease"))
+        lapsed = lease.lost or engine.clock.latest_ms() >= lease.record.stamp.lease_until_ms
+        if lapsed or lease.abandoned:
+            why = "its worker lost the lease" if lapsed else "the sidecar stopped"
+            self.report(lease, unsent := sending.never_started(why))
             return unsent
         background, self.started = Background(effect._send), True
         try:

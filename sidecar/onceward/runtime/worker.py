@@ -50,7 +50,7 @@ class Worker:
         self._gate = Gate(engine)
         self.sampler = Sampler(engine, brakes)
         self._reviewer = Reviewer(engine, catalog, self._gate)
-        self.first_intents = FirstIntents(engine, catalog, brakes, me)
+        self.first_intents = FirstIntents(engine, brakes, me)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._handler_timeout_s = handler_timeout_s
@@ -60,6 +60,7 @@ class Worker:
         self.stuck = StuckWork(engine.observer, concurrency)
         self.tasks: dict[Lease, asyncio.Task[None]] = {}
         self._left_behind: dict[Lease, asyncio.Task[None]] = {}
+        self._has_abandoned = False
 
     def start(
         self, record: Record, program: Program | None = None, intended: Dispatch | None = None
@@ -69,6 +70,7 @@ class Worker:
         With a `program`, its attempt has begun in the commit that admitted it.
         """
         lease = Lease(self._engine, record)
+        lease.abandoned = self._has_abandoned
         self._engine.committer.leased[record.id] = record
         work = self._serve(lease, program, intended)
         self.tasks[lease] = self._loop.create_task(work, context=self._context.copy())
@@ -144,9 +146,11 @@ class Worker:
             await asyncio.wait(running, timeout=self._engine.policy.lease_ms / 3000)
 
     def abandon(self) -> None:
+        """Each task begins before it is cancelled, so that it can take back an unsent intent."""
+        self._has_abandoned = True
         for lease, task in (self.tasks | self._left_behind).items():
             lease.abandoned = True
-            task.cancel()
+            self._loop.call_soon(task.cancel)
 
     async def _serve(
         self, lease: Lease, program: Program | None, intended: Dispatch | None
