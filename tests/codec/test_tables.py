@@ -1,7 +1,7 @@
 import json
 import re
 import tracemalloc
-from datetime import datetime
+from datetime import date, datetime
 from zipfile import ZipFile
 
 import pytest
@@ -9,6 +9,7 @@ from openpyxl import Workbook
 
 from onceward.errors import BadInput
 from onceward.transport import tables
+from onceward.transport.keyfile import Layout, read_keys
 from onceward.transport.tables import read_table
 
 CLEAN = "id,Order Ref,amount\nch_1,Müller-7,12\nch_2,007,5\n"
@@ -63,6 +64,30 @@ def test_a_file_as_people_save_it_gives_the_same_rows(read, name):
 def test_a_workbooks_numbers_and_dates_are_text(read):
     lines = [["id", "order ref"], [7, 12.0], [1.5, datetime(2026, 1, 2, 3, 4)]]
     assert read({"Data": lines}) == [("7", "12"), ("1.5", "2026-01-02T03:04:00")]
+
+
+def keys_in(path):
+    rows = read_keys(path, Layout(["order", "customer"]), lambda _: None)
+    return [it.fault or it.values["order"] for it in rows]
+
+
+def test_a_workbooks_keys_are_read_as_it_shows_them(tmp_path):
+    sheet = (book := Workbook()).active
+    for order in ("order", 417, 418, "A-1_x000D_\n", "_x005F_x0041_", date(2026, 1, 31)):
+        sheet.append([order, "customer" if order == "order" else "acme"])
+    sheet["A2"].number_format = "00000"
+    book.save(path := tmp_path / "keys.xlsx")
+    assert keys_in(path) == ["00417", "418", "A-1", "_x0041_", "2026-01-31"]
+
+
+def test_a_table_from_a_terminal_gives_its_keys_and_no_others(tmp_path):
+    (path := tmp_path / "keys").write_text(
+        " order | customer\n-------+---------\n A-1\0  | acme\n"
+        " \x1b[31mA-2\x1b[0m | acme\n(2 rows)\n"
+    )
+    clean, coloured = keys_in(path)
+    assert clean == "A-1"
+    assert coloured.endswith("which is no key")
 
 
 def test_several_sheets_that_fit_must_be_chosen_from(read):

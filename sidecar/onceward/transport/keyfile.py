@@ -9,12 +9,15 @@ from typing import Any
 from msgspec import Struct
 
 from onceward.core import jsonvalue
+from onceward.core.text import printable
 from onceward.errors import BadInput
-from onceward.transport.tables import TOTAL, Row, column_name, read_table
+from onceward.transport.tables import RULING, TOTAL, Row, column_name, read_table
 
 _RESULT = "result"
 _FIELD = re.compile(r"\{([\w.]+)\}")
-_DAMAGED = re.compile(r"#[A-Z/0]+[!?]|#N/A|#{3,}|NULL|\\N|\(nil\)")
+_DAMAGED = re.compile(r"#[A-Z/0]+[!?]|#N/A|#{3,}|NULL|\\N|\(nil\)|.*\x1b\[.*")
+"""What a spreadsheet or a database writes for no value, or a value in a terminal's colours."""
+_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d)T00:00:00$")
 
 _Pattern = tuple[re.Pattern[str], list[str]]
 """With the field of each of its groups."""
@@ -53,7 +56,8 @@ def read_keys(path: Path, layout: Layout, done: Callable[[int], None]) -> Iterat
     named = [layout.column(it) for it in dict.fromkeys([*needed, *layout.columns])]
     wanted = {field: layout.column(field) for field in known}
     for row in read_table(path, named, layout.sheets, done, of_keys=True):
-        if row.remark and TOTAL.fullmatch(next(iter(row.cells.values()), "")):
+        first = next(iter(row.cells.values()), "")
+        if row.remark and (TOTAL.fullmatch(first) or RULING.fullmatch(first)):
             continue
         try:
             yield _key_row(row, wanted, needed, pattern)
@@ -70,6 +74,8 @@ def _key_row(
     if row.json:  # Its values are exact, and need no cleaning.
         exact = jsonvalue.loads(row.json, keep_scale=True)
         cells = cells | {column_name(name): it for name, it in exact.items()}
+    elif not row.place.startswith("line "):  # A workbook stores a date as its midnight.
+        cells = {name: _MIDNIGHT.sub(r"\1", it) for name, it in cells.items()}
     values = {field: cells[it] for field, it in wanted.items() if cells.get(it) not in (None, "")}
     result = values.pop(_RESULT, None)
     for field in needed:
@@ -77,7 +83,8 @@ def _key_row(
             raise BadInput("missing_key", f"it has no {wanted[field]}")
         if not row.json and _DAMAGED.fullmatch(values[field]):
             raise BadInput(
-                "missing_key", f"its {wanted[field]} is {values[field]}, which is no key"
+                "missing_key",
+                f"its {wanted[field]} is {printable(values[field][:80])}, which is no key",
             )
     if pattern:
         if not (found := pattern[0].fullmatch(text := str(values.pop("key")))):

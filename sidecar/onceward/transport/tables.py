@@ -26,14 +26,14 @@ MAX_TITLE_ROWS = 100
 MAX_LINE_CHARS = 1024 * 1024
 MAX_UNPACKED_BYTES = 2 * 1024**3
 
-_PADDING = " \t\r\n\xa0\u2007\u202f\u3000\u200b\u200e\u200f\u2060\ufeff"
+_PADDING = " \0\t\r\n\xa0\u2007\u202f\u3000\u200b\u200e\u200f\u2060\ufeff"
 _KEPT_AS_TEXT = re.compile(r"""=?"(.*)"|'(.*?)'?""", re.DOTALL)
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
 _LISTED = re.compile(r'\d+\) (".*")')
 """As redis-cli prints a key at a terminal."""
 _OBJECT = re.compile(r'^ *\{\s*"[^"]', re.MULTILINE)
 """A key may start with a brace too, and a comment may come first."""
-_RULING = re.compile(r"[-+]{3,}|[][]|```\w*|\(\d+ rows?\)|sep=.")
+RULING = re.compile(r"[-+]{3,}|[][]|```\w*|\(\d+ rows?\)|sep=.")
 TOTAL = re.compile(
     r"(?i:(grand |sub-?)?(total[es]?|totaal|sum|(zwischen|gesamt)?summe|gesamt|somme|suma))"
     r"( [A-Z]{3}| \(.*\)| for .*)?(:.*)?"
@@ -136,7 +136,7 @@ def _listed(lines: Iterable[str], column: str, titled: bool) -> Iterator[Row]:
         cell = _clean(line).replace('""', '"') if line.startswith('"') else _clean(line)
         if column_name(cell) == column:
             titled = False
-        elif cell and not (_RULING.fullmatch(cell) or (titled and " " in cell)):
+        elif cell and not (RULING.fullmatch(cell) or (titled and " " in cell)):
             yield Row(f"line {number}", {column: cell})
 
 

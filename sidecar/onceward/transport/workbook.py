@@ -10,7 +10,9 @@ from typing import Any, BinaryIO
 
 from openpyxl.cell.text import Text
 from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.numbers import BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.styles.stylesheet import apply_stylesheet
+from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
@@ -25,6 +27,10 @@ class Workbook:
         reader.read_manifest()
         reader.read_workbook()
         apply_stylesheet(reader.archive, reader.wb)
+        custom = dict(enumerate(reader.wb._number_formats, BUILTIN_FORMATS_MAX_SIZE))
+        formats = [custom.get(it.numFmtId, "") for it in reader.wb._cell_styles]
+        self._digits = {style: len(it) for style, it in enumerate(formats) if set(it) == {"0"}}
+        """By style, for a number format such as 00000, which shows 417 as 00417."""
         self.sheets = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}
         db.execute("CREATE TABLE texts (text)")
         if shared := reader.package.find(SHARED_STRINGS):
@@ -42,8 +48,11 @@ class Workbook:
         for row in self._children(self.sheets[title], "sheetData", "row"):
             number, cells = parser.parse_row(row)
             parser.row_dimensions.clear()
-            values = {it["column"]: it["value"] for it in cells}
-            yield number, [_spelled(values.get(at + 1)) for at in range(max(values, default=0))]
+            texts = {
+                it["column"]: _spelled(it["value"], self._digits.get(it["style_id"], 0))
+                for it in cells
+            }
+            yield number, [texts.get(at + 1, "") for at in range(max(texts, default=0))]
 
     def _children(self, part: str, parent_tag: str, tag: str) -> Iterator[Any]:
         parent_tag, tag = (f"{{{SHEET_MAIN_NS}}}{it}" for it in (parent_tag, tag))
@@ -56,9 +65,11 @@ class Workbook:
                     parent.remove(node)
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: Any, digits: int) -> str:
+    if isinstance(value, str):
+        return unescape(value)  # Excel stores a carriage return as _x000D_.
     if isinstance(value, int | float) and abs(value) >= 1e15:  # Excel keeps 15 digits.
         return f"{value:E}"
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
+    if type(value) in (int, float) and value % 1 == 0:
+        return str(int(value)).zfill(digits)
     return value.isoformat() if isinstance(value, date) else "" if value is None else str(value)
