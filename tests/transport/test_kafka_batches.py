@@ -112,7 +112,7 @@ async def test_an_offset_that_is_committed_to_the_next_topic_skips_nothing(setti
 
 
 async def test_a_broker_without_topic_ids_is_read_too(settings, monkeypatch):
-    monkeypatch.setattr(wire._TopicIdsRequest, "API_VERSION", 999)
+    monkeypatch.setattr(wire._METADATA_10._CLASSES[0], "API_VERSION", 999)
     monkeypatch.setattr(member, "TOPIC_CHECK_GAP_S", 0)
     await write(settings, settings.topics.actions, NEW)
     async with consuming(settings) as intake:

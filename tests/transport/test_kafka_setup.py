@@ -95,7 +95,7 @@ async def test_a_proxy_whose_broker_is_down_is_an_outage_to_wait_for():
 
 
 async def test_a_broker_that_lacks_our_version_of_a_request_is_named(kafka, monkeypatch):
-    monkeypatch.setattr(wire._MetadataRequest, "API_VERSION", 999)
+    monkeypatch.setattr(wire._METADATA_8._CLASSES[0], "API_VERSION", 999)
     with pytest.raises(Unavailable, match="lacks a version of a request"):
         await ensure_topics(KafkaSettings(kafka=kafka), ["any"])
 

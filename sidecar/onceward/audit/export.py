@@ -26,6 +26,7 @@ from onceward.runtime.engine import Engine
 from onceward.runtime.operations import Operations
 from onceward.settings.kafka import KafkaSettings
 from onceward.store.protocol import READ_BYTES
+from onceward.transport.outboxfile import read_published
 
 
 async def published_in_file(path: Path) -> AsyncIterator[list[bytes]]:
@@ -71,22 +72,6 @@ class ExportedAction(Struct, tag_field="kind", tag="action"):
     """In hex. Empty once the action is erased."""
     entries: int
     history: list[Chained]
-
-
-class _Named(Struct):
-    type: str
-    scope: str
-
-
-class _ReceiptData(Struct):
-    action: _Named
-
-
-class _Published(Struct):
-    type: str
-    subject: str
-    time: str
-    data: _ReceiptData
 
 
 class Export:
@@ -191,7 +176,9 @@ class Export:
         found = [
             (raw, it)
             for raw in events
-            if (it := _receipt(raw))
+            if (it := read_published(raw))  # Others may write to the topic too.
+            and it.type == "onceward.receipt"
+            and is_action_id(it.subject)
             and it.time >= since
             and it.data.action.type.removesuffix(UNDO_SUFFIX) in self._types
         ]
@@ -212,11 +199,3 @@ class Export:
 
     def _now(self) -> str:
         return iso(self._engine.clock.now_ms())
-
-
-def _receipt(raw: bytes) -> _Published | None:
-    try:
-        event = msgspec.json.decode(raw, type=_Published)
-    except msgspec.DecodeError:
-        return None  # Someone else wrote to the topic.
-    return event if event.type == "onceward.receipt" and is_action_id(event.subject) else None

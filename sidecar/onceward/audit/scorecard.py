@@ -6,12 +6,12 @@ run, and late evidence is in the next scorecard.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct, field
 
 from onceward.audit.periods import FOREVER_MS, Period
-from onceward.audit.stored import action_ids, state_indexes
+from onceward.audit.stored import action_ids, in_pages, state_indexes
 from onceward.core import indexes
 from onceward.core.history import Entry, history_of
 from onceward.core.identity import Kind
@@ -19,7 +19,6 @@ from onceward.core.marks import group_of
 from onceward.core.record import Record, Step
 from onceward.core.states import TERMINAL, State
 from onceward.core.text import iso
-from onceward.runtime.committer import MAX_BATCH
 from onceward.runtime.engine import Engine
 from onceward.runtime.paging import load_each
 from onceward.store.protocol import Position
@@ -101,10 +100,10 @@ async def scorecard(
     read = size = 0
     pages = action_ids(engine, types, period)
     if only is not None:
-        pages = _in_pages(list(only))
+        pages = in_pages(list(only))
     elif limit:
         newest, size = await _newest(engine, types, period, limit)
-        pages = _in_pages(newest)
+        pages = in_pages(newest)
     async for ids in pages:
         async for record in load_each(engine.store, ids, damaged):
             if record.handler_type not in types or not period.holds(
@@ -161,11 +160,6 @@ async def _newest(
         if share := min(size, (limit - len(ids)) // (len(sizes) - at)):
             ids.update(it.id for it in await store.scan(name, after=end, limit=share, reverse=True))
     return sorted(ids), total
-
-
-async def _in_pages(ids: list[str]) -> AsyncIterator[list[str]]:
-    for at in range(0, len(ids), MAX_BATCH):
-        yield ids[at : at + MAX_BATCH]
 
 
 def _count_effects(score: Score, record: Record, steps: Sequence[Step]) -> None:

@@ -36,6 +36,10 @@ async def action_ids(
             yield [it.id for it in page if it.score < ended.until_ms and it.id not in unfinished]
             if page[-1].score >= ended.until_ms:
                 break
-    listed = list(unfinished)
-    for at in range(0, len(listed), MAX_BATCH):
-        yield listed[at : at + MAX_BATCH]
+    async for ids in in_pages(list(unfinished)):
+        yield ids
+
+
+async def in_pages(ids: list[str]) -> AsyncIterator[list[str]]:
+    for at in range(0, len(ids), MAX_BATCH):
+        yield ids[at : at + MAX_BATCH]

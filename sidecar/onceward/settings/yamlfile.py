@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from onceward.core.text import detect_encoding
 from onceward.errors import SetupError
@@ -90,23 +91,15 @@ def _fail(name: str, line: int, problem: str) -> NoReturn:
     raise SetupError(f"{name}, line {line}: {problem}") from None
 
 
-class _Anchored(NamedTuple):
-    value: Any
-    size: int
-    nodes: int
-    height: int
-
-
 class _Builder:
     """Builds values from parser events, so that limits apply before anything expands."""
 
     def __init__(self, events: Iterator[Any], name: str) -> None:
         self._events = events
         self._name = name
-        self._anchors: dict[str, _Anchored] = {}
+        self._anchors: dict[str, Any] = {}
         self._size = 0
         self._nodes = 0
-        self._deepest = 0
 
     def document(self) -> dict[str, Any]:
         found: dict[str, Any] | None = None
@@ -126,18 +119,16 @@ class _Builder:
     def _value(self, event: Any, depth: int) -> Any:
         kind = _kind(event)
         if kind == "Alias":
-            anchored = self._anchors.get(event.anchor)
-            if anchored is None:
+            if event.anchor not in self._anchors:
                 self._fail(
                     event, "this alias has no anchor before it; quote text that starts with *"
                 )
-            self._grow(event, anchored.size, anchored.nodes, depth + anchored.height)
-            return anchored.value
+            self._count(event, self._anchors[event.anchor], depth)
+            return self._anchors[event.anchor]
         if event.tag is not None and (kind, event.tag) != ("Scalar", "tag:yaml.org,2002:str"):
             self._fail(event, "tags are not supported; quote text that starts with !")
-        size, nodes, deepest, self._deepest = self._size, self._nodes, self._deepest, depth
-        self._grow(event, 1 + len(getattr(event, "value", "")), 1, depth)
-        value: Any
+        value = getattr(event, "value", None)
+        self._count(event, value, depth)
         if kind == "Scalar":
             if _SURROGATE.search(event.value):
                 self._fail(event, "an escape names no character; write the character itself")
@@ -147,10 +138,7 @@ class _Builder:
         else:
             value = self._mapping(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchored(
-                value, self._size - size, self._nodes - nodes, self._deepest - depth
-            )
-        self._deepest = max(deepest, self._deepest)
+            self._anchors[event.anchor] = value
         return value
 
     def _mapping(self, depth: int) -> dict[str, Any]:
@@ -180,10 +168,10 @@ class _Builder:
         while _kind(event := next(self._events)) != end:
             yield event
 
-    def _grow(self, event: Any, size: int, nodes: int, depth: int) -> None:
-        self._size += size
-        self._nodes += nodes
-        self._deepest = max(self._deepest, depth)
+    def _count(self, event: Any, value: Any, depth: int) -> None:
+        """Hold a value, with all that is in it, against the limits."""
+        self._size += len(value) if isinstance(value, str) else 1
+        self._nodes += 1
         if self._size > _MAX_EXPANDED:
             self._fail(event, "aliases expand to over 2 MiB; use fewer")
         if self._nodes > _MAX_NODES:
@@ -194,6 +182,9 @@ class _Builder:
             )
         if depth > _MAX_DEPTH:
             self._fail(event, f"this is nested more than {_MAX_DEPTH} levels deep")
+        if isinstance(value, dict | list):
+            for it in chain(*value.items()) if isinstance(value, dict) else value:
+                self._count(event, it, depth + 1)
 
     def _fail(self, event: Any, problem: str) -> NoReturn:
         _fail(self._name, event.start_mark.line + 1, problem)

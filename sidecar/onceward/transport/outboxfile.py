@@ -34,12 +34,13 @@ class _Data(msgspec.Struct):
 
 
 class Published(msgspec.Struct):
-    """What tells the file's events apart."""
+    """What tells published events apart."""
 
     type: str
     source: str
     subject: str
     data: _Data
+    time: str = ""
 
 
 _decode = msgspec.json.Decoder(Published).decode

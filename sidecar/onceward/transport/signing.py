@@ -4,6 +4,7 @@ import base64
 import os
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -126,15 +127,13 @@ class Keyring:
             self._read()
         except SetupError as error:
             # Whoever spoiled the file may have meant to revoke a key, so no older copy counts.
-            raise _refused(f"bad keyring: {error}; mend it, and redrive this event") from None
-        named = [entry for entry in self._entries if entry.name == name]
-        if not named:
+            raise _refused(f"bad keyring: {error}; correct it, and redrive this event") from None
+        if not self._lists(name):
             raise _refused(f"unknown key: the keyring has no key named {name[:128]!r}")
         if event.time_ms is None:
             raise _refused("bad signature: the event has no readable time, which is signed too")
         message = _message(event, namespace, name)
-        entry = next((each for each in named if _signed(each, signature, message)), None)
-        if entry is None:
+        if not (entry := self._key_that_signed(name, signature, message)):
             raise _refused(
                 f"bad signature: no key of {name!r} signed this event for namespace {namespace!r}"
             )
@@ -153,19 +152,32 @@ class Keyring:
             raise _refused(f"from the future: signed at {signed_at}; check the signer's clock")
         return Signer(name, sha256(message).hexdigest()[:32])
 
-    def doubt(self, name: str, signature: str, message: bytes, role: Role, at_ms: int) -> str:
+    def fault_in(self, name: str, signature: str, message: bytes, role: Role, at_ms: int) -> str:
         """Why this is not what a key in this role signed at that time. Empty if it is."""
-        named = [entry for entry in self._entries if entry.name == name]
-        if not named:
+        if not self._lists(name):
             return f"the keyring has no key named {name[:128]!r}"
-        entry = next((each for each in named if _signed(each, signature, message)), None)
-        if entry is None:
+        if not (entry := self._key_that_signed(name, signature, message)):
             return f"it was altered, or no key of {name!r} signed it"
         if role not in entry.roles:
             return f"the key of {name!r} lacks the role {role}"
         if entry.not_after_ms is not None and at_ms > entry.not_after_ms:
             return f"the key of {name!r} ended at {iso(entry.not_after_ms)}, before it"
         return ""
+
+    def _lists(self, name: str) -> bool:
+        return any(entry.name == name for entry in self._entries)
+
+    def _key_that_signed(self, name: str, signature: str, message: bytes) -> _Entry | None:
+        from cryptography.exceptions import InvalidSignature
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+        for entry in self._entries:
+            if entry.name == name:
+                with suppress(InvalidSignature):
+                    key = Ed25519PublicKey.from_public_bytes(entry.public_key)
+                    key.verify(_unpack(signature, 64) or b"", message)
+                    return entry
+        return None
 
     def _read(self) -> None:
         """Compare contents, not times: a revocation must not be missed, and the file is small."""
@@ -177,18 +189,6 @@ def _message(event: Event, namespace: str, signer: str) -> bytes:
     return jsonvalue.canonical(
         [_SCHEME, namespace, signer, event.id, event.source, event.type, event.time_ms, event.data]
     )
-
-
-def _signed(entry: _Entry, signature: str, message: bytes) -> bool:
-    from cryptography.exceptions import InvalidSignature
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-
-    try:
-        key = Ed25519PublicKey.from_public_bytes(entry.public_key)
-        key.verify(_unpack(signature, 64) or b"", message)
-    except InvalidSignature:
-        return False
-    return True
 
 
 def _entries(data: bytes, file: str) -> list[_Entry]:

@@ -14,7 +14,7 @@ from onceward.errors import SetupError
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.connection import DENIED, administer, explain
 from onceward.transport.kafka.internals import brokers_to_ask, client_of
-from onceward.transport.kafka.wire import SetTopicConfigs
+from onceward.transport.kafka.wire import set_topic_configs
 
 log = structlog.get_logger()
 
@@ -144,7 +144,7 @@ async def _change(admin: AIOKafkaAdminClient, topic: str, lack: Lack, only_ask: 
     client = client_of(admin)
     try:
         if lack.configs:
-            request = SetTopicConfigs(topic, lack.configs, only_ask)
+            request = set_topic_configs(topic, lack.configs, only_ask)
             [(code, message, *_)] = (await client.send(brokers_to_ask(client)[0], request)).results
             if code:
                 raise errors.for_code(code)(message or topic)

@@ -13,7 +13,7 @@ from aiokafka import errors
 from aiokafka.protocol.offset import OffsetRequest
 
 from onceward.transport.kafka.internals import brokers_to_ask, ignore_outcome
-from onceward.transport.kafka.wire import DescribeTopics
+from onceward.transport.kafka.wire import describe_topics
 
 _CONSUMER = _LATEST = -1
 
@@ -52,7 +52,7 @@ class Ends:
             idle = node not in self._asks or self._asks[node].done()
             if idle and node in self._replicas.get(partition, listed):
                 self._asks[node] = ask = asyncio.create_task(
-                    self._client.send(node, DescribeTopics([self._topic]))
+                    self._client.send(node, describe_topics([self._topic]))
                 )
                 ask.add_done_callback(ignore_outcome)
                 asked[ask] = node

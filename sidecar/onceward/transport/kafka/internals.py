@@ -20,7 +20,7 @@ from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from onceward.transport.kafka.records import Batches
-from onceward.transport.kafka.wire import TopicIds
+from onceward.transport.kafka.wire import identify_topics
 from onceward.transport.message import Message, size_of
 
 BATCH_BYTES = 1 << 20
@@ -281,7 +281,7 @@ def start_from_earliest(consumer: AIOKafkaConsumer, partition: TopicPartition) -
 async def topic_ids(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[str, str]:
     """Of those that have one. It asks on the group's connection, which no fetch holds up."""
     try:
-        response = await consumer._coordinator._send_req(TopicIds(topics))
+        response = await consumer._coordinator._send_req(identify_topics(topics))
     except NotImplementedError:  # Kafka has them since 2.8.
         return {}
     return {

@@ -17,7 +17,7 @@ from onceward.transport.kafka.connection import FAILURES, explain, start
 from onceward.transport.kafka.internals import shut_down
 from onceward.transport.kafka.producer import Record, new_producer
 from onceward.transport.kafka.transaction import Place, Transactions
-from onceward.transport.kafka.wire import FetchStableOffset
+from onceward.transport.kafka.wire import UNSTABLE_OFFSET, fetch_offset
 
 Extra = tuple[str, int, bytes | None, bytes | None]
 """Topic, partition, key and value."""
@@ -124,7 +124,7 @@ class KafkaPublisher:
 
 async def last_cursor(client: Any, group: str, outbox: str, *, stable: bool) -> str | None:
     """If `stable`, it waits for the end of an open transaction."""
-    request = FetchStableOffset(group, outbox, 0, stable)
+    request = fetch_offset(group, outbox, 0, stable)
     while True:  # The caller has a deadline.
         try:
             node = await client.coordinator_lookup(CoordinationType.GROUP, group)
@@ -134,7 +134,7 @@ async def last_cursor(client: Any, group: str, outbox: str, *, stable: bool) -> 
             [(_, [(_, offset, _, cursor, code)])] = response.topics
             if not code:
                 return str(cursor) if offset >= 0 else None
-            if code != FetchStableOffset.UNSTABLE:
+            if code != UNSTABLE_OFFSET:
                 raise errors.for_code(code)(outbox)
         except errors.KafkaError as error:
             if not error.retriable:

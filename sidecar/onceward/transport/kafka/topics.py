@@ -23,7 +23,7 @@ from onceward.transport.kafka.configs import (
 )
 from onceward.transport.kafka.connection import DENIED, administer
 from onceward.transport.kafka.internals import brokers_to_ask, client_of
-from onceward.transport.kafka.wire import DescribeTopics
+from onceward.transport.kafka.wire import describe_topics
 
 log = structlog.get_logger()
 
@@ -128,7 +128,7 @@ async def describe(admin: AIOKafkaAdminClient, names: list[str]) -> dict[str, To
     failure = errors.NodeNotReadyError()
     for node in brokers_to_ask(client):
         try:
-            found |= _states(await client.send(node, DescribeTopics(names)))
+            found |= _states(await client.send(node, describe_topics(names)))
         except errors.KafkaError as error:
             failure = error
         else:

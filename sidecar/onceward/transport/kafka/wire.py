@@ -1,4 +1,4 @@
-"""Requests and versions that aiokafka lacks. Kafka has had all but `TopicIds` since 2.5."""
+"""Requests and versions that aiokafka lacks. Kafka has had all but topics' ids since 2.5."""
 
 from typing import Any
 
@@ -19,224 +19,136 @@ from aiokafka.protocol.types import (
 _TEXT = String("utf-8")
 _COMPACT_TEXT = CompactString("utf-8")
 _ID = ("id_high", Int64), ("id_low", Int64)
+_THROTTLE, _ERROR = ("throttle_time_ms", Int32), ("error_code", Int16)
 _METADATA_FLAGS = (
     ("allow_auto_topic_creation", Boolean),
     ("include_cluster_authorized_operations", Boolean),
     ("include_topic_authorized_operations", Boolean),
 )
+UNSTABLE_OFFSET = 88
+"""The error code with which `fetch_offset` is refused while a transaction is open."""
 
 
-class _MetadataResponse(Response):  # type: ignore[misc]
-    API_KEY = 3
-    API_VERSION = 8
-    SCHEMA = Schema(
-        ("throttle_time_ms", Int32),
-        ("brokers", Array(("node_id", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT))),
-        ("cluster_id", _TEXT),
+def _declare(name: str, key: int, version: int, question: Schema, answer: Schema) -> Any:
+    """One version of a request, as a class that takes the values of `question`."""
+
+    class Answer(Response):  # type: ignore[misc]
+        API_KEY, API_VERSION, SCHEMA = key, version, answer
+
+    class Question(RequestStruct):  # type: ignore[misc]
+        API_KEY, API_VERSION, SCHEMA, RESPONSE_TYPE = key, version, question, Answer
+
+    class Declared(Request[Question]):  # type: ignore[misc]
+        API_KEY = key
+
+        def __init__(self, *values: Any) -> None:
+            self._values = values
+
+        def build(self, request_struct_class: Any) -> Any:
+            return request_struct_class(*self._values)
+
+    Declared.__name__ = name  # aiokafka's errors quote it.
+    return Declared
+
+
+def _metadata(text: Any, array: Any, topic_id: tuple[Any, ...], **tags: Any) -> Schema:
+    """The answer to Metadata. From version 9 on, its types are compact and have tagged fields."""
+    partitions = array(
+        _ERROR,
+        *[(name, Int32) for name in ("partition", "leader", "leader_epoch")],
+        *[(name, array(Int32)) for name in ("replicas", "isr", "offline_replicas")],
+        **tags,
+    )
+    topics = array(
+        _ERROR,
+        ("topic", text),
+        *topic_id,
+        ("is_internal", Boolean),
+        ("partitions", partitions),
+        ("authorized_operations", Int32),
+        **tags,
+    )
+    brokers = array(("node_id", Int32), ("host", text), ("port", Int32), ("rack", text), **tags)
+    return Schema(
+        _THROTTLE,
+        ("brokers", brokers),
+        ("cluster_id", text),
         ("controller_id", Int32),
-        (
-            "topics",
-            Array(
-                ("error_code", Int16),
-                ("topic", _TEXT),
-                ("is_internal", Boolean),
-                (
-                    "partitions",
-                    Array(
-                        ("error_code", Int16),
-                        ("partition", Int32),
-                        ("leader", Int32),
-                        ("leader_epoch", Int32),
-                        ("replicas", Array(Int32)),
-                        ("isr", Array(Int32)),
-                        ("offline_replicas", Array(Int32)),
-                    ),
-                ),
-                ("authorized_operations", Int32),
-            ),
-        ),
+        ("topics", topics),
         ("cluster_authorized_operations", Int32),
+        **tags,
     )
 
 
-class _MetadataRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY = 3
-    API_VERSION = 8
-    RESPONSE_TYPE = _MetadataResponse
-    SCHEMA = Schema(("topics", Array(_TEXT)), *_METADATA_FLAGS)
+def _by_topic(partitions: CompactArray) -> CompactArray:
+    return CompactArray(("topic", _COMPACT_TEXT), ("partitions", partitions), tagged_fields=())
 
 
-class DescribeTopics(Request[_MetadataRequest]):  # type: ignore[misc]
-    """Topics' partitions and what we may do to them. It never creates one."""
-
-    API_KEY = 3
-
-    def __init__(self, topics: list[str]) -> None:
-        self._topics = topics
-
-    def build(self, request_struct_class: Any) -> Any:
-        return request_struct_class(self._topics, False, False, True)
-
-
-class _TopicIdsResponse(Response):  # type: ignore[misc]
-    API_KEY = 3
-    API_VERSION = 10
-    SCHEMA = Schema(
-        ("throttle_time_ms", Int32),
-        (
-            "brokers",
-            CompactArray(
-                ("node_id", Int32),
-                ("host", _COMPACT_TEXT),
-                ("port", Int32),
-                ("rack", _COMPACT_TEXT),
-                tagged_fields=(),
-            ),
-        ),
-        ("cluster_id", _COMPACT_TEXT),
-        ("controller_id", Int32),
-        (
-            "topics",
-            CompactArray(
-                ("error_code", Int16),
-                ("topic", _COMPACT_TEXT),
-                *_ID,
-                ("is_internal", Boolean),
-                (
-                    "partitions",
-                    CompactArray(
-                        ("error_code", Int16),
-                        *[(name, Int32) for name in ("partition", "leader", "leader_epoch")],
-                        *[(name, CompactArray(Int32)) for name in ("replicas", "isr", "offline")],
-                        tagged_fields=(),
-                    ),
-                ),
-                ("authorized_operations", Int32),
-                tagged_fields=(),
-            ),
-        ),
-        ("cluster_authorized_operations", Int32),
-        tagged_fields=(),
-    )
-
-
-class _TopicIdsRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY = 3
-    API_VERSION = 10
-    RESPONSE_TYPE = _TopicIdsResponse
-    SCHEMA = Schema(
+_METADATA_8 = _declare(
+    "Metadata",
+    key=3,
+    version=8,
+    question=Schema(("topics", Array(_TEXT)), *_METADATA_FLAGS),
+    answer=_metadata(_TEXT, Array, ()),
+)
+_METADATA_10 = _declare(
+    "Metadata",
+    key=3,
+    version=10,
+    question=Schema(
         ("topics", CompactArray(*_ID, ("topic", _COMPACT_TEXT), tagged_fields=())),
         *_METADATA_FLAGS,
         tagged_fields=(),
-    )
-
-
-class TopicIds(Request[_TopicIdsRequest]):  # type: ignore[misc]
-    """A topic that is deleted and created again has another id."""
-
-    API_KEY = 3
-
-    def __init__(self, topics: list[str]) -> None:
-        self._topics = [(0, 0, name) for name in topics]
-
-    def build(self, request_struct_class: Any) -> Any:
-        return request_struct_class(self._topics, False, False, False)
-
-
-class _SetConfigsResponse(Response):  # type: ignore[misc]
-    API_KEY = 44
-    API_VERSION = 0
-    SCHEMA = Schema(
-        ("throttle_time_ms", Int32),
-        (
-            "results",
-            Array(("error_code", Int16), ("message", _TEXT), ("kind", Int8), ("name", _TEXT)),
-        ),
-    )
-
-
-class _SetConfigsRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY = 44
-    API_VERSION = 0
-    RESPONSE_TYPE = _SetConfigsResponse
-    _CHANGES = Array(("name", _TEXT), ("operation", Int8), ("value", _TEXT))
-    SCHEMA = Schema(
-        ("resources", Array(("kind", Int8), ("name", _TEXT), ("changes", _CHANGES))),
-        ("validate_only", Boolean),
-    )
-
-
-class SetTopicConfigs(Request[_SetConfigsRequest]):  # type: ignore[misc]
-    """It leaves the topic's other settings alone. aiokafka's own request would reset them."""
-
-    API_KEY = 44
-
-    def __init__(self, topic: str, configs: dict[str, str], only_ask: bool) -> None:
-        self._resources = [(2, topic, [(name, 0, value) for name, value in configs.items()])]
-        self._only_ask = only_ask
-
-    def build(self, request_struct_class: Any) -> Any:
-        return request_struct_class(self._resources, self._only_ask)
-
-
-class _OffsetFetchResponse(Response):  # type: ignore[misc]
-    API_KEY = 9
-    API_VERSION = 7
-    SCHEMA = Schema(
-        ("throttle_time_ms", Int32),
-        (
-            "topics",
-            CompactArray(
-                ("topic", _COMPACT_TEXT),
-                (
-                    "partitions",
-                    CompactArray(
-                        ("partition", Int32),
-                        ("offset", Int64),
-                        ("leader_epoch", Int32),
-                        ("metadata", _COMPACT_TEXT),
-                        ("error_code", Int16),
-                        tagged_fields=(),
-                    ),
-                ),
-                tagged_fields=(),
-            ),
-        ),
-        ("error_code", Int16),
-        tagged_fields=(),
-    )
-
-
-class _OffsetFetchRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY = 9
-    API_VERSION = 7
-    RESPONSE_TYPE = _OffsetFetchResponse
-    SCHEMA = Schema(
+    ),
+    answer=_metadata(_COMPACT_TEXT, CompactArray, _ID, tagged_fields=()),
+)
+_RESOURCE = ("kind", Int8), ("name", _TEXT)
+_CHANGES = Array(("name", _TEXT), ("operation", Int8), ("value", _TEXT))
+_ALTER_CONFIGS = _declare(
+    "IncrementalAlterConfigs",
+    key=44,
+    version=0,
+    question=Schema(("resources", Array(*_RESOURCE, ("changes", _CHANGES))), ("dry_run", Boolean)),
+    answer=Schema(_THROTTLE, ("results", Array(_ERROR, ("message", _TEXT), *_RESOURCE))),
+)
+_OFFSETS = CompactArray(
+    ("partition", Int32),
+    ("offset", Int64),
+    ("leader_epoch", Int32),
+    ("metadata", _COMPACT_TEXT),
+    _ERROR,
+    tagged_fields=(),
+)
+_OFFSET_FETCH = _declare(
+    "OffsetFetch",
+    key=9,
+    version=7,
+    question=Schema(
         ("group", _COMPACT_TEXT),
-        (
-            "topics",
-            CompactArray(
-                ("topic", _COMPACT_TEXT),
-                ("partitions", CompactArray(Int32)),
-                tagged_fields=(),
-            ),
-        ),
+        ("topics", _by_topic(CompactArray(Int32))),
         ("require_stable", Boolean),
         tagged_fields=(),
-    )
+    ),
+    answer=Schema(_THROTTLE, ("topics", _by_topic(_OFFSETS)), _ERROR, tagged_fields=()),
+)
 
 
-class FetchStableOffset(Request[_OffsetFetchRequest]):  # type: ignore[misc]
-    """A group's offset, refused while a transaction could still change it."""
+def describe_topics(topics: list[str]) -> Any:
+    """Topics' partitions and what we may do to them. It never creates one."""
+    return _METADATA_8(topics, False, False, True)
 
-    API_KEY = 9
-    UNSTABLE = 88
-    """The error code of that refusal."""
 
-    def __init__(self, group: str, topic: str, partition: int, stable: bool = True) -> None:
-        self._group = group
-        self._stable = stable
-        self._topics: list[Any] = [(topic, [partition])]
+def identify_topics(topics: list[str]) -> Any:
+    """A topic that is deleted and created again has another id."""
+    return _METADATA_10([(0, 0, name) for name in topics], False, False, False)
 
-    def build(self, request_struct_class: Any) -> Any:
-        return request_struct_class(self._group, self._topics, self._stable)
+
+def set_topic_configs(topic: str, configs: dict[str, str], dry_run: bool) -> Any:
+    """It leaves the topic's other settings alone. aiokafka's own request would reset them."""
+    changes = [(name, 0, value) for name, value in configs.items()]
+    return _ALTER_CONFIGS([(2, topic, changes)], dry_run)
+
+
+def fetch_offset(group: str, topic: str, partition: int, stable: bool) -> Any:
+    """A group's offset. If `stable`, it is refused while a transaction could still change it."""
+    return _OFFSET_FETCH(group, [(topic, [partition])], stable)
