@@ -9,7 +9,7 @@ from openpyxl import Workbook
 
 from onceward.errors import BadInput
 from onceward.transport import tables
-from onceward.transport.keyfile import Layout, read_keys
+from onceward.transport.keyfile import KeyColumns, read_keys
 from onceward.transport.tables import read_table
 
 CLEAN = "id,Order Ref,amount\nch_1,Müller-7,12\nch_2,007,5\n"
@@ -67,7 +67,7 @@ def test_a_workbooks_numbers_and_dates_are_text(read):
 
 
 def keys_in(path):
-    rows = read_keys(path, Layout(["order", "customer"]), lambda _: None)
+    rows = read_keys(path, KeyColumns(["order", "customer"]), lambda _: None)
     return [it.fault or it.values["order"] for it in rows]
 
 

@@ -77,9 +77,9 @@ async def test_a_journal_of_several_replicas_needs_two_in_sync(settings):
     async with administer(settings) as admin:
         settings.kafka_create_topics = False
         with pytest.raises(SetupError, match=f"--add-config {IN_SYNC}=2$"):
-            await configs.provide(settings, admin, journal, partitions=2, replicas=3)
+            await configs.ensure_configs(settings, admin, journal, partitions=2, replicas=3)
         settings.kafka_create_topics = True
-        await configs.provide(settings, admin, journal, partitions=2, replicas=3)
+        await configs.ensure_configs(settings, admin, journal, partitions=2, replicas=3)
     assert (await config_of(settings, journal))[IN_SYNC] == "2"
 
 
@@ -132,8 +132,8 @@ async def test_write_caching_is_turned_off_where_a_broker_shows_it(settings, mon
     async def with_caching(settings, admin, topic):
         return await read(settings, admin, topic) | {"write.caching": caching[topic]}
 
-    async def change(admin, topic, lack, only_ask):
-        caching[topic] = lack.configs["write.caching"]
+    async def change(admin, topic, changes, dry_run):
+        caching[topic] = changes.configs["write.caching"]
 
     monkeypatch.setattr(configs, "_read", with_caching)
     with pytest.raises(SetupError, match=r"--add-config write\.caching=false$"):

@@ -18,13 +18,13 @@ from onceward.errors import BadInput
 from onceward.transport.cloudevents import parse_time
 from onceward.transport.signing import Keyring
 
-_MARK_DIGITS = 32
+_DIGEST_DIGITS = 32
 
 
-def mark_of(link: Chained) -> str:
+def fingerprint_of(link: Chained) -> str:
     """A digest of all that an entry says, wherever it stands, and then its `what`. One word."""
     digest = sha256(canonical(replace(link, n=0, hash="", text=None))).hexdigest()
-    return digest[:_MARK_DIGITS] + "_".join(link.what.split())
+    return digest[:_DIGEST_DIGITS] + "_".join(link.what.split())
 
 
 def breaks_in(
@@ -73,18 +73,23 @@ def differences(receipt: Sequence[str], copy: Sequence[str], *, ended: bool) -> 
         return
     matcher = SequenceMatcher(None, receipt, copy, autojunk=False)
     edits = [it for it in matcher.get_opcodes() if it[0] != "equal"]
-    strays = {mark for _, _, _, start, end in edits for mark in copy[start:end]}
+    moved = {fingerprint for _, _, _, start, end in edits for fingerprint in copy[start:end]}
     for kind, start, end, copy_start, copy_end in edits:
-        for n, mark in enumerate(receipt[start:end], start + 1):
+        for n, fingerprint in enumerate(receipt[start:end], start + 1):
             altered = n - start <= copy_end - copy_start
             fate = (
-                "is out of order" if mark in strays else "was altered" if altered else "is missing"
+                "is out of order"
+                if fingerprint in moved
+                else "was altered"
+                if altered
+                else "is missing"
             )
-            yield f"entry {n} ({mark[_MARK_DIGITS:]}) {fate}"
+            yield f"entry {n} ({fingerprint[_DIGEST_DIGITS:]}) {fate}"
         if start < len(receipt) and (kind == "insert" or end < len(receipt)):
-            for mark in copy[copy_start + end - start : copy_end]:
-                if mark not in receipt:
-                    yield f"an entry ({mark[_MARK_DIGITS:]}) was inserted after entry {end}"
+            for fingerprint in copy[copy_start + end - start : copy_end]:
+                if fingerprint not in receipt:
+                    what = fingerprint[_DIGEST_DIGITS:]
+                    yield f"an entry ({what}) was inserted after entry {end}"
 
 
 class Problem(Struct, frozen=True):
@@ -112,11 +117,11 @@ class _Name(Struct):
     state: str = ""
 
 
-class _Story(Struct):
+class _History(Struct):
     """What a receipt, a history event and an exported action have in common."""
 
     action: _Name
-    history: list[Chained]
+    links: list[Chained] = msgspec.field(name="history")
     state: str = ""
     entries: int = 0
     head: str = ""
@@ -125,12 +130,12 @@ class _Story(Struct):
     erased: bool = False
 
 
-class _Copy(Struct, gc=False):
-    """What is kept of a story, to compare it with the others of its action."""
+class _Summary(Struct, gc=False):
+    """What is kept of a history, to compare it with the others of its action."""
 
     place: str
     state: str
-    marks: str
+    fingerprints: str
     """Those of its entries, with spaces between: one string takes far less memory."""
     hashes: str
     """Those of its entries, end to end. A receipt keeps only the last."""
@@ -144,11 +149,11 @@ class Auditor:
         self._keyring = keyring
         self._last_seal: tuple[object, ...] = ()
         self._receipt_digests: dict[str, bytes] = {}
-        self._receipts: dict[str, _Copy] = {}
-        self._copies: list[tuple[str, _Copy]] = []
-        self._relayed: dict[str, _Copy] = {}
-        self._erased: dict[str, _Copy] = {}
-        self._later_parts: defaultdict[str, dict[int, tuple[str, _Story]]] = defaultdict(dict)
+        self._receipts: dict[str, _Summary] = {}
+        self._copies: list[tuple[str, _Summary]] = []
+        self._relayed: dict[str, _Summary] = {}
+        self._erased: dict[str, _Summary] = {}
+        self._later_parts: defaultdict[str, dict[int, tuple[str, _History]]] = defaultdict(dict)
         self.checked: Counter[str] = Counter()
         self.first_unchecked = ""
         """The place of the first signature that went unchecked for want of a keyring."""
@@ -178,79 +183,83 @@ class Auditor:
             yield Problem(name, "", "the export is cut short: it has no last line")
 
     def _line(self, place: str, raw: bytes, line: _Line) -> Iterator[Problem]:
-        life, found = "", []
+        run, found = "", []
         if line.kind == "action":
-            story = msgspec.json.decode(raw, type=_Story)
-            life = _life_of(story, story.receipt_id)
-            found = self._exported(place, life, story)
+            history = msgspec.json.decode(raw, type=_History)
+            run = _run_of(history, history.receipt_id)
+            found = self._exported(place, run, history)
         elif line.type in ("onceward.receipt", "onceward.history"):
-            story = msgspec.json.decode(line.data, type=_Story)
-            life = _life_of(story, line.id)
+            history = msgspec.json.decode(line.data, type=_History)
+            run = _run_of(history, line.id)
             check = self._receipt if line.type == "onceward.receipt" else self._part
-            found = check(place, life, story)
+            found = check(place, run, history)
         elif not line.kind and line.type != "onceward.state":
             raise ValueError("its type is not known")
         if self._keyring is None and (line.seal or line.sealedby):
             self.first_unchecked = self.first_unchecked or place
-        if (line.type or line.kind == "end") and (doubt := self._doubt(raw, line)):
-            found.append(doubt)
+        if (line.type or line.kind == "end") and (fault := self._signature_fault(raw, line)):
+            found.append(fault)
         if line.type == "onceward.receipt" and not found:
             digest = sha256(_compact(bytes(line.data))).digest()[:16]
-            if self._receipt_digests.setdefault(life, digest) != digest:
-                found.append(f"it has another receipt in {self._receipts[life].place}")
+            if self._receipt_digests.setdefault(run, digest) != digest:
+                found.append(f"it has another receipt in {self._receipts[run].place}")
         for problem in found:
-            yield Problem(place, _action_of(life), problem)
+            yield Problem(place, _action_of(run), problem)
 
-    def _receipt(self, place: str, life: str, story: _Story) -> list[str]:
+    def _receipt(self, place: str, run: str, history: _History) -> list[str]:
         self.checked["receipts"] += 1
-        links, found = story.history, []
+        links, found = history.links, []
         if links:
-            found = self._breaks(story, 1, story.entries, story.action.id)
-            if not found and (len(links), links[-1].hash) != (story.entries, story.head):
+            found = self._breaks(history, 1, history.entries, history.action.id)
+            if not found and (len(links), links[-1].hash) != (history.entries, history.head):
                 found.append("its history is not the one that its head names")
-            if not found and story.state not in [it.what for it in links if it.what in TERMINAL]:
-                found.append(f"it says {story.state}, and its history does not")
+            if not found and history.state not in [it.what for it in links if it.what in TERMINAL]:
+                found.append(f"it says {history.state}, and its history does not")
         if not found:
-            copy = _Copy(place, story.state, _marks(story), story.head, story.entries)
-            self._receipts.setdefault(life, copy)
+            copy = _Summary(
+                place, history.state, _fingerprints(history), history.head, history.entries
+            )
+            self._receipts.setdefault(run, copy)
         return found
 
-    def _exported(self, place: str, life: str, story: _Story) -> list[str]:
+    def _exported(self, place: str, run: str, history: _History) -> list[str]:
         self.checked["actions"] += 1
-        found = self._breaks(story, 1, story.entries, story.action.id)
+        found = self._breaks(history, 1, history.entries, history.action.id)
         if not found:
-            copy = _Copy(place, story.action.state, _marks(story), _hashes(story))
-            self._copies.append((life, copy))
-            if story.erased:
-                self._erased[life] = copy
+            copy = _Summary(place, history.action.state, _fingerprints(history), _hashes(history))
+            self._copies.append((run, copy))
+            if history.erased:
+                self._erased[run] = copy
         return found
 
-    def _part(self, place: str, life: str, story: _Story) -> list[str]:
+    def _part(self, place: str, run: str, history: _History) -> list[str]:
         self.checked["histories"] += 1
-        first = min((link.n for link in story.history), default=1)
+        first = min((link.n for link in history.links), default=1)
         if first > 1:
-            other, known = self._later_parts[life].setdefault(first, (place, story))
-            return [] if known.history == story.history else [_differ(first, other)]
-        if found := self._breaks(story, 1, 1, story.action.id):
+            other, known = self._later_parts[run].setdefault(first, (place, history))
+            return [] if known.links == history.links else [_differ(first, other)]
+        if found := self._breaks(history, 1, 1, history.action.id):
             return found
-        copy = self._relayed.setdefault(life, _Copy(place, "", _marks(story), _hashes(story)))
-        return [] if copy.hashes == _hashes(story) else [_differ(1, copy.place)]
+        copy = self._relayed.setdefault(
+            run, _Summary(place, "", _fingerprints(history), _hashes(history))
+        )
+        return [] if copy.hashes == _hashes(history) else [_differ(1, copy.place)]
 
-    def _breaks(self, story: _Story, first: int, last: int, previous: str) -> list[str]:
-        self.checked["entries"] += len(story.history)
-        secret = bytes.fromhex(story.digest_key)
-        return list(breaks_in(story.history, first, last, previous, secret))
+    def _breaks(self, history: _History, first: int, last: int, previous: str) -> list[str]:
+        self.checked["entries"] += len(history.links)
+        secret = bytes.fromhex(history.digest_key)
+        return list(breaks_in(history.links, first, last, previous, secret))
 
-    def _doubt(self, raw: bytes, line: _Line) -> str:
+    def _signature_fault(self, raw: bytes, line: _Line) -> str:
         if self._keyring is None:
             return ""
         if not line.seal:
             return "it is not signed"
-        doubt = self._check_seal(self._keyring, raw, line)
-        if doubt and (compact := _compact(raw)) != raw:  # A tool may have respelled the JSON.
-            doubt = self._check_seal(self._keyring, compact, line)
-        self.checked["signatures"] += not doubt
-        return doubt and f"its signature fails: {doubt}"
+        fault = self._check_seal(self._keyring, raw, line)
+        if fault and (compact := _compact(raw)) != raw:  # A tool may have respelled the JSON.
+            fault = self._check_seal(self._keyring, compact, line)
+        self.checked["signatures"] += not fault
+        return fault and f"its signature fails: {fault}"
 
     def _check_seal(self, keyring: Keyring, raw: bytes, line: _Line) -> str:
         message = seals.signed_message(raw, line.sealedby, line.sealpath)
@@ -259,55 +268,59 @@ class Auditor:
         seal = line.seal, message, line.time
         if seal == self._last_seal:  # The events of one batch mostly lie together.
             return ""
-        doubt = keyring.doubt(line.sealedby, line.seal, message, "receipts", parse_time(line.time))
-        self._last_seal = () if doubt else seal
-        return doubt
+        fault = keyring.fault_in(
+            line.sealedby, line.seal, message, "receipts", parse_time(line.time)
+        )
+        self._last_seal = () if fault else seal
+        return fault
 
     def finish(self) -> Iterator[Problem]:
-        for life, parts in self._later_parts.items():
-            yield from self._join(life, parts)
-        for life, copy in (*self._copies, *self._relayed.items()):
-            receipt = self._receipts.get(life)
+        for run, parts in self._later_parts.items():
+            yield from self._join(run, parts)
+        for run, copy in (*self._copies, *self._relayed.items()):
+            receipt = self._receipts.get(run)
             if receipt is None:
                 self.checked["without_receipt"] += 1
                 continue
             for problem in _disagreements(receipt, copy):
                 told = f"{problem}, by the receipt in {receipt.place}"
-                yield Problem(copy.place, _action_of(life), told)
+                yield Problem(copy.place, _action_of(run), told)
 
-    def _join(self, life: str, parts: dict[int, tuple[str, _Story]]) -> Iterator[Problem]:
-        copy = self._relayed.get(life)
-        if copy is None and life in self._erased:  # An erasure took the start out of the outbox.
-            copy = msgspec.structs.replace(self._erased[life])
-        for first, (place, story) in sorted(parts.items()):
+    def _join(self, run: str, parts: dict[int, tuple[str, _History]]) -> Iterator[Problem]:
+        copy = self._relayed.get(run)
+        if copy is None and run in self._erased:  # An erasure took the start out of the outbox.
+            copy = msgspec.structs.replace(self._erased[run])
+        for first, (place, history) in sorted(parts.items()):
             known = len(copy.hashes) // 32 if copy else 0
             if copy is None or first > known + 1:
                 found = [missing(known + 1, first - 1)]
             else:
                 previous = copy.hashes[32 * (first - 2) : 32 * (first - 1)]
-                found = self._breaks(story, first, first, previous)
-                copy.marks = " ".join([*copy.marks.split()[: first - 1], _marks(story)])
-                copy.hashes = copy.hashes[: 32 * (first - 1)] + _hashes(story)
+                found = self._breaks(history, first, first, previous)
+                copy.fingerprints = " ".join(
+                    [*copy.fingerprints.split()[: first - 1], _fingerprints(history)]
+                )
+                copy.hashes = copy.hashes[: 32 * (first - 1)] + _hashes(history)
             if found:
-                self._relayed.pop(life, None)
-                yield from (Problem(place, _action_of(life), problem) for problem in found)
+                self._relayed.pop(run, None)
+                yield from (Problem(place, _action_of(run), problem) for problem in found)
                 return
 
 
-def _life_of(story: _Story, event_id: str) -> str:
-    """What stories are grouped by. After retention, a low-consequence id can have another life."""
-    life = event_id.partition("-")[0]
-    return life if _action_of(life) == story.action.id else story.action.id
+def _run_of(history: _History, event_id: str) -> str:
+    """What histories are grouped by. After retention, a low-consequence id can run again."""
+    run = event_id.partition("-")[0]
+    return run if _action_of(run) == history.action.id else history.action.id
 
 
-def _action_of(life: str) -> str:
-    return life.partition(".")[0]
+def _action_of(run: str) -> str:
+    return run.partition(".")[0]
 
 
-def _disagreements(receipt: _Copy, copy: _Copy) -> Iterator[str]:
+def _disagreements(receipt: _Summary, copy: _Summary) -> Iterator[str]:
     ended = not copy.state or copy.state in TERMINAL
-    if receipt.marks:
-        yield from differences(receipt.marks.split(), copy.marks.split(), ended=ended)
+    if receipt.fingerprints:
+        yield from differences(receipt.fingerprints.split(), copy.fingerprints.split(), ended=ended)
     elif ended and not copy.hashes[: 32 * receipt.entries].endswith(receipt.hashes):
         yield f"its first {receipt.entries} entries are not as they were"
     if copy.state in TERMINAL and copy.state != receipt.state:
@@ -318,12 +331,12 @@ def _differ(first: int, other: str) -> str:
     return f"its entries from {first} on differ from those in {other}"
 
 
-def _marks(story: _Story) -> str:
-    return " ".join([mark_of(link) for link in story.history])
+def _fingerprints(history: _History) -> str:
+    return " ".join([fingerprint_of(link) for link in history.links])
 
 
-def _hashes(story: _Story) -> str:
-    return "".join([link.hash for link in story.history])
+def _hashes(history: _History) -> str:
+    return "".join([link.hash for link in history.links])
 
 
 def _compact(raw: bytes) -> bytes:

@@ -27,7 +27,7 @@ from onceward.transport.message import Event
 Outcome = Literal["found", "duplicate", "not_found", "no_lookup", "error", "not_reached"]
 
 
-class Reading(Struct):
+class StepLookup(Struct):
     step: str
     provider: str
     key: str
@@ -42,7 +42,7 @@ class Inquiry(Struct):
     type: str
     key: str
     scope: str
-    effects: list[Reading]
+    effects: list[StepLookup]
     notes: list[str]
 
 
@@ -81,25 +81,27 @@ async def inquire(catalog: Catalog, namespace: str, event: Event) -> Inquiry:
 async def _ask(catalog: Catalog, handler: Handler, event: Event, name: Name) -> Inquiry:
     payload = handler._payload.load(jsonvalue.dumps(event.data))
     found = Inquiry(name.id, event.type, name.key, name.scope, [], [])
-    reader = _Reader(found)
+    context = _LookupContext(found)
     try:
-        await handler._function(reader, payload)
+        await handler._function(context, payload)
     except _Stop:
         pass
     except Exception as error:
-        reader.stopped = True
+        context.stopped = True
         found.notes.append(f"the handler raised {describe(error)}")
-    if reader.stopped:
+    if context.stopped:
         for step, (effect, *_) in catalog._effects[handler.type].items():
-            if step not in reader.effects:
+            if step not in context.effects:
                 note = "its request is not known; this is its key if its step has this name"
                 key = external_key(found.id, step)
-                found.effects.append(Reading(step, effect.provider, key, "not_reached", note=note))
+                found.effects.append(
+                    StepLookup(step, effect.provider, key, "not_reached", note=note)
+                )
     return found
 
 
-class _Reader:
-    """A `Context`."""
+class _LookupContext:
+    """A `Context` whose `perform` only looks up."""
 
     def __init__(self, found: Inquiry) -> None:
         self.action_id, self.key, self.scope = found.id, found.key, found.scope
@@ -114,17 +116,17 @@ class _Reader:
         if self.stopped or len(self._found.effects) >= MAX_STEPS:
             raise _Stop
         name = effect.name if step is None else step
-        reading = Reading(name, effect.provider, external_key(self.action_id, name), "no_lookup")
+        lookup = StepLookup(name, effect.provider, external_key(self.action_id, name), "no_lookup")
         self.effects.add(effect.name)
-        self._found.effects.append(reading)
+        self._found.effects.append(lookup)
         if effect._lookup is None:
-            reading.note = "look the key up at the provider"
+            lookup.note = "look the key up at the provider"
         else:
-            await _read(effect, request, reading)
-        if not reading.matches:
+            await _look_up(effect, request, lookup)
+        if not lookup.matches:
             self.stopped = True
             raise _Stop
-        return effect._result.load(bytes(reading.matches[0]))
+        return effect._result.load(bytes(lookup.matches[0]))
 
     async def remember(self, name: str, compute: Callable[[], Any]) -> Any:
         self._found.notes.append(
@@ -137,19 +139,19 @@ class _Reader:
         return "unknown"
 
 
-async def _read(effect: Effect[Any, Any], request: Any, reading: Reading) -> None:
+async def _look_up(effect: Effect[Any, Any], request: Any, lookup: StepLookup) -> None:
     try:
-        matches = await look_up(effect, reading.key, effect._request.dump(request))
+        matches = await look_up(effect, lookup.key, effect._request.dump(request))
     except Exception as error:
-        reading.outcome, reading.note = "error", describe(error)
+        lookup.outcome, lookup.note = "error", describe(error)
         return
-    reading.matches = [Raw(result_bytes(effect, match)[0]) for match in matches]
+    lookup.matches = [Raw(result_bytes(effect, match)[0]) for match in matches]
     terms = effect._terms
     if matches:
-        reading.outcome = "found" if len(matches) == 1 else "duplicate"
+        lookup.outcome = "found" if len(matches) == 1 else "duplicate"
     elif terms.proves_absence:
         wait_s = (terms.timeout_ms + terms.settle_ms + terms.callback_within_ms) / 1000
-        reading.outcome = "not_found"
-        reading.note = f"a send from the last {wait_s:g} s may still take effect"
+        lookup.outcome = "not_found"
+        lookup.note = f"a send from the last {wait_s:g} s may still take effect"
     else:
-        reading.outcome, reading.note = "not_found", "at this provider that proves nothing"
+        lookup.outcome, lookup.note = "not_found", "at this provider that proves nothing"

@@ -1,4 +1,4 @@
-"""Holding the store against a provider's export.
+"""Comparing the store with a provider's export.
 
 A finding is made only where the export and the records prove it. What may be one is a doubt, and
 is told with its cause. What lies beyond the export is a note. Every row is read and matched before
@@ -97,7 +97,7 @@ class Reconciliation:
         self._undos_unlisted = False
         self._usual: dict[str, set[str]] = {}
         db.execute("CREATE TABLE matches (action, key, item)")
-        db.execute("CREATE TABLE strangers (id UNIQUE, item)")
+        db.execute("CREATE TABLE unmatched (id UNIQUE, item)")
 
     @property
     def covered(self) -> Period:
@@ -124,7 +124,7 @@ class Reconciliation:
                     "INSERT INTO matches VALUES (?,?,?)", [(*it, packed) for it in matches]
                 )
                 if not matches:
-                    self._keep_stranger(item)
+                    self._keep_unmatched(item)
             done(len(items))
         db.execute("CREATE INDEX by_key ON matches (key)")
         self._learn_labels()
@@ -160,19 +160,19 @@ class Reconciliation:
             return all(item.business_key)
         return bool(item.key) and self._by_business_key
 
-    def _strangers(self) -> Iterator[Item]:
+    def _unmatched(self) -> Iterator[Item]:
         return (
-            unpack(it) for (it,) in self._db.execute("SELECT item FROM strangers ORDER BY rowid")
+            unpack(it) for (it,) in self._db.execute("SELECT item FROM unmatched ORDER BY rowid")
         )
 
-    def _keep_stranger(self, item: Item) -> None:
+    def _keep_unmatched(self, item: Item) -> None:
         if item.remark and not external_key_in(item.key):
             self.notes.add("Passed over as a total or a footnote", item.place)
             return
         for cell in filter(_REWRITTEN.fullmatch, (item.key, *item.business_key)):
             raise rounded(item.place, cell)
         id = (item.id if self._statement.names_id else item.content) if item.id else None
-        self._db.execute("INSERT OR IGNORE INTO strangers VALUES (?,?)", (id, pack(item)))
+        self._db.execute("INSERT OR IGNORE INTO unmatched VALUES (?,?)", (id, pack(item)))
 
     async def results(self) -> AsyncIterator[Finding | Evidence]:
         rows = self._db.execute("SELECT * FROM matches WHERE item NOTNULL ORDER BY action, rowid")
@@ -192,7 +192,7 @@ class Reconciliation:
                         yield it
         async for finding in self._missing():
             yield finding
-        for foreign in filter(None, map(self._foreign, self._strangers())):
+        for foreign in filter(None, map(self._foreign, self._unmatched())):
             yield foreign
 
     def _judge(self, record: Record, key: str, items: list[Item]) -> Iterator[Finding | Evidence]:
@@ -290,7 +290,7 @@ class Reconciliation:
             if is_shown or subject.effects or (sole and not undo)
         }
         may_be_erased = self.matcher.has_erased and any(
-            self._is_named(it) and not any(it.scope) for it in self._strangers()
+            self._is_named(it) and not any(it.scope) for it in self._unmatched()
         )
         absent = db.execute(f"SELECT * FROM effects WHERE applied AND NOT {shown}")
         while page := absent.fetchmany(PAGE):

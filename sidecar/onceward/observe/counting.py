@@ -129,7 +129,9 @@ class Instruments:
             "refused_writes", "Writes that broke a constraint of the store.", "constraint"
         )
         self.alarms = Counter("alarms", "What needs a person.", "code")
-        self.blocked = Counter("event_loop_blocks", "Times that the event loop stood.", "type")
+        self.blocked = Counter(
+            "event_loop_blocks", "Times that the event loop was blocked.", "type"
+        )
 
     def families(self) -> list[Metric]:
         return [it.family() for it in vars(self).values()]
@@ -177,7 +179,7 @@ class Counting:
         if record.quarantine or before.quarantine:
             self._quarantine(change, before, labels)
         if before.state is not _RUNNING or record.attempts > 1:
-            self._out_of_the_ordinary(change, before, labels)
+            self._count_late_and_settled(change, before, labels)
 
     def _provider(self, change: Change, step_name: str) -> str:
         step = change.record.step(step_name)
@@ -277,8 +279,8 @@ class Counting:
             held_ms = change.now_ms - before.quarantine.since_ms
             self._it.quarantine_s.observe(labels, held_ms / 1000)
 
-    def _out_of_the_ordinary(self, change: Change, before: Record, labels: Labels) -> None:
-        """What a first attempt that goes well never meets."""
+    def _count_late_and_settled(self, change: Change, before: Record, labels: Labels) -> None:
+        """Count evidence that came after the ending, and open effects that were settled."""
         if before.terminal:
             for entry in change.entries:
                 if entry.what in _AFTER_THE_END:

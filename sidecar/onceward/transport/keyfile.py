@@ -23,7 +23,7 @@ _Pattern = tuple[re.Pattern[str], list[str]]
 """With the field of each of its groups."""
 
 
-class Layout(Struct, frozen=True):
+class KeyColumns(Struct, frozen=True):
     fields: Sequence[str]
     """Those that every row must give."""
     optional: Sequence[str] = ()
@@ -45,7 +45,7 @@ class KeyRow(Struct, frozen=True, gc=False):
     fault: str = ""
 
 
-def read_keys(path: Path, layout: Layout, done: Callable[[int], None]) -> Iterator[KeyRow]:
+def read_keys(path: Path, layout: KeyColumns, done: Callable[[int], None]) -> Iterator[KeyRow]:
     """Raises `BadInput` only where the rest of the file cannot be read."""
     pattern, known = _compiled(layout), [*layout.fields, *layout.optional, _RESULT]
     if pattern:
@@ -99,7 +99,7 @@ def _key_row(
     return KeyRow(row.place, values, raw)
 
 
-def _compiled(layout: Layout) -> _Pattern | None:
+def _compiled(layout: KeyColumns) -> _Pattern | None:
     """Where it has several fields, none may hold the text that parts them."""
     if not layout.pattern:
         return None

@@ -12,7 +12,7 @@ from onceward.cli.output import json_option, print_json, progress, say
 from onceward.core.rules.imports import Taken
 from onceward.core.rules.operator import Decision
 from onceward.settings.model import Settings
-from onceward.transport.keyfile import Layout, read_keys
+from onceward.transport.keyfile import KeyColumns, read_keys
 
 _BAD = "bad"
 _COUNTED = {
@@ -61,7 +61,7 @@ def command(
     async def run() -> None:
         nonlocal sample
         async with importer_for(settings, type, dry=dry_run) as importer:
-            layout = Layout(importer.fields, importer.optional, renamed, pattern, sheets)
+            layout = KeyColumns(importer.fields, importer.optional, renamed, pattern, sheets)
             with progress("Importing", file.stat().st_size or None) as done:
                 async for it in importer.run(read_keys(file, layout, done), decision, dry=dry_run):
                     counts[it.taken or _BAD] += 1

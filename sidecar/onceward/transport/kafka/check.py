@@ -14,7 +14,13 @@ from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.connection import DENIED, IDEMPOTENT, administer
 from onceward.transport.kafka.internals import brokers_to_ask, client_of, requests_known
 from onceward.transport.kafka.publisher import relay_id
-from onceward.transport.kafka.topics import TopicState, create, describe, how_to_create, mend
+from onceward.transport.kafka.topics import (
+    TopicState,
+    complete_topic,
+    create,
+    describe,
+    how_to_create,
+)
 
 WILL_BE_CREATED = "will be created"
 """The start of the finding for a topic that no sidecar can have used."""
@@ -92,7 +98,7 @@ async def _judge_topic(
     if state.missing:
         if name in settings.kafka_intake:
             return False, "It does not exist. Correct the name in kafka_intake."
-        if refused := await create(settings, admin, [name], only_ask=True):
+        if refused := await create(settings, admin, [name], dry_run=True):
             run = await how_to_create(settings, admin, name)
             return False, f"It does not exist, and cannot be created ({refused[name]}). Run: {run}"
         return True, WILL_BE_CREATED
@@ -101,13 +107,15 @@ async def _judge_topic(
     if not state.led:
         return False, "A partition has no leader. Bring its brokers back."
     try:
-        lack = await mend(settings, admin, name, state, only_ask=True)
+        changes = await complete_topic(settings, admin, name, state, dry_run=True)
     except SetupError as error:
         return False, str(error)
-    if lack:
+    if changes:
         return (
             True,
-            f"{WILL_BE_CREATED} in full, with {lack}" if lack.partitions else f"will get {lack}",
+            f"{WILL_BE_CREATED} in full, with {changes}"
+            if changes.partitions
+            else f"will get {changes}",
         )
     return True, f"{state.partitions} partition(s); {' and '.join(needs)} allowed"
 

@@ -30,7 +30,9 @@ _SPREAD_TRIES = 100
 """A broker learns of a new topic or setting a moment after the controller."""
 
 
-class Lack(NamedTuple):
+class Changes(NamedTuple):
+    """What a topic lacks."""
+
     configs: dict[str, str]
     partitions: bool
 
@@ -50,42 +52,42 @@ def needed(settings: KafkaSettings, topic: str, replicas: int) -> dict[str, str]
     return KEEP | {"max.message.bytes": str(MAX_RECORD_BYTES), UNCLEAN: "false"} | in_sync
 
 
-async def provide(
+async def ensure_configs(
     settings: KafkaSettings,
     admin: AIOKafkaAdminClient,
     topic: str,
     partitions: int,
     replicas: int,
     *,
-    only_ask: bool = False,
-) -> Lack:
+    dry_run: bool = False,
+) -> Changes:
     """Give a topic what it lacks, and return that. Or raise `SetupError` with the commands."""
     if not (wanted := needed(settings, topic, replicas)):
-        return Lack({}, False)
+        return Changes({}, False)
     too_few = topic == settings.topics.journal and 0 < partitions < JOURNAL_PARTITIONS
-    if not (lack := Lack(await _wrong(settings, admin, topic, wanted), too_few)):
-        return lack
+    if not (changes := Changes(await _wrong(settings, admin, topic, wanted), too_few)):
+        return changes
     why: str | None = "kafka_create_topics is off"
     if settings.kafka_create_topics:
-        why = await _change(admin, topic, lack, only_ask)
+        why = await _change(admin, topic, changes, dry_run)
     if why is None:
-        if only_ask:
-            return lack
+        if dry_run:
+            return changes
         for _ in range(_SPREAD_TRIES):
             if not await _wrong(settings, admin, topic, wanted):
-                log.info("changed topic", topic=topic, to=str(lack))
-                return lack
+                log.info("changed topic", topic=topic, to=str(changes))
+                return changes
             await asyncio.sleep(0.05)
     commands = []
-    if lack.configs:
-        configs = ",".join(map("=".join, lack.configs.items()))
+    if changes.configs:
+        configs = ",".join(map("=".join, changes.configs.items()))
         entity = "--entity-type", "topics", "--entity-name", topic
         commands.append(command(settings, "configs", "--alter", *entity, "--add-config", configs))
-    if lack.partitions:
+    if changes.partitions:
         more = "--partitions", str(JOURNAL_PARTITIONS)
         commands.append(command(settings, "topics", "--alter", "--topic", topic, *more))
     raise SetupError(
-        f"The topic {topic} needs {lack}, which Onceward cannot set "
+        f"The topic {topic} needs {changes}, which Onceward cannot set "
         f"({why or 'the broker took the change, but does not show it'}). "
         f"Run: {' && '.join(commands)}"
     )
@@ -139,23 +141,25 @@ async def _read(settings: KafkaSettings, admin: AIOKafkaAdminClient, topic: str)
     raise error(topic)
 
 
-async def _change(admin: AIOKafkaAdminClient, topic: str, lack: Lack, only_ask: bool) -> str | None:
+async def _change(
+    admin: AIOKafkaAdminClient, topic: str, changes: Changes, dry_run: bool
+) -> str | None:
     """Returns why Kafka refused."""
     client = client_of(admin)
     try:
-        if lack.configs:
-            request = set_topic_configs(topic, lack.configs, only_ask)
+        if changes.configs:
+            request = set_topic_configs(topic, changes.configs, dry_run)
             [(code, message, *_)] = (await client.send(brokers_to_ask(client)[0], request)).results
             if code:
                 raise errors.for_code(code)(message or topic)
-        if lack.partitions:
+        if changes.partitions:
             more = {topic: NewPartitions(JOURNAL_PARTITIONS)}
-            await admin.create_partitions(more, validate_only=only_ask)
+            await admin.create_partitions(more, validate_only=dry_run)
     except errors.InvalidPartitionsError:
         pass  # Another sidecar was first.
     except DENIED:
         return "it lacks the ACL " + (
-            "Alter or AlterConfigs" if lack.partitions else "AlterConfigs"
+            "Alter or AlterConfigs" if changes.partitions else "AlterConfigs"
         )
     except (errors.IncompatibleBrokerVersion, NotImplementedError):
         return "the broker has no request for it"

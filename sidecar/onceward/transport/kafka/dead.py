@@ -14,7 +14,7 @@ import msgspec
 from onceward.errors import BadInput, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.configs import MAX_RECORD_BYTES
-from onceward.transport.kafka.producer import BATCH_BYTES, Producer, Record
+from onceward.transport.kafka.producer import BATCH_BYTES, KafkaRecord, Producer
 from onceward.transport.kafka.reader import read_partition
 from onceward.transport.message import DeadLetter, Mark, MarkKind, Message, is_full, size_of
 
@@ -52,7 +52,7 @@ class DeadTopic:
 
     async def put(self, letters: Sequence[DeadLetter]) -> None:
         try:
-            small: list[Record] = []
+            small: list[KafkaRecord] = []
             for letter in letters:
                 if size_of(letter.message) <= BATCH_BYTES:
                     small.append(_record(letter))
@@ -98,7 +98,7 @@ class DeadTopic:
     async def close(self) -> None:
         await self._producer.close()
 
-    async def _send(self, records: Sequence[Record]) -> int:
+    async def _send(self, records: Sequence[KafkaRecord]) -> int:
         return await self._producer.send(self._topic, records, partition=0)
 
     async def _put_large(self, letter: DeadLetter) -> None:
@@ -151,7 +151,7 @@ class DeadTopic:
             parts = [part.value or b"" async for part in stretch if part.offset in offsets]
             if len(parts) < len(offsets):  # Someone deleted the start of the topic.
                 return None
-            key, value, headers = msgspec.msgpack.decode(b"".join(parts), type=Record)
+            key, value, headers = msgspec.msgpack.decode(b"".join(parts), type=KafkaRecord)
         place = origin.topic, origin.partition, origin.offset
         return DeadLetter(
             Message(*place, value, tuple(headers), key, origin.timestamp_ms),
@@ -172,7 +172,7 @@ def _kind(record: Message) -> bytes | None:
     return record.headers[-1][1] if record.headers and record.headers[-1][0] == KIND else None
 
 
-def _record(letter: DeadLetter) -> Record:
+def _record(letter: DeadLetter) -> KafkaRecord:
     message = letter.message
     return message.key, message.value, [*message.headers, *_headers(letter, [])]
 

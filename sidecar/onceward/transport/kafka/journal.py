@@ -30,7 +30,7 @@ class KafkaLog:
         self._topic = settings.topics.journal
         self._timeout_s = timeout_s
         self._producer = Producer(settings, timeout_s=timeout_s)
-        self._asker: AIOKafkaConsumer | None = None
+        self._client: AIOKafkaConsumer | None = None
         self._ends: Ends | None = None
         self._asking = asyncio.Lock()
 
@@ -45,10 +45,10 @@ class KafkaLog:
         async with self._asking:
             try:
                 async with asyncio.timeout(self._timeout_s):
-                    self._ends = self._ends or await self._start_asker()
+                    self._ends = self._ends or await self._start_client()
                     return await self._ends.of(part.value)
             except BaseException as error:
-                await self._stop_asker()
+                await self._stop_client()
                 if isinstance(error, connection.FAILURES):
                     why = connection.explain(error)
                     raise Unavailable(
@@ -56,31 +56,31 @@ class KafkaLog:
                     ) from None
                 raise
 
-    async def _start_asker(self) -> Ends:
+    async def _start_client(self) -> Ends:
         """A consumer that fetches nothing, and only keeps track of the brokers."""
-        self._asker = asker = AIOKafkaConsumer(
+        self._client = client = AIOKafkaConsumer(
             **connection_options(self._settings),
             enable_auto_commit=False,
             request_timeout_ms=connection.REQUEST_TIMEOUT_S * 1000,
             metadata_max_age_ms=5000,
         )
-        await connection.start(self._settings, asker)
-        state = (await describe(asker, [self._topic]))[self._topic]
+        await connection.start(self._settings, client)
+        state = (await describe(client, [self._topic]))[self._topic]
         if state.hidden or state.missing or 0 < state.partitions < JOURNAL_PARTITIONS:
             raise SetupError(
                 f"Kafka shows no topic {self._topic} with {JOURNAL_PARTITIONS} partitions. Check "
                 "the namespace and the ACLs, or start a sidecar so that it creates the topic."
             )
-        await client_of(asker).add_topic(self._topic)
+        await client_of(client).add_topic(self._topic)
         in_sync = await in_sync_of(self._settings, self._topic, state.replicas)
-        return Ends(client_of(asker), self._topic, in_sync)
+        return Ends(client_of(client), self._topic, in_sync)
 
-    async def _stop_asker(self) -> None:
+    async def _stop_client(self) -> None:
         if self._ends:
             self._ends.close()
-        asker, self._asker, self._ends = self._asker, None, None
-        if asker:
-            await shut_down(asker, grace_s=0)
+        client, self._client, self._ends = self._client, None, None
+        if client:
+            await shut_down(client, grace_s=0)
 
     async def read(
         self, part: Part, end: int, start: int = 0, committed: bool = True
@@ -117,7 +117,7 @@ class KafkaLog:
         return cast(list[str | None], opened)
 
     async def close(self) -> None:
-        await self._stop_asker()
+        await self._stop_client()
         await self._producer.close()
 
 

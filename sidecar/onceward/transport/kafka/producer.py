@@ -14,7 +14,7 @@ from onceward.transport.kafka.connection import FAILURES, REQUEST_TIMEOUT_S, exp
 from onceward.transport.kafka.internals import ignore_outcome, shut_down
 from onceward.transport.kafka.security import connection_options
 
-Record = tuple[bytes | None, bytes | None, Sequence[tuple[str, bytes | None]]]
+KafkaRecord = tuple[bytes | None, bytes | None, Sequence[tuple[str, bytes | None]]]
 """Key, value and headers."""
 
 BATCH_BYTES = 256 << 10
@@ -36,7 +36,7 @@ def new_producer(settings: KafkaSettings, **options: Any) -> AIOKafkaProducer:
 
 
 async def enqueue(
-    producer: AIOKafkaProducer, records: Mapping[tuple[str, int], Sequence[Record]]
+    producer: AIOKafkaProducer, records: Mapping[tuple[str, int], Sequence[KafkaRecord]]
 ) -> dict[tuple[str, int], tuple[asyncio.Future[Any], int]]:
     """Queue records by (topic, partition), with a future a batch where `send` makes one a record.
 
@@ -68,7 +68,7 @@ class Producer:
         self._starting = asyncio.Lock()
 
     async def send(
-        self, topic: str, records: Sequence[Record], *, partition: int | None = None
+        self, topic: str, records: Sequence[KafkaRecord], *, partition: int | None = None
     ) -> int:
         """Return the last record's offset (-1 for no records) once every replica has them all.
 
@@ -122,10 +122,10 @@ class Producer:
 
 
 async def _write(
-    producer: AIOKafkaProducer, topic: str, records: Sequence[Record], partition: int | None
+    producer: AIOKafkaProducer, topic: str, records: Sequence[KafkaRecord], partition: int | None
 ) -> int:
     count = len(await producer.partitions_for(topic))
-    placed: dict[tuple[str, int], list[Record]] = {}
+    placed: dict[tuple[str, int], list[KafkaRecord]] = {}
     if partition is None:
         partition = 0
         for record in records:

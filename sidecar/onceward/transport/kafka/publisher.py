@@ -15,7 +15,7 @@ from onceward.settings.kafka import KafkaSettings
 from onceward.store.protocol import OutboxEvent
 from onceward.transport.kafka.connection import FAILURES, explain, start
 from onceward.transport.kafka.internals import shut_down
-from onceward.transport.kafka.producer import Record, new_producer
+from onceward.transport.kafka.producer import KafkaRecord, new_producer
 from onceward.transport.kafka.transaction import Place, Transactions
 from onceward.transport.kafka.wire import UNSTABLE_OFFSET, fetch_offset
 
@@ -103,8 +103,8 @@ class KafkaPublisher:
         producer: AIOKafkaProducer,
         events: Sequence[OutboxEvent],
         also: Sequence[Extra],
-    ) -> dict[Place, list[Record]]:
-        placed: defaultdict[Place, list[Record]] = defaultdict(list)
+    ) -> dict[Place, list[KafkaRecord]]:
+        placed: defaultdict[Place, list[KafkaRecord]] = defaultdict(list)
         counts: dict[str, int] = {}
         outbox, history = self._topics.outbox, self._topics.history
         for event in events:

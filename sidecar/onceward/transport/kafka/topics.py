@@ -16,10 +16,10 @@ from onceward.transport.kafka.configs import (
     JOURNAL_PARTITIONS,
     MAX_RECORD_BYTES,
     UNCLEAN,
-    Lack,
+    Changes,
     command,
+    ensure_configs,
     needed,
-    provide,
 )
 from onceward.transport.kafka.connection import DENIED, administer
 from onceward.transport.kafka.internals import brokers_to_ask, client_of
@@ -79,20 +79,20 @@ async def ensure_topics(settings: KafkaSettings, names: Iterable[str]) -> None:
                 await asyncio.sleep(0.05)
                 found = await describe(admin, wanted)
         for name in wanted:
-            if (await mend(settings, admin, name, found[name])).partitions:
+            if (await complete_topic(settings, admin, name, found[name])).partitions:
                 while found[name].partitions < JOURNAL_PARTITIONS or not found[name].led:
                     await asyncio.sleep(0.05)
                     found = await describe(admin, wanted)
 
 
-async def mend(
+async def complete_topic(
     settings: KafkaSettings,
     admin: AIOKafkaAdminClient,
     name: str,
     state: TopicState,
     *,
-    only_ask: bool = False,
-) -> Lack:
+    dry_run: bool = False,
+) -> Changes:
     """Give a topic that exists what it lacks, and return that. Raises `SetupError`."""
     is_journal = (
         name == settings.topics.journal and getattr(settings, "durability", "") == "journal"
@@ -108,7 +108,9 @@ async def mend(
             f"'{orjson.dumps({'version': 1, 'partitions': plan}).decode()}' > plan.json && "
             + command(settings, "reassign-partitions", *run)
         )
-    return await provide(settings, admin, name, state.partitions, state.replicas, only_ask=only_ask)
+    return await ensure_configs(
+        settings, admin, name, state.partitions, state.replicas, dry_run=dry_run
+    )
 
 
 async def how_to_create(settings: KafkaSettings, admin: AIOKafkaAdminClient, name: str) -> str:
@@ -168,20 +170,20 @@ async def replicas_for(
     listed = len(client_of(admin).cluster.brokers())
     for replicas in range(REPLICAS, listed, -1):
         topics = [NewTopic(name, 1, replicas) for name in names]
-        answers = await ask_to_create(admin, topics, only_ask=True)
+        answers = await ask_to_create(admin, topics, dry_run=True)
         if any(not code for _, code, _ in answers):
             return replicas
     return min(REPLICAS, listed)
 
 
 async def ask_to_create(
-    admin: AIOKafkaAdminClient, topics: list[NewTopic], *, only_ask: bool = False
+    admin: AIOKafkaAdminClient, topics: list[NewTopic], *, dry_run: bool = False
 ) -> list[tuple[str, int, str | None]]:
     """Each topic's name, error code and message. aiokafka does not raise these."""
     client = client_of(admin)
     for _ in range(40):  # Under KRaft each answer names any listed broker as the controller.
         if (named := client.cluster.controller) and await client.ready(named.nodeId):
-            answers = (await admin.create_topics(topics, validate_only=only_ask)).topic_errors
+            answers = (await admin.create_topics(topics, validate_only=dry_run)).topic_errors
             if any(errors.for_code(code) in _NO_VERDICT for _, code, _ in answers):
                 raise Unavailable("Kafka's controller did not answer about new topics. Try again.")
             return list(answers)
@@ -204,7 +206,7 @@ def new_topic(settings: KafkaSettings, name: str, replicas: int) -> NewTopic:
 
 
 async def create(
-    settings: KafkaSettings, admin: AIOKafkaAdminClient, names: list[str], *, only_ask: bool = False
+    settings: KafkaSettings, admin: AIOKafkaAdminClient, names: list[str], *, dry_run: bool = False
 ) -> dict[str, str]:
     """Returns why each topic was refused."""
     if not settings.kafka_create_topics:
@@ -213,14 +215,10 @@ async def create(
     refused = {}
     topics = {name: new_topic(settings, name, replicas) for name in names}
     # A managed service may refuse to be told how to replicate. What it chose is verified later.
-    for left_to_it in ((), (UNCLEAN,), (UNCLEAN, IN_SYNC)):
+    for omitted in ((), (UNCLEAN,), (UNCLEAN, IN_SYNC)):
         for topic in topics.values():
-            topic.topic_configs = {
-                k: v for k, v in topic.topic_configs.items() if k not in left_to_it
-            }
-        answers = (
-            await ask_to_create(admin, [*topics.values()], only_ask=only_ask) if topics else []
-        )
+            topic.topic_configs = {k: v for k, v in topic.topic_configs.items() if k not in omitted}
+        answers = await ask_to_create(admin, [*topics.values()], dry_run=dry_run) if topics else []
         for name, code, message in answers:
             error = errors.for_code(code)
             refused[name] = f"{(message or error.__name__).rstrip('.')}; see {_SIZES}"
@@ -230,6 +228,6 @@ async def create(
                 del refused[name]
             if error not in _CONFIG_REFUSALS:
                 del topics[name]
-            if not (code or only_ask):
+            if not (code or dry_run):
                 log.info("created topic", topic=name, replicas=replicas)
     return refused

@@ -22,7 +22,7 @@ from aiokafka.protocol.transaction import (
 
 from onceward.transport.kafka import internals
 from onceward.transport.kafka.connection import REQUEST_TIMEOUT_S
-from onceward.transport.kafka.producer import Record
+from onceward.transport.kafka.producer import KafkaRecord
 
 Place = tuple[str, int]
 """Topic and partition."""
@@ -68,7 +68,7 @@ class Transactions:
         self.beginning = asyncio.create_task(prepare(self.beginning))
         self.beginning.add_done_callback(internals.ignore_outcome)
 
-    async def commit(self, records: Mapping[Place, Sequence[Record]], cursor: str) -> None:
+    async def commit(self, records: Mapping[Place, Sequence[KafkaRecord]], cursor: str) -> None:
         await self._add(records)
         await self._write(records)
         if self.beginning:
@@ -116,7 +116,7 @@ class Transactions:
                 if tries:
                     internals.forget_coordinator(self.producer, coordinator)
 
-    async def _write(self, records: Mapping[Place, Sequence[Record]]) -> None:
+    async def _write(self, records: Mapping[Place, Sequence[KafkaRecord]]) -> None:
         """A request takes one batch for each partition that its broker leads."""
         client = self.producer.client
         batches = {place: self._batches(place, items) for place, items in records.items()}
@@ -147,7 +147,7 @@ class Transactions:
             await _together([write_to(*it, tries) for it in led.items()])
             tries += 1
 
-    def _batches(self, place: Place, records: Sequence[Record]) -> Iterator[bytes]:
+    def _batches(self, place: Place, records: Sequence[KafkaRecord]) -> Iterator[bytes]:
         while records:
             sequence = self._sequences.get(place, 0)
             batch, count = internals.build_batch(self.producer, sequence, records)
