@@ -11,8 +11,8 @@ from onceward.core.reach import Namings, Reach
 from onceward.core.record import Record
 from onceward.errors import BadInput
 from onceward.runtime.engine import Engine, no_action
-from onceward.settings.hosts import is_loopback
 from onceward.settings.http import HttpSettings, Role
+from onceward.settings.security import is_loopback
 
 Permission = Literal[
     "propose", "read", "cancel", "inspect", "approve", "operate", "report", "incident", "drain"

@@ -20,7 +20,7 @@ from onceward.runtime.relay import Relay
 from onceward.runtime.telemetry import Observers
 from onceward.runtime.worker import Worker
 from onceward.transport.kafka import KafkaPublisher
-from onceward.transport.kafka.transaction import Transactions
+from onceward.transport.kafka.publisher import Transactions
 
 ACTIONS = 3
 REACHED, WENT_ON = "crash point reached", "went on after the crash point"

@@ -7,7 +7,7 @@ import signal
 from onceward.cli.main import main
 from onceward.store.redis.shard import Shard
 from onceward.transport.kafka import KafkaPublisher
-from onceward.transport.kafka.transaction import Transactions
+from onceward.transport.kafka.publisher import Transactions
 
 POINTS = ("cursor_without_its_commit", "cursor_without_records", "records", "commit")
 

@@ -21,7 +21,7 @@ from onceward.plugins.catalog import Catalog
 from onceward.runtime import keyrules
 from onceward.runtime.operations import callback_of
 from onceward.runtime.search import Query, Search
-from onceward.transport.kafka.plain import as_event
+from onceward.transport.kafka.consumer import as_event
 from onceward.transport.message import Event, Message
 from tests.rules import test_pinned
 from tests.rules.test_pinned import ANA, LATER, ended

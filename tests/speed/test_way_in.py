@@ -6,8 +6,7 @@ from collections import Counter
 
 import pytest
 
-from onceward.transport.message import Message
-from onceward.transport.stretches import Reading
+from onceward.transport.message import Message, Reading
 from tests.speed.test_counts import metered
 from tests.support.sidecars_topics import event
 

@@ -9,7 +9,7 @@ from aiokafka.record.memory_records import MemoryRecords
 
 from onceward.errors import BadInput
 from onceward.transport.cloudevents import decode
-from onceward.transport.kafka import codecs, member, read_partition, wire
+from onceward.transport.kafka import member, read_partition, records, wire
 from onceward.transport.message import size_of
 from tests.support.kafka_clients import (
     committed,
@@ -71,12 +71,12 @@ def test_lz4_frames_of_other_clients_are_read(linked):
     data = os.urandom(200_000) + b"x" * 300_000
     compressor = cramjam.lz4.Compressor(content_checksum=True, block_linked=linked)
     compressor.compress(data)
-    assert b"".join(codecs.decompress(3, memoryview(bytes(compressor.finish())))) == data
+    assert b"".join(records.decompress(3, memoryview(bytes(compressor.finish())))) == data
 
 
 def test_snappy_without_blocks_is_read():
     packed = bytes(cramjam.snappy.compress_raw(b"x" * 100_000))
-    assert b"".join(codecs.decompress(2, memoryview(packed))) == b"x" * 100_000
+    assert b"".join(records.decompress(2, memoryview(packed))) == b"x" * 100_000
 
 
 NEW = [b"new%d" % n for n in range(9)]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka import ends
+from onceward.transport.kafka import journal
 from onceward.transport.kafka.configs import IN_SYNC, in_sync_of
 from tests.support.kafka_clients import create_topic
 
@@ -22,8 +22,10 @@ async def test_a_leader_needs_a_replica_of_every_possible_write(
         return SimpleNamespace(topics=[(0, "journal", False, [partition])])
 
     for reachable, leader in ((needed - 1, None), (needed, 0)):
-        monkeypatch.setattr(ends, "brokers_to_ask", lambda _, count=reachable: range(count))
-        assert await ends.Ends(SimpleNamespace(send=send), "journal", in_sync)._leader(1) == leader
+        monkeypatch.setattr(journal, "brokers_to_ask", lambda _, count=reachable: range(count))
+        assert (
+            await journal.Ends(SimpleNamespace(send=send), "journal", in_sync)._leader(1) == leader
+        )
 
 
 async def test_a_topic_with_many_replicas_is_asked_how_many_acknowledge(kafka, namespace):

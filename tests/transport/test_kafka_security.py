@@ -15,9 +15,8 @@ from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.store.protocol import OutboxEvent
 from onceward.transport.kafka import DeadTopic, KafkaPublisher, Producer, check_kafka, ensure_topics
-from onceward.transport.kafka.connection import administer
+from onceward.transport.kafka.connection import administer, connection_options
 from onceward.transport.kafka.internals import client_of
-from onceward.transport.kafka.security import connection_options
 from onceward.transport.message import DeadLetter, Message
 from tests.support.kafka_clients import (
     committed,

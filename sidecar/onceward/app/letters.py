@@ -215,7 +215,7 @@ def _message(backend: Backend, letter: DeadLetter) -> Message:
     if settings.embedded:
         _require_handler(backend, letter)
         return replace(message, timestamp_ms=None)
-    from onceward.transport.kafka.plain import as_event
+    from onceward.transport.kafka.consumer import as_event
 
     if intake := settings.kafka_intake.get(message.topic):  # Its other readers have had it.
         message = as_event(message, intake.type) if intake.type else message

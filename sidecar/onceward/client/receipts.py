@@ -14,8 +14,8 @@ from onceward.core import jsonvalue
 from onceward.errors import BadInput, OncewardError, SetupError, Unavailable
 from onceward.settings.load import load_settings
 from onceward.transport.kafka import connection
+from onceward.transport.kafka.connection import connection_options
 from onceward.transport.kafka.internals import shut_down
-from onceward.transport.kafka.security import connection_options
 from onceward.transport.kafka.topics import describe
 from onceward.transport.sdk import event_of
 

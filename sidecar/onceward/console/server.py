@@ -14,9 +14,9 @@ from onceward.app.connections import Limits
 from onceward.app.serving import config_of
 from onceward.console.app import build_console
 from onceward.errors import SetupError
-from onceward.settings.hosts import is_loopback
 from onceward.settings.http import Credential
 from onceward.settings.model import Settings
+from onceward.settings.security import is_loopback
 
 
 def own_credentials(settings: Settings, user: str) -> dict[str, Credential]:

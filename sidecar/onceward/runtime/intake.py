@@ -20,8 +20,15 @@ from onceward.runtime.stops import Stopping
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe
 from onceward.transport.cloudevents import decode
-from onceward.transport.message import REDRIVEN_FROM, DeadLetter, DeadLetters, Event, Message
-from onceward.transport.stretches import Reading, Stretches
+from onceward.transport.message import (
+    REDRIVEN_FROM,
+    DeadLetter,
+    DeadLetters,
+    Event,
+    Message,
+    Reading,
+    Stretches,
+)
 
 _PERIOD_S = 0.5
 _MAX_LANES = 1000

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from onceward.settings.hosts import is_loopback
 from onceward.settings.reach import Limited
+from onceward.settings.security import is_loopback
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 _ADDRESS = re.compile(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})")

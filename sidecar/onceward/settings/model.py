@@ -1,16 +1,33 @@
 """All settings, and the relations between those of different sections."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from onceward.secrets import Secret
 from onceward.settings.http import HttpSettings
 from onceward.settings.kafka import KafkaSettings
-from onceward.settings.notify import NotifySettings
 from onceward.settings.observe import ObserveSettings
+from onceward.settings.reach import Limited
 from onceward.settings.redis import RedisSettings
-from onceward.settings.work import WorkSettings
+from onceward.settings.work import Listed, WorkSettings
+
+Need = Literal["unknown", "stalled", "awaiting_approval", "quarantined", "alarm"]
+_one_or_more = BeforeValidator(lambda it: it if isinstance(it, list | tuple) else [it])
+
+
+class NotifySettings(Limited):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    url: Secret
+    """That of a chat is a credential."""
+    secret: Annotated[tuple[Secret, ...], _one_or_more] = ()
+    when: Annotated[tuple[Need, ...], Listed] = Field(default=get_args(Need), min_length=1)
+    console: str | None = Field(default=None, max_length=200, pattern=r"^https?://[^\s<>|?#@]+$")
+    insecure: bool = False
+    ca_file: Path | None = None
+    proxy: str | None = None
 
 
 class Settings(ObserveSettings, HttpSettings, WorkSettings, RedisSettings, KafkaSettings):

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from onceward.errors import SetupError
 from onceward.settings.redis import RedisSettings
-from onceward.settings.secretfiles import read_password, tls_context
+from onceward.settings.security import read_password, tls_context
 from onceward.store.redis.connection import (
     AuthenticationError,
     Connection,

@@ -12,9 +12,8 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
 from onceward.errors import Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka import connection, internals
-from onceward.transport.kafka.security import connection_options
-from onceward.transport.message import Message, size_of
-from onceward.transport.stretches import Left, Stretches
+from onceward.transport.kafka.connection import connection_options
+from onceward.transport.message import Left, Message, Stretches, size_of
 
 log = structlog.get_logger()
 

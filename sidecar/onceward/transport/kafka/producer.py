@@ -10,9 +10,14 @@ from aiokafka.partitioner import murmur2
 
 from onceward.errors import BadInput, SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
-from onceward.transport.kafka.connection import FAILURES, REQUEST_TIMEOUT_S, explain, start
+from onceward.transport.kafka.connection import (
+    FAILURES,
+    REQUEST_TIMEOUT_S,
+    connection_options,
+    explain,
+    start,
+)
 from onceward.transport.kafka.internals import ignore_outcome, shut_down
-from onceward.transport.kafka.security import connection_options
 
 KafkaRecord = tuple[bytes | None, bytes | None, Sequence[tuple[str, bytes | None]]]
 """Key, value and headers."""

@@ -8,8 +8,8 @@ from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from onceward.errors import SetupError, Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka import connection
+from onceward.transport.kafka.connection import connection_options
 from onceward.transport.kafka.internals import InputConsumer, client_of, shut_down
-from onceward.transport.kafka.security import connection_options
 from onceward.transport.kafka.topics import describe
 from onceward.transport.message import Message
 

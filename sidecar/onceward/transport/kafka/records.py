@@ -5,19 +5,22 @@ into small plain batches for aiokafka's parser.
 
 It would also raise at every fetch on two things, stopping the partition for good. One is a header
 name that is not UTF-8, which brokers accept from any producer. The bytes that do not decode are
-spelled out, as `\\xff`, and the record is judged like any other. The other is a transaction's
+spelled out, as `\xff`, and the record is judged like any other. The other is a transaction's
 marker that compaction has emptied, which is passed over like any empty batch.
 """
 
+import gzip
+import io
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from aiokafka.errors import CorruptRecordException
+import cramjam
+from aiokafka.errors import CorruptRecordException, UnsupportedCodecError
 from aiokafka.record.default_records import DefaultRecordBatch, _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords
 from aiokafka.record.util import decode_varint_py, encode_varint_py
 
-from onceward.transport.kafka.codecs import decompress
 from onceward.transport.message import OVERSIZED
 
 _LENGTH = slice(8, 12)
@@ -147,3 +150,54 @@ class _Lenient(bytearray):
 
     def decode(self, encoding: str = "utf-8", errors: str = "backslashreplace") -> str:
         return super().decode(encoding, errors)
+
+
+_CHUNK_BYTES = 256 << 10
+_XERIAL = b"\x82SNAPPY\x00"
+_INDEPENDENT, _BLOCK_SUMS, _SIZED = 0x20, 0x10, 0x08  # The flags of an LZ4 frame.
+
+
+def decompress(codec: int, data: memoryview) -> Iterator[bytes]:
+    """A chunk at a time, since thirty kilobytes of a batch can stand for a gigabyte."""
+    match codec:
+        case 1:
+            return iter(partial(gzip.GzipFile(fileobj=io.BytesIO(data)).read, _CHUNK_BYTES), b"")
+        case 2:
+            return _snappy(data)
+        case 3:
+            return _lz4(data)
+        case 4:
+            from zstandard import ZstdDecompressor
+
+            reader = ZstdDecompressor().stream_reader(io.BytesIO(data), read_across_frames=True)
+            return iter(partial(reader.read, _CHUNK_BYTES), b"")
+    raise UnsupportedCodecError(f"no codec has the number {codec}")
+
+
+def _snappy(data: memoryview) -> Iterator[bytes]:
+    """Java's client writes blocks. Others write one, which grows at most 22 times."""
+    if data[: len(_XERIAL)] != _XERIAL:
+        yield bytes(cramjam.snappy.decompress_raw(data))
+        return
+    data = data[16:]
+    while data:
+        end = 4 + int.from_bytes(data[:4])
+        yield bytes(cramjam.snappy.decompress_raw(data[4:end]))
+        data = data[end:]
+
+
+def _lz4(data: memoryview) -> Iterator[bytes]:
+    flags = data[4]
+    if not flags & _INDEPENDENT:  # Apache Kafka refuses such a frame, but another broker may not.
+        yield bytes(cramjam.lz4.decompress(data))
+        return
+    output = bytearray(1 << 8 + 2 * (data[5] >> 4 & 7))
+    data = data[15 if flags & _SIZED else 7 :]
+    while word := int.from_bytes(data[:4], "little"):
+        is_stored, size = divmod(word, 1 << 31)
+        block, data = data[4 : 4 + size], data[size + (8 if flags & _BLOCK_SUMS else 4) :]
+        if not is_stored:
+            block = memoryview(output)[
+                : cramjam.lz4.decompress_block_into(block, output, len(output))
+            ]
+        yield bytes(block)

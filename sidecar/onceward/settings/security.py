@@ -1,9 +1,17 @@
-"""The passwords and certificates that the settings of a server name by their files."""
+"""Passwords, certificates, and telling this machine from others."""
 
 import ssl
+from ipaddress import ip_address
 from pathlib import Path
 
 from onceward.errors import SetupError
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def read_password(setting: str, path: Path) -> str:
