@@ -51,8 +51,7 @@ async def connect(host: str, port: int, tls: SSLContext | None) -> Streams:
     except (OSError, UnicodeError) as error:
         why = str(error) or "it hung up"
         raise ConnectionError(f"cannot connect to {host}:{port}: {why}") from None
-    if not writer.is_closing():
-        sock = writer.get_extra_info("socket")
+    if not writer.is_closing() and (sock := writer.get_extra_info("socket")):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
             if hasattr(socket, name):
