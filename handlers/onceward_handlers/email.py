@@ -16,9 +16,8 @@ from typing import Any, Literal, Self
 import aiosmtplib
 from pydantic import BaseModel, Field, model_validator
 
-from onceward import Handler, NotApplied, Rejected, Secret, effect, handler
-from onceward_handlers.common.actions import Names, dependencies
-from onceward_handlers.common.budgets import Budgets, cap
+from onceward import Handler, NotApplied, Rejected, Secret, effect
+from onceward_handlers.common.actions import Fixed, Names
 from onceward_handlers.common.config import (
     Address,
     CaFile,
@@ -87,7 +86,7 @@ class Mailbox(Server):
         return self
 
 
-class Config(Closed):
+class Config(Fixed):
     smtp: Server
     imap: Mailbox | None = None
     sender: Address
@@ -96,8 +95,6 @@ class Config(Closed):
     allowed_domains: Names = Field(default=[])
     timeout: Timeout = 60
     settle: Seconds = 300
-    depends_on: Names = Field(default=[])
-    budgets: Budgets = Field(default=[])
 
 
 class Message(Closed):
@@ -139,11 +136,7 @@ def build(section: Any) -> Iterator[Handler]:
         def find_copies(key: str, request: Message) -> list[Sent]:
             return [sent(key)] * _count_sends(imap, sent(key).message_id, config.timeout)
 
-    cap(message, config.budgets, Message.model_fields)
-    held_by = dependencies(config.depends_on, Message)
-
-    declare = handler("email.message.send", key="reference", depends_on=held_by)
-    yield declare(message.as_handler())
+    yield config.declare("email.message.send", message, Message)
 
 
 def _compose(config: Config, request: Message, sent: Sent) -> bytes:

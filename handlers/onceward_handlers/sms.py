@@ -20,11 +20,9 @@ from onceward import (
     Secret,
     current_send,
     effect,
-    handler,
     receiver,
 )
-from onceward_handlers.common.actions import Names, dependencies
-from onceward_handlers.common.budgets import Budgets, cap
+from onceward_handlers.common.actions import Fixed
 from onceward_handlers.common.config import Closed, Reference, Seconds, Text, Timeout
 from onceward_handlers.common.outcomes import Meaning
 from onceward_handlers.common.web import FORM, Auth, Destination, Url, Web
@@ -56,7 +54,7 @@ def _sender(text: str) -> str:
     return text
 
 
-class Config(Destination):
+class Config(Destination, Fixed):
     url: Url = "https://api.twilio.com"
     account_sid: str = Field(pattern=r"^[A-Za-z0-9-]{1,64}$")
     auth_token: Secret
@@ -66,8 +64,6 @@ class Config(Destination):
     timeout: Timeout = 15
     settle: Seconds = 60
     callback_within: Seconds = Field(default=3600, gt=0)
-    depends_on: Names = Field(default=[])
-    budgets: Budgets = Field(default=[])
 
 
 class Message(Closed):
@@ -126,12 +122,6 @@ def build(section: Any) -> Iterator[Handler | Receiver]:
         # Some carriers never report a delivery, and this one has had `settle` to report a failure.
         return _report(key, None, found, applied=(*_DELIVERED, "sent"))
 
-    cap(message, config.budgets, Message.model_fields)
-    held_by = dependencies(config.depends_on, Message)
-
-    declare = handler("sms.message.send", key="reference", depends_on=held_by, uses=[web.client])
-    send_message = declare(message.as_handler())
-
     @receiver("sms")
     async def status_callback(request: Incoming) -> Report:
         pairs = parse_qsl(request.body.decode(errors="replace"), keep_blank_values=True)
@@ -145,7 +135,8 @@ def build(section: Any) -> Iterator[Handler | Receiver]:
         told = _Resource(sid=sid, status=status, error_code=form.get("ErrorCode"))
         return _report(key, send, told, applied=_DELIVERED)
 
-    yield from (send_message, status_callback)
+    yield config.declare("sms.message.send", message, Message, uses=[web.client])
+    yield status_callback
 
 
 def _require_signature(config: Config, request: Incoming, pairs: list[tuple[str, str]]) -> None:

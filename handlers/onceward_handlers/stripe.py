@@ -12,8 +12,7 @@ from pydantic import BaseModel, Field
 
 from onceward import Accepted, Handler, NotApplied, Rejected, current_send, effect, handler
 from onceward_handlers.common import outcomes
-from onceward_handlers.common.actions import Names, dependencies
-from onceward_handlers.common.budgets import Budgets, cap
+from onceward_handlers.common.actions import Budgets, Names, cap, dependencies
 from onceward_handlers.common.config import Closed, Reference, Seconds, Text, Timeout
 from onceward_handlers.common.web import MAX_PAGES, Destination, HeaderSecret, Url, Web
 

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from onceward import Context, Handler, Secret, effect
-from onceward_handlers.common.actions import Action, Payload
-from onceward_handlers.common.budgets import cap
+from onceward_handlers.common.actions import Action, Payload, cap
 from onceward_handlers.common.config import Seconds, Timeout, Timing, by_provider
 from onceward_handlers.common.outcomes import Meaning, Statuses
 from onceward_handlers.common.web import JSON, Answer, Auth, Destination, Web, to_json

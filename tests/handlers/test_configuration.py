@@ -123,3 +123,13 @@ def test_the_entry_points_load_no_handler_until_it_is_configured():
     )
     said = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment({}))
     assert said.splitlines() == [" ".join(sorted(PLUGINS)), "onceward_handlers.entries"]
+
+
+def test_a_path_may_start_at_the_home_folder(monkeypatch, certificate):
+    monkeypatch.setenv("HOME", str(certificate.ca_file.parent))
+    assert catalog("http", "tracker/ca_file", "~/ca.pem").handlers
+    assert catalog("browser", "tracker/accounts", {"a": {"storage_state": "~/ca.pem"}}).handlers
+    with pytest.raises(SetupError, match="is not a file"):
+        catalog("browser", "tracker/accounts", {"a": {"storage_state": "~/absent"}})
+    with pytest.raises(SetupError, match="home folder ~no-such-user"):
+        catalog("http", "tracker/ca_file", "~no-such-user/ca.pem")

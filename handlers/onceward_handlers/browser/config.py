@@ -1,14 +1,15 @@
 """The `plugins.browser` section."""
 
 import shutil
+from pathlib import Path
 from typing import Annotated, Self
 
 import httpx2
-from pydantic import AfterValidator, Field, FilePath, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from onceward import Secret
 from onceward_handlers.common.actions import Action, PayloadField
-from onceward_handlers.common.config import Closed, Name, Seconds, Timeout, is_loopback
+from onceward_handlers.common.config import Closed, Name, Seconds, Timeout, UserPath, is_loopback
 from onceward_handlers.common.outcomes import Statuses
 from onceward_handlers.common.template import PathTemplate, Scalar, check_names, names_in
 from onceward_handlers.common.web import Destination, ResponseBytes, Url
@@ -22,6 +23,12 @@ def _program(name: str) -> str:
     if found := next(filter(None, map(shutil.which, [name] if name else _PROGRAMS)), None):
         return found
     raise ValueError(f"cannot find {name or 'Chromium'}; install it, or give its path here")
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file")
+    return path
 
 
 class Place(Closed):
@@ -38,7 +45,7 @@ class Login(Place):
 class Account(Closed):
     username: str | None = None
     password: Secret | None = None
-    storage_state: FilePath | None = None
+    storage_state: Annotated[UserPath, AfterValidator(_existing)] | None = None
 
     @model_validator(mode="after")
     def _check_way_in(self) -> Self:

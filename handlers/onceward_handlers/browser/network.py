@@ -15,8 +15,7 @@ import httpx2
 from playwright.async_api import Browser, CDPSession, Error, Request, Route
 
 from onceward_handlers.browser.config import Site
-from onceward_handlers.common.caches import Cached
-from onceward_handlers.common.web import Answer, Web
+from onceward_handlers.common.web import Answer, Cached, Web
 
 OFFLINE = ("--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server")
 """Chromium's flags. The rule covers IP addresses too."""

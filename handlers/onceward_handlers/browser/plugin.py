@@ -16,8 +16,7 @@ from onceward_handlers.browser.history import find_rows
 from onceward_handlers.browser.network import Network, show
 from onceward_handlers.browser.session import Session, Tab, visible
 from onceward_handlers.common import template
-from onceward_handlers.common.actions import Payload
-from onceward_handlers.common.budgets import cap
+from onceward_handlers.common.actions import Payload, cap
 from onceward_handlers.common.config import by_provider
 from onceward_handlers.common.outcomes import Ambiguous, Meaning
 from onceward_handlers.common.web import Answer

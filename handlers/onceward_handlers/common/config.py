@@ -57,6 +57,13 @@ def _in_range(at: datetime) -> datetime:
     return at.astimezone(UTC)
 
 
+def _from_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"cannot find the home folder {path.parts[0]}") from None
+
+
 def _certificates(path: Path) -> Path:
     try:
         ssl.create_default_context(cafile=path)
@@ -81,7 +88,8 @@ Reference = Annotated[
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 Timeout = Annotated[float, Field(gt=0, le=3600)]
 Seconds = Annotated[float, Field(ge=0, le=_YEAR_S)]
-CaFile = Annotated[Path, AfterValidator(_certificates)]
+UserPath = Annotated[Path, AfterValidator(_from_home)]
+CaFile = Annotated[UserPath, AfterValidator(_certificates)]
 
 
 class Timing(Closed):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import ssl
 import time
@@ -9,6 +10,7 @@ from base64 import b64encode
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from email.utils import mktime_tz, parsedate_tz
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +19,7 @@ import msgspec
 from pydantic import AfterValidator, Field, SecretStr, TypeAdapter, model_validator
 
 from onceward import NotApplied, Secret, resource
-from onceward_handlers.common import caches, outcomes
+from onceward_handlers.common import outcomes
 from onceward_handlers.common.config import CaFile, Closed, is_loopback
 
 MAX_PAGES = 200
@@ -34,6 +36,9 @@ _QUOTED = r'"(?:\\.|[^"\\])*+"'
 _LINK = re.compile(rf'<([^<>]*)>((?:{_QUOTED}|[^",<])*+)')
 _LINK_PARAMETER = re.compile(rf";\s*+([^\s=;]++)\s*+=\s*+({_QUOTED}|[^;]*)")
 _WEB_PAGE = re.compile(rb"<(!doctype html|html)[\s>]", re.IGNORECASE)
+_CACHE_STATUS = re.compile(r"(.*-)?cache(-status)?")
+_HIT = re.compile(r"\b(hit|stale|updating)\b", re.IGNORECASE)
+_ASSET = re.compile(r"image/|font/|text/css|\w+/(x-)?(javascript|font|wasm)", re.IGNORECASE)
 
 to_json = msgspec.json.Encoder(decimal_format="number").encode
 JSON = {"content-type": "application/json"}
@@ -245,20 +250,20 @@ class Web:
         """Raises `Cached` unless the answer was made after this call began."""
         began = time.monotonic()
         answer = await self._exchange(method, url, headers, body)
-        if caches.is_asset(answer.headers):
+        if _is_asset(answer.headers):
             return answer
-        caches.refuse_old_copy(answer.headers, time.monotonic() - began)
-        lag_s = caches.lag_s(answer.headers)
+        _refuse_old_copy(answer.headers, time.monotonic() - began)
+        lag_s = _date_lag_s(answer.headers)
         if lag_s <= self._clock_lag_s + _DATE_SLACK_S:
             self._clock_lag_s = min(self._clock_lag_s, lag_s)
             return answer
         # An old `Date` comes from a cache or from a slow clock, and only the clock moves on.
         await asyncio.sleep(_DATE_SLACK_S)
         again = await self._exchange(method, url, headers, body)
-        caches.refuse_old_copy(again.headers, time.monotonic() - began)
+        _refuse_old_copy(again.headers, time.monotonic() - began)
         if again.headers.get("date") == answer.headers["date"]:
-            raise caches.Cached(f"Date: {answer.headers['date']}")
-        self._clock_lag_s = caches.lag_s(again.headers)
+            raise Cached(f"Date: {answer.headers['date']}")
+        self._clock_lag_s = _date_lag_s(again.headers)
         return again
 
     async def _exchange(
@@ -283,3 +288,32 @@ class Web:
         return Answer(
             url, status, response.headers, link, encoding or "utf-8", bytes(received), flaw
         )
+
+
+class Cached(Exception):
+    """The answer is older than the request for it, so it may lack what was written since."""
+
+    def __init__(self, sign: str) -> None:
+        super().__init__(f"a cache answered with an old copy ({sign}); exempt this URL from it")
+
+
+def _is_asset(headers: Mapping[str, str]) -> bool:
+    """A page's images, fonts, styles and scripts are meant to be cached, and prove nothing."""
+    return bool(_ASSET.match(headers.get("content-type", "")))
+
+
+def _refuse_old_copy(headers: Mapping[str, str], waited_s: float) -> None:
+    """A cache may ignore `no-cache`."""
+    if ages := re.findall(r"\d+", headers.get("age", "")):
+        if max(map(float, ages)) > math.ceil(waited_s):
+            raise Cached(f"Age: {headers['age']}")
+        return
+    for name, value in headers.items():  # nginx, for one, reports a hit and no age.
+        if _CACHE_STATUS.fullmatch(name) and _HIT.search(value):
+            raise Cached(f"{name}: {value}")
+
+
+def _date_lag_s(headers: Mapping[str, str]) -> float:
+    """How far the answer's `Date` is behind our clock."""
+    date = parsedate_tz(headers.get("date", ""))
+    return max(time.time() - mktime_tz(date), 0) if date else 0

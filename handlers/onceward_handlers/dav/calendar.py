@@ -6,9 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from onceward import Handler, effect, handler
-from onceward_handlers.common.actions import dependencies
-from onceward_handlers.common.budgets import cap
+from onceward import Handler, effect
 from onceward_handlers.common.config import Closed, Line, Moment, Reference, Text
 from onceward_handlers.common.outcomes import Ambiguous
 from onceward_handlers.dav import lines
@@ -60,12 +58,7 @@ def build(section: Any) -> Iterator[Handler]:
             raise Ambiguous("something other than this event is at its address")
         return [Booked(uid=key) for _ in items]
 
-    cap(booking, config.budgets, Event.model_fields)
-    held_by = dependencies(config.depends_on, Event)
-
-    uses = [calendar.web.client]
-    declare = handler("calendar.event.book", key="reference", depends_on=held_by, uses=uses)
-    yield declare(booking.as_handler())
+    yield config.declare("calendar.event.book", booking, Event, uses=[calendar.web.client])
 
 
 def _content(key: str, event: Event) -> list[str]:

@@ -7,10 +7,8 @@ from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 import httpx2
-from pydantic import Field
 
-from onceward_handlers.common.actions import Names
-from onceward_handlers.common.budgets import Budgets
+from onceward_handlers.common.actions import Fixed
 from onceward_handlers.common.config import Seconds, Timeout
 from onceward_handlers.common.outcomes import Ambiguous, Meaning
 from onceward_handlers.common.web import Answer, Auth, Destination, Web
@@ -58,11 +56,9 @@ class Location(Destination):
     auth: Auth | None = None
 
 
-class Settings(Location):
+class Settings(Location, Fixed):
     timeout: Timeout = 15
     settle: Seconds = 15
-    depends_on: Names = Field(default=[])
-    budgets: Budgets = Field(default=[])
 
 
 class Item(NamedTuple):

@@ -18,8 +18,7 @@ from onceward import (
     verifier,
     verify,
 )
-from onceward_handlers.common.actions import dependencies
-from onceward_handlers.common.budgets import cap
+from onceward_handlers.common.actions import cap, dependencies
 from onceward_handlers.common.config import Address, Closed, Line, Moment, Name, Reference
 from onceward_handlers.common.outcomes import Ambiguous
 from onceward_handlers.dav.cards import Card, uid_of

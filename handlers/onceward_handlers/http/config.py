@@ -6,18 +6,11 @@ from pydantic import AfterValidator, Field, model_validator
 
 from onceward_handlers.common.actions import Action
 from onceward_handlers.common.config import Closed, Timing
+from onceward_handlers.common.lists import Pages, Pointer
 from onceward_handlers.common.outcomes import Statuses
 from onceward_handlers.common.template import PathTemplate, Scalar, check_names, names_in
 from onceward_handlers.common.web import Auth, Destination, HeaderName, fit_for_header
 
-
-def _pointer(text: str) -> str:
-    if text and not text.startswith("/"):
-        raise ValueError('give a JSON Pointer such as /data/id, or "" for the whole')
-    return text
-
-
-Pointer = Annotated[str, AfterValidator(_pointer)]
 Headers = dict[HeaderName, Annotated[Scalar, AfterValidator(fit_for_header)]]
 
 
@@ -38,32 +31,6 @@ class Request(Closed):
 
     def templates(self) -> list[Any]:
         return [self.path, self.query, self.headers, self.body, self.form]
-
-
-class Pages(Closed):
-    by: Literal["none", "link_header", "link", "cursor", "number"]
-    at: Pointer | None = None
-    parameter: str | None = None
-    first: int | None = None
-    """It has no default: a guess of 1 would skip the first page of a list that starts at 0."""
-    optional: bool = False
-    """The provider leaves `at` out of its last page."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_word(cls, given: Any) -> Any:
-        return {"by": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _check_needs(self) -> Self:
-        needed = {"at": ("link", "cursor"), "parameter": ("cursor", "number"), "first": ("number",)}
-        for name, ways in needed.items():
-            if (getattr(self, name) is None) == (self.by in ways):
-                verb = "needs" if self.by in ways else "takes no"
-                raise ValueError(f"paging by {self.by} {verb} `{name}`")
-        if self.optional and self.at is None:
-            raise ValueError(f"paging by {self.by} takes no `optional`")
-        return self
 
 
 class Lookup(Request):

@@ -1,4 +1,4 @@
-"""What a tool's answer proves, to a write and to a lookup (R2, R17)."""
+"""What a tool's answer proves, to a write and to a lookup."""
 
 import json
 import re
@@ -8,15 +8,12 @@ from decimal import Decimal
 from typing import Any
 
 from onceward import NotApplied, Rejected
+from onceward_handlers.common.lists import MISSING, Page, Pages, alike, at, has_key, search
 from onceward_handlers.common.outcomes import Ambiguous, reports_failure
 from onceward_handlers.common.template import Values, as_text, fill_json, fill_text, names_in
-from onceward_handlers.common.web import MAX_PAGES, excerpt, to_json
-from onceward_handlers.http.lookup import alike, has_key
-from onceward_handlers.http.pages import Page
-from onceward_handlers.http.pointers import MISSING, at
+from onceward_handlers.common.web import excerpt, to_json
 from onceward_handlers.mcp.config import Lookup, Write
-
-Json = dict[str, Any]
+from onceward_handlers.mcp.link import Json
 
 _MAX_RESULT_BYTES = 128 * 1024
 _SOUNDS_WRONG = re.compile(
@@ -28,7 +25,7 @@ _SOUNDS_WRONG = re.compile(
 _SOUNDS_EMPTY = re.compile(r"\W*(no|none|nothing|(found )?0)\b|.*\bnot found", re.I)
 
 
-class Answer:
+class ToolAnswer:
     def __init__(self, result: Json) -> None:
         self._content = result["content"]
         texts = [it["text"] for it in self._content if it["type"] == "text"]
@@ -76,53 +73,48 @@ class Answer:
         raise ValueError(f"the answer has no list at {items!r}; correct lookup.items")
 
 
-async def find(write: Write, values: Values, ask: Callable[[Json], Awaitable[Answer]]) -> list[Any]:
+async def find(
+    write: Write, values: Values, ask: Callable[[Json], Awaitable[ToolAnswer]]
+) -> list[Any]:
     """Whatever is neither a match nor a proof of absence raises."""
     lookup = write.lookup
     assert lookup
     if unset := [it for it in names_in(lookup.model_dump()) if it not in values]:
         raise ValueError(f"the lookup uses ${{{unset[0]}}}, which this action does not have")
-    pages, arguments = lookup.pages, fill_json(lookup.arguments, values)
-    asked = [arguments | ({pages.parameter: pages.first} if pages and pages.by == "number" else {})]
-    answer = await ask(asked[0])
+    pages, arguments = lookup.pages or Pages(by="none"), fill_json(lookup.arguments, values)
+
+    def follow(arguments: Json, mark: Any) -> Json:
+        return arguments | {pages.parameter or "": mark}
+
+    if pages.by == "number":
+        arguments = follow(arguments, pages.first)
+    answer = await ask(arguments)
     if lookup.absent is not None and _filled(lookup.absent, values).fullmatch(answer.text.strip()):
         return []
-    if lookup.items is None:
+    if (items_at := lookup.items) is None:
         return _in_text(answer, lookup, values)
 
-    seen = [answer.page(lookup.items)]
-    while pages and (mark := seen[-1].next_mark(pages, len(seen) - 1)) is not None:
-        if len(seen) == MAX_PAGES:
-            raise ValueError(f"the list has more than {MAX_PAGES} pages; narrow its arguments")
-        asked.append(arguments | {pages.parameter: mark})
-        seen.append((await ask(asked[-1])).page(lookup.items))
-    if found := _matches_on(seen, write, values):
-        return found
-    seen[-1].require_last(sum(len(it.items) for it in seen))
-    if seen[0].items and not pages:
+    async def read(arguments: Json) -> Page:
+        return (await ask(arguments)).page(items_at)
+
+    first = answer.page(items_at)
+    found, _ = await search(
+        pages, arguments, first, read, follow, lambda it: _matches(it, write, values)
+    )
+    if first.items and not (found or lookup.pages):
         raise ValueError(
             "the list holds only other items, and may be cut short; declare lookup.pages, as "
             "`none` if the tool always lists every match"
         )
-    # A deletion during the reading moves an item onto a page that was already read.
-    again = [(await ask(it)).page(lookup.items) for it in reversed(asked[:-1])]
-    return _matches_on(again, write, values)
+    return list(map(_storable, found))
 
 
-def _in_text(answer: Answer, lookup: Lookup, values: Values) -> list[Any]:
+def _in_text(answer: ToolAnswer, lookup: Lookup, values: Values) -> list[Any]:
     found = [it[0] for it in _filled(lookup.found or "", values).finditer(answer.text)]
     # "No match for A-1" holds the key too.
     is_odd = _SOUNDS_EMPTY.match(answer.text[:300]) if found else lookup.absent is not None
     if answer.is_error or answer.sounds_wrong or is_odd:
         raise Ambiguous(f"the answer fits neither lookup.found nor lookup.absent: {answer}")
-    return list(map(_storable, found))
-
-
-def _matches_on(pages: list[Page], write: Write, values: Values) -> list[Any]:
-    """An item that an insertion has pushed onto the next page counts once."""
-    found: list[Any] = []
-    for page in pages:
-        found += [it for it in page.items if _matches(it, write, values) and it not in found]
     return list(map(_storable, found))
 
 

@@ -37,29 +37,29 @@ log = logging.getLogger("onceward.mcp")
 class Child:
     def __init__(self, name: str, server: Server) -> None:
         self._name, self._server = name, server
-        self._last_words: deque[str] = deque(maxlen=5)
-        self._heard_out = False
+        self._last_output: deque[str] = deque(maxlen=5)
+        self._output_ended = False
         lines = [line for it in server.env.values() for line in it.get_secret_value().splitlines()]
         self._secrets = sorted((it for it in lines if len(it) >= 6), key=len, reverse=True)
 
     @property
-    def last_words(self) -> str:
-        return " | ".join(self._last_words)
+    def last_output(self) -> str:
+        return " | ".join(self._last_output)
 
     @property
     def is_running(self) -> bool:
-        return not self._heard_out and self._process.returncode is None
+        return not self._output_ended and self._process.returncode is None
 
     async def kill(self) -> None:
         """With whatever it has started."""
-        self._heard_out = True
+        self._output_ended = True
         assert self._guard.stdin
         self._guard.stdin.close()
         await self._guard.wait()
 
     @asynccontextmanager
     async def transport(self) -> AsyncIterator[tuple[Any, Any]]:
-        server, self._heard_out = self._server, False
+        server, self._output_ended = self._server, False
         env = {name: it.get_secret_value() for name, it in server.env.items()}
         self._process = process = await asyncio.create_subprocess_exec(
             *map(os.path.expanduser, server.command or ()),
@@ -92,7 +92,7 @@ class Child:
         async def read() -> None:
             with deliver:
                 await _each_line(stdout, receive)
-                self._heard_out = True
+                self._output_ended = True
 
         async def write() -> None:
             with collect, suppress(OSError, RuntimeError):  # It has died, which `read` reports.
@@ -121,7 +121,7 @@ class Child:
         for secret in self._secrets:  # The log may be that of an application, which blanks nothing.
             text = text.replace(secret, "***")
         if text := text.strip()[:_MAX_LOG_CHARS]:
-            self._last_words.append(text)
+            self._last_output.append(text)
             log.warning("%s: %s", self._name, text)
 
 

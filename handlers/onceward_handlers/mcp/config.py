@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from onceward import Secret
 from onceward_handlers.common.actions import Action
-from onceward_handlers.common.config import Closed, Timing
+from onceward_handlers.common.config import Closed, Timing, UserPath
+from onceward_handlers.common.lists import Pages, Pointer
 from onceward_handlers.common.template import Scalar, as_text, fill_text, names_in
 from onceward_handlers.common.web import Auth, Destination
-from onceward_handlers.http.config import Pages, Pointer
 
 
 def _pattern(text: str) -> str:
@@ -105,7 +104,7 @@ class Write(Action, Timing):
 class Server(Closed):
     command: list[Scalar] | None = Field(default=None, min_length=1)
     env: dict[str, Variable] = Field(default={})
-    cwd: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    cwd: UserPath | None = None
     start_timeout: float = Field(default=60, gt=0, le=240)
     prefix: str = ""
     tools: dict[str, Annotated[Write | None, BeforeValidator(_read_or_write)]] = Field(min_length=1)
@@ -131,8 +130,8 @@ class Remote(Server, Destination):
         return self
 
 
-def _of_its_kind(given: Any) -> Server:
+def _local_or_remote(given: Any) -> Server:
     return (Remote if isinstance(given, dict) and "url" in given else Server).model_validate(given)
 
 
-AnyServer: Any = Annotated[Server, BeforeValidator(_of_its_kind)]
+AnyServer: Any = Annotated[Server, BeforeValidator(_local_or_remote)]

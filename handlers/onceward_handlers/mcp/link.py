@@ -27,7 +27,7 @@ class Unreachable(Exception):
     """No session could be begun."""
 
 
-class _TurnedAway(httpx2.RequestError):
+class _RefusedUnread(httpx2.RequestError):
     """The server refused a request before it read the message."""
 
 
@@ -36,7 +36,7 @@ class Link:
         """`tools` is kept up to date with the server's definitions, by name."""
         self.name = name
         self.tools = tools
-        self.trouble = ""
+        self.unavailable = ""
         """Why nothing may be sent at present."""
         self._server = server
         self._child = Child(name, server) if server.command else None
@@ -53,8 +53,8 @@ class Link:
                     begun = stack.pop_all()
         except Exception as error:
             self._client, cause = None, _cause(error)
-            if self._child and self._child.last_words:
-                cause += f"; it said: {self._child.last_words}"
+            if self._child and self._child.last_output:
+                cause += f"; it said: {self._child.last_output}"
             raise Unreachable(f"no session with the MCP server {self.name}: {cause}") from None
         async with begun:
             yield
@@ -83,17 +83,19 @@ class Link:
         return await stack.enter_async_context(Client(transport, cache=None))
 
     async def is_alive(self) -> bool:
-        """Asked before each call, which so meets a live server and its present tools."""
+        """It is asked before each call, so a call finds a live server and its present tools."""
         if not self._client or (self._child and not self._child.is_running):
             return False
         try:
             async with asyncio.timeout(_LIST_WITHIN_S):
                 await self._list_tools()
         except Exception as error:
-            self.trouble = f"the MCP server {self.name} does not list its tools: {_cause(error)}"
+            self.unavailable = (
+                f"the MCP server {self.name} does not list its tools: {_cause(error)}"
+            )
             # One that takes calls in turn is silent while it works, and must be left to finish.
             return self._calls > 0 and not isinstance(error, SessionNotFoundError)
-        self.trouble = ""
+        self.unavailable = ""
         return True
 
     async def _list_tools(self) -> None:
@@ -111,8 +113,8 @@ class Link:
 
     def schema(self, tool: str) -> Json:
         """Raises `NotApplied` unless the tool can be called now."""
-        if self.trouble or self._overdue:
-            raise NotApplied(self.trouble or f"the MCP server {self.name} is late with a call")
+        if self.unavailable or self._overdue:
+            raise NotApplied(self.unavailable or f"the MCP server {self.name} is late with a call")
         if tool not in self.tools:
             raise NotApplied(f"the MCP server {self.name} has no tool {tool}")
         return dict(self.tools[tool]["inputSchema"])
@@ -130,11 +132,12 @@ class Link:
         except ConnectionClosedError as error:
             cause = error.__cause__
             # The SDK resumes a broken answer with a GET, whose failure proves nothing.
-            if isinstance(cause, (*NEVER_SENT, _TurnedAway)) and cause.request.method == "POST":
+            if isinstance(cause, (*NEVER_SENT, _RefusedUnread)) and cause.request.method == "POST":
                 raise NotApplied(f"the call did not reach {self.name}: {_cause(error)}") from None
             raise ConnectionError(f"{self.name} gave no answer: {_cause(error)}") from None
         except MCPError as error:
-            return failure(f"MCP error {error.code}: {error.message}")
+            text = f"MCP error {error.code}: {error.message}"
+            return {"content": [{"type": "text", "text": text}], "isError": True}
         finally:
             self._calls -= 1
 
@@ -145,7 +148,7 @@ class Link:
         and then a child is killed. It is a task of the effect, so `settle` counts from its end.
         """
 
-        async def see_through() -> Json:
+        async def call_to_its_end() -> Json:
             call = asyncio.create_task(self.call(tool, arguments))
             if not (await asyncio.wait([call], timeout=timeout))[0]:
                 self._overdue += bool(self._child)  # Its death would leave more calls in doubt.
@@ -156,11 +159,7 @@ class Link:
                 call.cancel()
             return await call
 
-        return await asyncio.shield(asyncio.create_task(see_through()))
-
-
-def failure(text: str) -> Json:
-    return {"content": [{"type": "text", "text": text}], "isError": True}
+        return await asyncio.shield(asyncio.create_task(call_to_its_end()))
 
 
 def as_json(model: types.Tool | types.CallToolResult) -> Json:
@@ -170,7 +169,7 @@ def as_json(model: types.Tool | types.CallToolResult) -> Json:
 async def _note_refusal(response: httpx2.Response) -> None:
     """The SDK does not tell the status of an answer."""
     if USUAL.get(response.status_code) == "not_applied":
-        raise _TurnedAway(f"HTTP {response.status_code}", request=response.request)
+        raise _RefusedUnread(f"HTTP {response.status_code}", request=response.request)
 
 
 def _cause(error: BaseException) -> str:
@@ -178,6 +177,6 @@ def _cause(error: BaseException) -> str:
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
-    if isinstance(error, MCPError) and isinstance(error.__cause__, (*NEVER_SENT, _TurnedAway)):
+    if isinstance(error, MCPError) and isinstance(error.__cause__, (*NEVER_SENT, _RefusedUnread)):
         error = error.__cause__
     return (error.message if isinstance(error, MCPError) else str(error)) or type(error).__name__

@@ -12,11 +12,10 @@ from referencing import Registry
 
 from onceward import Handler, NotApplied, Resource, Tool, effect, resource
 from onceward_handlers.common import template
-from onceward_handlers.common.actions import Payload
-from onceward_handlers.common.budgets import cap
+from onceward_handlers.common.actions import Payload, cap
 from onceward_handlers.common.config import by_provider
 from onceward_handlers.common.web import to_json
-from onceward_handlers.mcp.answers import Answer, find
+from onceward_handlers.mcp.answers import ToolAnswer, find
 from onceward_handlers.mcp.config import AnyServer, Server, Write
 from onceward_handlers.mcp.link import Json, Link, Unreachable
 
@@ -44,26 +43,26 @@ def build(section: Any) -> Iterator[Handler | Tool]:
 
 
 def _link(name: str, server: Server, tools: Tools) -> Resource[Link]:
-    checked, complaint = False, ""
+    checked, last_warning = False, ""
 
     async def connect() -> AsyncIterator[Link]:
-        nonlocal checked, complaint
+        nonlocal checked, last_warning
         link = Link(name, server, tools)
         try:
             async with link.session():
                 # Later, a tool that has changed holds up only its own actions.
-                problem = "" if checked else _misdeclared(server, tools)
+                problem = "" if checked else _declaration_error(server, tools)
                 if not problem:
-                    checked, complaint = True, ""
+                    checked, last_warning = True, ""
                     yield link
                     return
         except Unreachable as error:
             if server.command:
                 raise
             # Another's outage must neither stop this sidecar nor make it unready.
-            checked, link.trouble = True, str(error)
-            if complaint != link.trouble:
-                log.warning("%s", complaint := link.trouble)
+            checked, link.unavailable = True, str(error)
+            if last_warning != link.unavailable:
+                log.warning("%s", last_warning := link.unavailable)
             yield link
             return
         raise ValueError(problem)
@@ -74,7 +73,7 @@ def _link(name: str, server: Server, tools: Tools) -> Resource[Link]:
     return made
 
 
-def _misdeclared(server: Server, tools: Tools) -> str:
+def _declaration_error(server: Server, tools: Tools) -> str:
     for name, write in server.tools.items():
         uses = {name: [*write.named(), *write.arguments] if write else []}
         if write and write.lookup:
@@ -118,8 +117,8 @@ def _write(
     def check(payload: Payload) -> None:
         arguments = arguments_of(payload, _SOME_KEY)
         if offered := define():
-            as_given = _misfit(_with_floats(payload), offered["inputSchema"])
-            if problem := as_given or _misfit(arguments, tools[tool]["inputSchema"]):
+            as_given = _schema_error(_with_floats(payload), offered["inputSchema"])
+            if problem := as_given or _schema_error(arguments, tools[tool]["inputSchema"]):
                 raise ValueError(problem)
         if write.lookup:  # What cannot be looked up must not be sent.
             for name in template.names_in(write.lookup.model_dump()):
@@ -135,19 +134,19 @@ def _write(
         except ValueError as error:
             raise NotApplied(str(error)) from None
         relied_on = [*write.named(), *write.arguments]
-        if problem := _unknown(tool, relied_on, schema) or _misfit(arguments, schema):
+        if problem := _unknown(tool, relied_on, schema) or _schema_error(arguments, schema):
             raise NotApplied(f"the call does not fit the tool's present schema: {problem}")
-        answer = Answer(await link().write(tool, arguments, write.timeout))
+        answer = ToolAnswer(await link().write(tool, arguments, write.timeout))
         return answer.result(write, template.values_of(payload, key))
 
     if lookup := write.lookup:
 
         @send.lookup(proves_absence=lookup.proves_absence)
         async def look_up(key: str, payload: Payload) -> list[Any]:
-            async def ask(arguments: Json) -> Answer:
+            async def ask(arguments: Json) -> ToolAnswer:
                 if problem := _unknown(lookup.tool, list(arguments), link().schema(lookup.tool)):
                     raise ValueError(problem)  # The server would ignore it.
-                return Answer(await link().call(lookup.tool, _with_floats(arguments)))
+                return ToolAnswer(await link().call(lookup.tool, _with_floats(arguments)))
 
             return await find(write, template.values_of(payload, key), ask)
 
@@ -162,7 +161,7 @@ def _unknown(tool: str, arguments: list[str], schema: Json) -> str:
     return f"{tool} has no argument {stray[0]}; it has: {', '.join(known)}" if stray else ""
 
 
-def _misfit(arguments: Json, schema: Json) -> str:
+def _schema_error(arguments: Json, schema: Json) -> str:
     """It quotes no value. A schema that cannot be used here is left to the server."""
     with suppress(Exception):
         kind = validators.validator_for(schema, validators.Draft202012Validator)

@@ -19,8 +19,7 @@ from onceward import (
     current_send,
     effect,
 )
-from onceward_handlers.common.actions import Action, Payload
-from onceward_handlers.common.budgets import Budgets, cap
+from onceward_handlers.common.actions import Action, Budgets, Payload, cap
 from onceward_handlers.common.config import Name, Timing, by_provider
 from onceward_handlers.common.web import JSON, Answer, Auth, Destination, Web, to_json
 from onceward_handlers.remote import protocol
@@ -88,27 +87,23 @@ def _declare(type: str, action: Steps, service: str, web: Web) -> Handler:
 def _effect(step: Step, service: str, web: Web) -> Effect[Work, Any]:
     @effect(name=step.name, provider=step.provider or service, **step.terms())
     async def send(key: str, work: Work) -> Any:
-        return await _send(web, f"/{step.name}/send", ReadCall(key=key, **dict(work)))
+        return await _send(web, f"/{step.name}/send", _call(key, work))
 
     async def lookup(key: str, work: Work) -> list[Any]:
-        call = ReadCall(key=key, **dict(work))
-        return await _look_up(web, f"/{step.name}/lookup", call)
+        return await _look_up(web, f"/{step.name}/lookup", _call(key, work))
 
     async def check(key: str, work: Work) -> Clear | Stale | Obsolete:
-        call = ReadCall(key=key, **dict(work))
-        reply = await _ask(web, f"/{step.name}/check", call, protocol.CHECK_REPLY)
+        reply = await _ask(web, f"/{step.name}/check", _call(key, work), protocol.CHECK_REPLY)
         if reply.verdict == "stale":
             repair = Repair(reply.repair.type, reply.repair.data) if reply.repair else None
             return Stale(reply.dependency, repair, reply.reason)
         return Clear(reply.evidence) if reply.verdict == "clear" else Obsolete(reply.reason)
 
     async def undo(key: str, work: Work, result: Any) -> Any:
-        call = ReadCall(key=key, result=result, **dict(work))
-        return await _send(web, f"/{step.name}/undo/send", call)
+        return await _send(web, f"/{step.name}/undo/send", _call(key, work, result))
 
     async def undo_lookup(key: str, work: Work, result: Any) -> list[Any]:
-        call = ReadCall(key=key, result=result, **dict(work))
-        return await _look_up(web, f"/{step.name}/undo/lookup", call)
+        return await _look_up(web, f"/{step.name}/undo/lookup", _call(key, work, result))
 
     if step.lookup:
         send.lookup(proves_absence=step.proves_absence)(lookup)
@@ -119,6 +114,10 @@ def _effect(step: Step, service: str, web: Web) -> Effect[Work, Any]:
         if step.undo.lookup:
             undoing.lookup(proves_absence=step.undo.proves_absence)(undo_lookup)
     return send
+
+
+def _call(key: str, work: Work, result: Any = None) -> ReadCall:
+    return ReadCall(key=key, result=result, **dict(work))
 
 
 async def _send(web: Web, path: str, about: ReadCall) -> Any:
