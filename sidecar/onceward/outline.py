@@ -13,8 +13,7 @@ from typing import Annotated, Any
 from pydantic import GetPydanticSchema
 
 from onceward.core import spelling
-from onceward.coreschema import alias_paths, json_key
-from onceward.shapes import Shape
+from onceward.shapes import Shape, alias_paths, json_key
 
 Outline = dict[str, Any]
 

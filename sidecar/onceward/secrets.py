@@ -25,7 +25,8 @@ def _read(source: Any) -> Any:
     value = source
     if isinstance(source, dict) and list(source) == ["file"]:
         try:
-            value = Path(source["file"]).expanduser().read_text(encoding="utf-8-sig").strip()
+            raw = Path(source["file"]).expanduser().read_bytes()
+            value = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").strip()
         except (OSError, UnicodeError, TypeError, RuntimeError) as error:
             cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
             cause = getattr(error, "strerror", cause)

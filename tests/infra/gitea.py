@@ -49,7 +49,7 @@ ENABLED = false
 [log]
 LEVEL = Warn
 """
-_NO_SAMPLES = "import onceward.core.rules.controls as c; c.confirmed_by = lambda change: None\n"
+_NO_SAMPLES = "import onceward.core.rules.samples as c; c.confirmed_by = lambda change: None\n"
 _RUN = "import runpy; runpy.run_module('onceward', run_name='__main__')"
 
 

@@ -1,7 +1,7 @@
 """Two workers on a real Redis, and a search that is behind until the test lets it catch up."""
 
 from onceward import effect, handler
-from onceward.core.rules import controls
+from onceward.core.rules import samples
 from onceward.runtime.sampler import lags
 from tests.speed.pods import numbered, pods_on, send
 from tests.support.kafka_clients import until
@@ -33,7 +33,7 @@ async def test_no_lost_reply_is_sent_again_while_the_search_is_behind(own_redis)
         async def all_wait_for_their_controls():
             found = await one.engine.records([it.id for it in records])
             errors = [it.open_step.last_error for it in found if it.open_step]
-            return errors == [controls.UNSEEN] * 6 or len(ledger) > 20
+            return errors == [samples.NO_CONTROL_SHOWN] * 6 or len(ledger) > 20
 
         await until(all_wait_for_their_controls)
         indexed += ledger

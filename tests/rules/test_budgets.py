@@ -180,7 +180,7 @@ async def test_the_function_can_reject_the_step(bank):
 )
 async def test_a_broken_function_sends_nothing_and_uses_up_no_key(name_them, cause, monkeypatch):
     if "no answer" in cause:
-        monkeypatch.setattr(runtime, "_MIN_TIMEOUT_MS", 0)
+        monkeypatch.setattr("onceward.plugins.effects._MIN_READ_TIMEOUT_MS", 0)
 
     @action("refund", key="order", timeout=0.01 if "no answer" in cause else 10)
     def refund(order: int, cents: int):

@@ -14,7 +14,7 @@ from onceward.core import indexes, lineage
 from onceward.core.control import CallbackData
 from onceward.core.identity import KeyRule, external_key
 from onceward.core.naming import Naming
-from onceward.core.rules.controls import Lag, worst_lag_ms
+from onceward.core.rules.samples import Lag, worst_lag_ms
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog

@@ -23,3 +23,9 @@ async def test_an_escaped_secret_is_blanked_out(bank, secret, quoted):
     action = await outcome(performing(bank.effect("pay", NotApplied(quoted))), max_attempts=1)
     assert "***" in action.reason
     assert "hunter2" not in f"{action.receipt}{action.history}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_secret_file_is_read_however_it_was_saved(tmp_path, encoding):
+    (file := tmp_path / "secret").write_text(TWO_LINES + "\n", encoding, newline="\r\n")
+    assert TypeAdapter(Secret).validate_python({"file": str(file)}).get_secret_value() == TWO_LINES

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Change, Policy
 from onceward.core.record import Record, Send, SendStatus, Step, Terms
-from onceward.core.rules import controls
+from onceward.core.rules import samples
 from onceward.core.rules.staleness import why_stale
 
 POLICY = Policy(namespace="shop", where="here")
@@ -38,7 +38,7 @@ def refused_by(what, detail, lag_ms=0):
         ("unknown", {}, ()),
         ("lookup", {"step": "pay", "error": "503"}, ()),
         ("lookup", {"step": "pay", "matches": 0, "conclusive": False}, ()),
-        ("lookup", {"step": "pay", "error": controls.UNSEEN}, ("absence",)),
+        ("lookup", {"step": "pay", "error": samples.NO_CONTROL_SHOWN}, ("absence",)),
         ("lookup", {"step": "pay", "matches": 1}, EVIDENCE),
         ("lookup", {"step": "pay", "matches": 0, "conclusive": True}, EVIDENCE),
         ("poll", SEND | {"error": "503"}, ()),

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from onceward.core.rules import controls, suspects
+from onceward.core.rules import samples, suspects
 from onceward.errors import BadInput
 from onceward.runtime.brakes import ProviderLimits
 from onceward.runtime.sampler import lags
@@ -214,7 +214,7 @@ async def test_a_lookup_that_never_finds_anything_raises_one_alarm_and_proves_no
     assert alarms(stage) == ["lookup_lags"]
     await doubt(stage)
     assert await outcome(stage) == ("unknown", 1, 1)
-    assert stage.record.reason == controls.UNSEEN
+    assert stage.record.reason == samples.NO_CONTROL_SHOWN
 
     stage.provider.hides = None
     await stage.resolve("recheck")
@@ -325,7 +325,7 @@ async def test_the_fleets_lookups_of_samples_are_few_and_their_rate_is_bounded(s
     stage.provider.lag_s = math.inf
     await confirm(stage, *map(str, range(40)))
     await asyncio.sleep(15)
-    assert len({key for _, key in stage.provider.looked_up}) <= 4 * controls.FIRST_SAMPLES
+    assert len({key for _, key in stage.provider.looked_up}) <= 4 * samples.FIRST_SAMPLES
     assert 30 <= len(stage.provider.looked_up) <= 30 + stage.loop.now
 
 

@@ -22,8 +22,7 @@ endings = _in("core/rules/endings.py")
 evidence = _in("core/rules/sends.py")
 gate = _in("core/rules/gate.py")
 operator = _in("core/rules/operator.py")
-controls = _in("core/rules/controls.py")
-later = _in("core/rules/later.py")
+samples = _in("core/rules/samples.py")
 sampler = _in("runtime/sampler.py")
 reconciliation = _in("core/rules/reconciliation.py")
 change = _in("core/change.py")
@@ -327,15 +326,15 @@ MUTATIONS = [
         "    matches = matches or []\n    if not isinstance(matches, list",
     ),
     reconciler("R17", "a poll counts for another request", " and report.key == key", ""),
-    controls("R18", "there are no controls", "if send.status is SendStatus.APPLIED:", "if False:"),
+    samples("R18", "there are no controls", "if send.status is SendStatus.APPLIED:", "if False:"),
     reconciler("R18", "no match needs no later control", "if not all(newer) or not", "if not"),
-    controls(
+    samples(
         "R18",
         "no match needs no earlier control",
         "[: max(2, earlier)]",
         "[:0]",
     ),
-    controls(
+    samples(
         "R18",
         "a control of the same time will do",
         "at_ms >= landed_by(doubted)]",
@@ -353,7 +352,7 @@ MUTATIONS = [
         "self._keep(self._newest.pop(fact.removeprefix(_WANTED), None))",
         "pass",
     ),
-    later("R18", "there is only one late lookup", "(is_last or landed) and", "True and"),
+    endings("R18", "there is only one late lookup", "(is_last or landed) and", "True and"),
     endings("R19", "our own failure ends an action", "if not record.high_consequence:", "if True:"),
     endings(
         "R19",
@@ -432,7 +431,7 @@ MUTATIONS = [
     ),
     budgets("R21", "a dead worker's reservation stays", "record.fence > ticket[:2]", "False"),
     budgets("R21", "an old copy voids a new reservation", "record.fence > ticket[:2]", "True"),
-    budgets("R21", "a mere reservation refuses", 'return "unsure"', 'return "refused"'),
+    budgets("R21", "a mere reservation refuses", 'return "needs_review"', 'return "refused"'),
     budgets("R21", "late evidence is not counted", "if is_current and step", "if False and step"),
     budgets(
         "R21", "a lost action has spent", "not found and reservation.at_ms <", "not found and 0 <"

@@ -14,7 +14,7 @@ from onceward.core.change import due_at
 from onceward.core.history import history_of
 from onceward.core.incidents import fact_name, read_dependency
 from onceward.core.record import Stamp
-from onceward.core.rules import controls, later
+from onceward.core.rules import endings, samples
 from onceward.store.protocol import Stored, Verdict
 from onceward.store.records import unpack
 from onceward.transport.message import DeadLetter
@@ -91,7 +91,7 @@ class Watch:
 
     def unrested(self):
         return any(
-            later.owes_a_lookup(it)
+            endings.owes_a_lookup(it)
             if it.terminal
             else it.due_ms is not None or it.state not in checker.OWNED
             for it in self.records.values()
@@ -187,7 +187,7 @@ class Watch:
                 world.violate("alarm", id, detail["reason"])
             elif what == "alarm" and detail["code"] == "lookup_lags":
                 self._told_of_a_lag(record)
-            elif what == "lookup" and detail.get("error") == controls.UNSEEN:
+            elif what == "lookup" and detail.get("error") == samples.NO_CONTROL_SHOWN:
                 world.reach("a control was missing")
             if what in ("intent", "stalled", "replaced", "held"):
                 self._verified[id] = 0

@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from onceward.console.visit import Visit
-from onceward.core.rules.controls import Lag
+from onceward.core.rules.samples import Lag
 from onceward.runtime.sampler import lags
 
 

@@ -261,7 +261,7 @@ class Quarantine(_Stored, frozen=True):
     holds: tuple[Hold, ...]
     since_ms: int
     reviews: int = 0
-    nudged: bool = False
+    review_again: bool = False
     """Something changed during a review, so the next one is due at once."""
     origin: str = ""
     """As that of a step."""

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from onceward.core import breakers, indexes
 from onceward.core.change import Change
-from onceward.core.rules.controls import Lag
+from onceward.core.rules.samples import Lag
 from onceward.core.states import TERMINAL, TRANSITIONS, State
 from onceward.errors import Unavailable
 from onceward.observe.counting import Counting, Instruments, Names

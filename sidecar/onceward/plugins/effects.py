@@ -19,6 +19,7 @@ Request = TypeVar("Request")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 ANYTHING: Shape[Any] = Shape(Any)
+_MIN_READ_TIMEOUT_MS = 10_000
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,11 @@ class Effect(Generic[Request, Result]):
             return self._undo
 
         return declare(send) if send else declare
+
+    @property
+    def _read_timeout_ms(self) -> int:
+        """For its lookup, poll, check and budgets."""
+        return max(self._terms.timeout_ms, _MIN_READ_TIMEOUT_MS)
 
     def _arguments(self, request: Any) -> tuple[Any, ...]:
         """What follows the key in a call. An undo's request is the undone request and result."""

@@ -11,12 +11,11 @@ from pydantic import PydanticUserError
 
 from onceward.core.identity import Former, KeyRule
 from onceward.core.record import UNDO_SUFFIX
-from onceward.coreschema import fields_of, json_key, path_to
 from onceward.outline import Outline, form_of, is_composite, outline_of
 from onceward.plugins.effects import Effect, Request, Result, annotations_of, is_async, only_step
 from onceward.plugins.renaming import Renamer
 from onceward.plugins.signals import Duration, require_type
-from onceward.shapes import Shape
+from onceward.shapes import Shape, fields_of, json_key, path_to
 
 Value = TypeVar("Value")
 MAX_DEPENDENCIES = 16

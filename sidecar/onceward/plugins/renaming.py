@@ -16,8 +16,7 @@ from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from onceward.core import jsonvalue, spelling
 from onceward.core.identity import with_values
-from onceward.coreschema import fields_of, nodes_of, path_to
-from onceward.shapes import Shape
+from onceward.shapes import Shape, fields_of, nodes_of, path_to
 
 _READ_BY_OUTLINE = {
     *("definitions", "definition-ref", "nullable", "default", "union", "tagged-union", "literal"),

@@ -39,7 +39,6 @@ from onceward.secrets import describe, scrub
 from onceward.store.protocol import Store, load_in_pieces
 from onceward.store.records import Unreadable, unpack
 
-_MIN_TIMEOUT_MS = 10_000
 _PAUSES_S = (0, 0.01, 0.04, 0.2)
 """Before each further look at a budget in which another action is about to decide."""
 _LATE_TRIES = 12
@@ -63,7 +62,7 @@ class Budgets(Observer):
     ) -> list[Claim] | Refusal:
         """Ask an effect for its budgets. They come in the order in which they must be taken."""
         assert effect._budgets
-        timeout_ms = max(effect._terms.timeout_ms, _MIN_TIMEOUT_MS)
+        timeout_ms = effect._read_timeout_ms
         try:
             named = await calls.read(effect._budgets, key, *arguments, timeout_ms=timeout_ms)
             claims = [self._claim(it) for it in combined(named)]
@@ -101,7 +100,7 @@ class Budgets(Observer):
             if verdict in ("taken", "refused") or pause_s is None:
                 break
             await asyncio.sleep(pause_s)
-            if verdict == "unsure":
+            if verdict == "needs_review":
                 known_open = await self._shared_review(id)
         return verdict
 

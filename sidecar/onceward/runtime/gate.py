@@ -26,7 +26,6 @@ from onceward.plugins.verifiers import ASPECTS, Subject, Verifier
 from onceward.runtime import calls
 from onceward.runtime.engine import Engine, Lease
 from onceward.runtime.program import Program, payload_of
-from onceward.runtime.reconciler import MIN_LOOKUP_TIMEOUT_MS
 from onceward.secrets import describe, scrub
 from onceward.store.protocol import Fact, shard_of
 
@@ -105,7 +104,7 @@ class Gate:
         """Add the verdict of the effect's check to a clearance."""
         assert effect._check
         now_ms = self._engine.clock.now_ms()
-        timeout_ms = max(effect._terms.timeout_ms, MIN_LOOKUP_TIMEOUT_MS)
+        timeout_ms = effect._read_timeout_ms
         try:
             arguments = effect._arguments(effect._request.load(request))
             with self._engine.observer.span("check", record, key=key):

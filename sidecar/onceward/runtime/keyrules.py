@@ -125,6 +125,11 @@ class KeyRules:
         naming = self._known.get(type)
         return naming.types if naming else (type,)
 
+    def synonyms_by_lane(self, type: str) -> list[str]:
+        """Those of its names under which it had today's lane field, so that their lanes match."""
+        lanes = {it: (naming := self.cached(it)) and naming.rule.lane for it in self.synonyms(type)}
+        return [it for it in lanes if lanes[it] == lanes[type]]
+
     def concealed(self, type: str) -> tuple[str, ...]:
         """An old pod that restarts in a rollout does not undo what this one's handler conceals."""
         naming = self._known.get(type)
@@ -167,7 +172,9 @@ class KeyRules:
                 if lacks(naming := self._known[type]):
                     by = None if naming.lacks_aliases else rename
                     await self._alias_stored(naming, by)
-                    await self._update(partial(_mark, naming, "validated" if by else "aliased"))
+                    await self._update(
+                        partial(_note_aliased, naming, "validated" if by else "aliased")
+                    )
         return self._known[type]
 
     async def under_current(self, type: str, scoped: bool, name: Callable[[Naming], T]) -> T:
@@ -228,10 +235,8 @@ class KeyRules:
             for it, outline in zip(types, digests, strict=True):
                 naming = rules.declare(it.rule, stored, [own.rule for own in types])
                 naming = replace(naming, outline=outline)
-                if (
-                    len(both := [own.rule.type for own in types if own.rule.type in naming.types])
-                    > 1
-                ):
+                both = [own.rule.type for own in types if own.rule.type in naming.types]
+                if len(both) > 1:
                     raise SetupError(
                         f"{' and '.join(both)} are names of one type, and share their keys; "
                         "keep one of their handlers"
@@ -390,7 +395,7 @@ async def described_types(store: Store) -> list[ActionType]:
     return [msgspec.json.decode(facts[name].value, type=ActionType) for name in sorted(facts)]
 
 
-def _mark(naming: Naming, count: str, rules: _Rules) -> None:
+def _note_aliased(naming: Naming, count: str, rules: _Rules) -> None:
     now = rules.types.get(naming.rule.type, naming)
     reached = max(getattr(now, count), naming.renamings)
     rules.put(replace(now, **{count: reached}))

@@ -184,11 +184,10 @@ class Node:
         """Those of every name that a handler's type has had, unless its lane field was another."""
         lanes, key_rules = [], self.engine.key_rules
         for own in self.catalog.handlers:
-            namings = {it: key_rules.cached(it) for it in key_rules.synonyms(own)}
-            fields = {type: it and it.rule.lane for type, it in namings.items()}
-            for type in [it for it in fields if fields[it] == fields[own]]:
+            naming = key_rules.cached(own)
+            for type in key_rules.synonyms_by_lane(own):
                 derived = [lane_name(type, value) for value in self.options.lanes]
-                lanes += derived if fields[own] else [type]
+                lanes += derived if naming and naming.rule.lane else [type]
         return lanes
 
     def _supervise(self, name: str, duty: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:

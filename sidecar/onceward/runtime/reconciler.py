@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from onceward.core.change import Change
 from onceward.core.identity import external_key
 from onceward.core.record import Record, Send, Step
-from onceward.core.rules import controls, later, reconciliation, sends
-from onceward.core.rules.controls import Control
+from onceward.core.rules import endings, reconciliation, samples, sends
+from onceward.core.rules.samples import Control
 from onceward.plugins.effects import Effect
 from onceward.plugins.receivers import Report
 from onceward.runtime import calls
@@ -19,7 +19,6 @@ from onceward.runtime.sampler import Sampler
 from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe, scrub
 
-MIN_LOOKUP_TIMEOUT_MS = 10_000
 _OUTCOMES = ("applied", "not_applied", "rejected", "accepted")
 
 
@@ -49,7 +48,7 @@ class Reconciler:
                 sends.take_lookup(change, name, lookup)
 
             lease.commit_eventually(take)
-            if lookup.matches and (late := controls.found_late(lease.record, step)):
+            if lookup.matches and (late := samples.found_late(lease.record, step)):
                 await self._sampler.observe(*late)
         await lease.commit(lambda change: reconciliation.plan(change, lease.fence, name, terms))
 
@@ -79,9 +78,9 @@ class Reconciler:
             [await self._first_shown(it.older, effect) for it in choices if it.older]
         ):
             await sampler.ask_for_controls(record, step)
-            return replace(lookup, error=controls.UNSEEN)
+            return replace(lookup, error=samples.NO_CONTROL_SHOWN)
         for control in filter(None, [*newer, *[it for choice in choices for it in choice.latest]]):
-            lag_ms = max(lag_ms, controls.lag_for(engine.policy, step, control, sampler.started_ms))
+            lag_ms = max(lag_ms, samples.lag_for(engine.policy, step, control, sampler.started_ms))
         return replace(lookup, lag_ms=lag_ms, controlled=True)
 
     async def _first_shown(self, some: list[Control], effect: Effect[Any, Any]) -> Control | None:
@@ -106,18 +105,18 @@ class Reconciler:
         for step in record.steps:
             effect, now_ms = self._program.effect_of(step), engine.clock.latest_ms()
             lookup, sample = None, step.sample
-            if step.needs_late_lookup and now_ms >= later.first_at(record, step):
+            if step.needs_late_lookup and now_ms >= endings.first_late_lookup_at(record, step):
                 lookup = await _look(engine, record, step, effect)
                 await lease.commit(partial(sends.take_lookup, step_name=step.name, lookup=lookup))
             if sample and not sample.shown_ms:
                 it = Control(record, step, sample)
                 # A script that runs seldom comes to a sample only after its time.
-                in_time = now_ms < controls.kept_until(engine.policy, step, sample)
+                in_time = now_ms < samples.kept_until(engine.policy, step, sample)
                 if not lookup and (in_time or not sample.missed):
                     lookup = await self._look_at_sample(it, effect, needed=False)
                 if lookup:
                     await self._sampler.take(it, lookup)
-        await lease.commit(lambda change: later.finish(change, lease.fence))
+        await lease.commit(lambda change: endings.finish_lookups(change, lease.fence))
 
 
 def _due_for_a_poll(engine: Engine, step: Step, effect: Effect[Any, Any]) -> Send | None:
@@ -136,7 +135,7 @@ async def _poll(
     try:
         with engine.observer.span("lookup", record, step=step.name, key=key):
             report = await calls.read(
-                effect._poll, key, send.reference, timeout_ms=_timeout_ms(effect)
+                effect._poll, key, send.reference, timeout_ms=effect._read_timeout_ms
             )
         if report is None:
             return pending, ""
@@ -151,10 +150,6 @@ async def _poll(
     except Exception as error:
         return pending, describe(error)
     return replace(pending, outcome=report.outcome, result=result, reason=reason), ""
-
-
-def _timeout_ms(effect: Effect[Any, Any]) -> int:
-    return max(effect._terms.timeout_ms, MIN_LOOKUP_TIMEOUT_MS)
 
 
 async def _look(
@@ -183,7 +178,7 @@ async def look_up(effect: Effect[Any, Any], key: str, request: bytes) -> list[An
     if effect._lookup is None:
         raise LookupError(f"the effect {effect.name!r} has no lookup")
     arguments = effect._arguments(effect._request.load(request))
-    matches = await calls.read(effect._lookup, key, *arguments, timeout_ms=_timeout_ms(effect))
+    matches = await calls.read(effect._lookup, key, *arguments, timeout_ms=effect._read_timeout_ms)
     if not isinstance(matches, list | tuple):  # A forgotten `return` must not read as "no match".
         raise TypeError(f"a lookup returns a list of matches, not {type(matches).__name__}")
     for match in matches:  # An error's body or a sign-in page must not read as "applied".

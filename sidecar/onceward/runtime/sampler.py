@@ -18,8 +18,8 @@ from onceward.core import indexes
 from onceward.core.change import Change
 from onceward.core.facts import encode_over
 from onceward.core.record import Record, Sample, Step
-from onceward.core.rules import controls, sends
-from onceward.core.rules.controls import Confirmed, Control, Lag
+from onceward.core.rules import samples, sends
+from onceward.core.rules.samples import Confirmed, Control, Lag
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.engine import Engine
 from onceward.runtime.paging import load
@@ -56,11 +56,11 @@ class Sampler(Observer):
         self._newest_of_scope: dict[str, Confirmed] = {}
 
     def committed(self, change: Change) -> None:
-        if (confirmed := controls.confirmed_by(change)) is None:
+        if (confirmed := samples.confirmed_by(change)) is None:
             return
         name, scope = indexes.samples_of(change.record, confirmed.step), change.record.scope
         if (due_ms := self._due_ms.get(name, 0)) <= change.now_ms:
-            self._due_ms[name] = controls.next_sample_at(due_ms, change.now_ms)
+            self._due_ms[name] = samples.next_sample_at(due_ms, change.now_ms)
             self._keep(confirmed)
             return
         if self._newest.get(name, confirmed).place_ms <= confirmed.place_ms:
@@ -73,7 +73,7 @@ class Sampler(Observer):
 
     def _keep(self, confirmed: Confirmed | None) -> None:
         if confirmed:
-            rule = partial(controls.keep, confirmed)
+            rule = partial(samples.keep, confirmed)
             self._engine.committer.submit_until_stored(confirmed.id, rule)
 
     async def follow(self) -> None:
@@ -86,8 +86,7 @@ class Sampler(Observer):
         rules, own = self._engine.key_rules, record.handler_type
         if len(types := rules.synonyms(own)) == 1:
             return [indexes.samples_of(record, step)]
-        fields = {type: (it := rules.cached(type)) and it.rule.lane for type in types}
-        lanes = [it + record.lane.removeprefix(own) for it in types if fields[it] == fields[own]]
+        lanes = [it + record.lane.removeprefix(own) for it in rules.synonyms_by_lane(own)]
         # An `@action` that names no provider has its type as one.
         providers = types if step.provider in types else [step.provider]
         return [
@@ -103,7 +102,7 @@ class Sampler(Observer):
             if int(fact.value or 0) < now_ms - 2 * engine.policy.max_skew_ms:
                 await engine.store.set_fact(_WANTED + name, fact.version, b"%d" % now_ms)
 
-    async def choices(self, record: Record, step: Step) -> list[controls.Choice]:
+    async def choices(self, record: Record, step: Step) -> list[samples.Choice]:
         """A scope may have an account of its own, so its own controls come first."""
         names, found = self._names(record, step), []
         for scope in dict.fromkeys([record.scope, ""]):
@@ -112,17 +111,17 @@ class Sampler(Observer):
             noted = self._newest_of_scope if scope else self._newest
             for index in lists:
                 if not choice.later and (newest := noted.pop(index, None)):
-                    await self._engine.submit(newest.id, partial(controls.keep, newest))
+                    await self._engine.submit(newest.id, partial(samples.keep, newest))
                     choice = await self._choice(lists, names, step)
             found.append(choice)
             if choice.brackets:
                 break
         return found
 
-    async def _choice(self, lists: list[str], names: list[str], doubted: Step) -> controls.Choice:
-        store, count = self._engine.store, controls.NEIGHBOURS
+    async def _choice(self, lists: list[str], names: list[str], doubted: Step) -> samples.Choice:
+        store, count = self._engine.store, samples.NEIGHBOURS
         sent, landed = (
-            Position(ms, "0" * 24) for ms in (doubted.sends[-1].at_ms, controls.landed_by(doubted))
+            Position(ms, "0" * 24) for ms in (doubted.sends[-1].at_ms, samples.landed_by(doubted))
         )
         near: list[Position] = []
         for index in lists:
@@ -131,18 +130,18 @@ class Sampler(Observer):
                 near += await store.scan(index, after=sent, limit=2)
                 near += await store.scan(index, after=landed, limit=count)
         ids = list(dict.fromkeys(it.id for it in near))
-        samples = [
+        found = [
             Control(record, step, step.sample)
             for record in ((await load(store, ids)).records if ids else [])
             for step in record.steps
             if step.sample and indexes.samples_of(record, step) in names
         ]
-        return controls.choose(self._engine.policy, doubted, samples)
+        return samples.choose(self._engine.policy, doubted, found)
 
     async def bound_ms(self, record: Record, step: Step) -> int:
         facts = await self._engine.store.facts(0, [_LAG + it for it in self._names(record, step)])
         known = [lag for it in facts if (lag := _read_lag(it.value))]
-        return controls.bound_for(step, controls.worst_lag_ms(self._engine.policy, known))
+        return samples.bound_for(step, samples.worst_lag_ms(self._engine.policy, known))
 
     @asynccontextmanager
     async def permit(self, it: Control, holder: str, *, needed: bool) -> AsyncIterator[bool]:
@@ -168,7 +167,7 @@ class Sampler(Observer):
         (fact,), was_set = await engine.store.facts(0, [name]), False
         while not was_set:
             known, now_ms = _read_lag(fact.value), engine.clock.now_ms()
-            lag = controls.observe(engine.policy, known, was, sample, now_ms, self.started_ms)
+            lag = samples.observe(engine.policy, known, was, sample, now_ms, self.started_ms)
             if lag == known:
                 break
             value = encode_over(fact.value, lag)
@@ -179,16 +178,14 @@ class Sampler(Observer):
         """Record what a lookup said about a sample. The lag comes first, and decides the alarm."""
         engine, shows = self._engine, bool(lookup.matches)
         at_ms = engine.clock.latest_ms() if shows else lookup.began_ms
-        sample = controls.sighted(engine.policy, was.step, was.sample, shows, at_ms)
+        sample = samples.after_lookup(engine.policy, was.step, was.sample, shows, at_ms)
         if lookup.error or (sample == was.sample and lookup.matches <= was.step.matches):
             return was
         lag = await self.observe(was, sample)
 
         def rule(change: Change) -> None:
             if change.after and change.after.created_ms == was.record.created_ms:
-                controls.take_sighting(
-                    change, was.step.name, shows, at_ms, lag.alarmed == change.id
-                )
+                samples.take_lookup(change, was.step.name, shows, at_ms, lag.alarmed == change.id)
                 if lookup.matches > was.step.matches:
                     sends.take_lookup(change, was.step.name, lookup)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onceward.core.history import history_of
 from onceward.core.identity import external_key
 from onceward.core.record import Record, SendStatus, Step
-from onceward.core.rules.controls import UNSEEN
+from onceward.core.rules.samples import NO_CONTROL_SHOWN
 from onceward.core.states import State
 from onceward.runtime.attempt import LATE_STEP
 from onceward.runtime.sending import UNFIT
@@ -44,7 +44,9 @@ def was_missed(step: Step, sends: list[Sent]) -> bool:
     """The provider applied it, and the lookup answered "no match" when `settle` had passed."""
     if any(it.applied and step.sends[it.number - 1].status is SendStatus.ABSENT for it in sends):
         return True
-    answered = step.terms.lookup and step.looked_at_ms > 0 and step.last_error in ("", UNSEEN)
+    answered = (
+        step.terms.lookup and step.looked_at_ms > 0 and step.last_error in ("", NO_CONTROL_SHOWN)
+    )
     return step.open and answered and any(sent.applied for sent in sends)
 
 
@@ -117,7 +119,7 @@ def _in_step(
         )
     if step.open and UNFIT in step.last_error:
         yield _unfit(f"the lookup of {name} kept failing: {step.last_error}")
-    elif step.open and step.last_error not in ("", UNSEEN):
+    elif step.open and step.last_error not in ("", NO_CONTROL_SHOWN):
         yield Mistake("lookup_fails", f"the lookup of {name} kept failing: {step.last_error}")
 
 

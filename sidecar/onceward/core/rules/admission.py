@@ -70,9 +70,9 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
     if change.after is None:
         _create(change, proposal)
         change.note("admitted", delivery.source, **where)
-        _believe(change, proposal)
+        _note_belief(change, proposal)
         record = change.record
-        endings.notice_expiry(change)
+        endings.stop_if_expired(change)
         if take and not (record.ordered or record.stop or record.not_before_ms > change.now_ms):
             change.lease = "take"
             attempts.start(change)
@@ -98,7 +98,7 @@ def admit(change: Change, proposal: Proposal, delivery: Delivery, take: bool = F
     else:
         change.note_repeat("delivered", delivery.source, answer=answer.value, **where)
     if answer is not Answer.CONFLICT:
-        _believe(change, proposal)
+        _note_belief(change, proposal)
     if answer not in REFUSALS and not change.record.tombstone:
         for relation, id in proposal.links:
             change.link(relation, id)
@@ -187,7 +187,7 @@ def _replace(change: Change, proposal: Proposal) -> None:
     change.announce()
 
 
-def _believe(change: Change, proposal: Proposal) -> None:
+def _note_belief(change: Change, proposal: Proposal) -> None:
     """What a caller believes is kept beside the evidence, and settles nothing."""
     belief = proposal.belief and clip(proposal.belief)
     if belief and belief != change.record.belief:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Change
 from onceward.core.record import DEFAULTS, Fence, Record, SendStatus, Step, Wait
-from onceward.core.rules import endings, later, reconciliation, suspects, waits
+from onceward.core.rules import endings, reconciliation, suspects, waits
 from onceward.core.states import State
 
 _CRASHED = "the sidecar died or froze while it ran nothing but"
@@ -69,7 +69,7 @@ def _stop_reading(change: Change, duty: Duty) -> None:
                 change.note("audit_abandoned", step=step.name, error=f"{_CRASHED} its lookup")
         # Without these samples, "no match" would count again from a lookup that misses them (R18).
         missing = [it for it in record.steps if it.sample and it.sample.is_missing]
-        later.cancel(record)
+        endings.cancel_lookups(record)
         for step in missing:
             change.put(replace(step, late_lookup_done=True))
         change.drop_lease()
@@ -80,7 +80,7 @@ def _choose_duty(change: Change, predecessor: Record | None) -> Duty:
     if record.terminal:
         return Duty.LATE_LOOKUP
     record.wait = None
-    endings.notice_expiry(change)
+    endings.stop_if_expired(change)
     if record.state is State.RUNNING:
         _take_over(change)
         return Duty.NOTHING
@@ -102,7 +102,7 @@ def _choose_duty(change: Change, predecessor: Record | None) -> Duty:
         endings.route(change, record.stop.reason)
     elif record.state is State.QUARANTINED:
         assert record.quarantine
-        record.quarantine = replace(record.quarantine, nudged=False)
+        record.quarantine = replace(record.quarantine, review_again=False)
         return Duty.REVIEW
     elif record.state is State.AWAITING_APPROVAL:
         change.park(record.state, None, record.reason)

@@ -46,7 +46,7 @@ from onceward.core.states import State
 
 T = TypeVar("T")
 Fate = Literal["undecided", "open", "spent", "void"]
-Verdict = Literal["taken", "refused", "unsure", "crowded"]
+Verdict = Literal["taken", "refused", "needs_review", "crowded"]
 
 MAX_RESERVING = 1000
 """The actions that can have a reservation in one budget at once. Any more wait."""
@@ -87,7 +87,7 @@ def refusal_of(claim: Claim) -> Refusal:
 
 def stored_refusal(record: Record, step_name: str) -> Refusal | None:
     """A refusal replays like a rejection (R6), unless evidence of an earlier send outweighs it."""
-    raw = record.remembered.get(_REFUSED + _mark(record, step_name))
+    raw = record.remembered.get(_REFUSED + _key_start(record, step_name))
     step = record.step(step_name)
     if raw is None or (step and (step.open or step.matches)):
         return None
@@ -112,7 +112,7 @@ def intend(
             endings.route(change, "evidence settled the step meanwhile")
             return None
         if not (clearance and _gate_comes_first(change, intent.step, clearance)):
-            mark = _REFUSED + _mark(record, intent.step)
+            mark = _REFUSED + _key_start(record, intent.step)
             record.remembered = record.remembered | {mark: json.encode(answer)}
             change.note("over_budget", step=intent.step, reason=answer.reason)
             return answer
@@ -143,7 +143,9 @@ def adopt(change: Change, step_name: str, ticket: Ticket) -> None:
 def fate(record: Record, reservation: Reservation, policy: Policy, now_ms: int) -> Fate:
     """The record may be an old copy, which then leaves more undecided."""
     ticket, stamp = reservation.ticket, record.stamp
-    step = next((it for it in record.steps if _mark(record, it.name) == reservation.step), None)
+    step = next(
+        (it for it in record.steps if _key_start(record, it.name) == reservation.step), None
+    )
     if step and step.charge and ticket in step.charge.tickets:
         # An action that ended as `unverifiable` will never tell, so it is taken to have spent.
         given_up = record.terminal and now_ms >= reconciliation.absence_is_proof_at(policy, step)
@@ -169,7 +171,7 @@ def newly_settled(change: Change) -> list[Step]:
     return found
 
 
-def _mark(record: Record, step_name: str) -> str:
+def _key_start(record: Record, step_name: str) -> str:
     return external_key(record.id, step_name)[:8]
 
 
@@ -179,7 +181,9 @@ def _mark(record: Record, step_name: str) -> str:
 def reservation_for(
     record: Record, step_name: str, ticket: Ticket, share: Share, now_ms: int
 ) -> Reservation:
-    return Reservation(_mark(record, step_name), ticket, share.amount, record.created_ms, now_ms)
+    return Reservation(
+        _key_start(record, step_name), ticket, share.amount, record.created_ms, now_ms
+    )
 
 
 def reserve(
@@ -189,7 +193,7 @@ def reserve(
     known_open: Collection[tuple[str, Reservation]],
     change: Change,
 ) -> Verdict:
-    """`unsure` means that it depends on reservations which are not among those known to be open."""
+    """`needs_review` means that it depends on reservations that are not known to be open."""
     balance, per_ms = _balance(change), claim.share.per_ms
     if change.after:  # Also if it is refused, or a shorter window would forget what refused it.
         _take_terms(change, claim.limit, per_ms)
@@ -200,7 +204,7 @@ def reserve(
     if total([needed, *still_open]) > claim.limit:
         return "refused"
     if total([needed, balance.reserved_amount()]) > claim.limit:
-        return "unsure"
+        return "needs_review"
     if len(balance.reserved) >= MAX_RESERVING:
         return "crowded"
     add(action.id, reservation, per_ms, change)

@@ -1,14 +1,23 @@
-"""Where an action goes next, how it is stopped, and how it ends (R8, R9, R15)."""
+"""Where an action goes next, how it is stopped, and how it ends (R8, R9, R15).
+
+Two kinds of lookup can follow the ending. A send that was written off is looked for at doubling
+intervals until the retention ends, in case it lands late (R3). A sample is looked up until it
+shows (R18).
+"""
+
+from msgspec.structs import replace
 
 from onceward.core.change import Change, clip, lapses_at
 from onceward.core.history import history_of
 from onceward.core.identity import compensation_id
-from onceward.core.record import NOTICE, UNDO_SUFFIX, Record, Step, Stop
-from onceward.core.rules import later, suspects
+from onceward.core.record import NOTICE, UNDO_SUFFIX, Fence, Record, Step, Stop
+from onceward.core.rules import samples, suspects
 from onceward.core.states import State
 
 _LAST_NOTICE_MS = 3_600_000
 """The time that a notice has to say that an old alarm was acknowledged."""
+_FIRST_TRIES = 5
+"""How often the first late lookup is tried before erasure and retention go on without it."""
 
 
 def route(change: Change, reason: str = "", delay_ms: int = 0, who: str = "") -> None:
@@ -74,7 +83,7 @@ def mark_stopped(change: Change, state: State, reason: str, who: str = "") -> No
     void_release(change, f"the action is to be {state}")
 
 
-def notice_expiry(change: Change) -> None:
+def stop_if_expired(change: Change) -> None:
     record = change.record
     if 0 < lapses_at(record) <= change.now_ms:
         overdue = 0 < record.expires_ms <= change.now_ms
@@ -84,7 +93,7 @@ def notice_expiry(change: Change) -> None:
 
 def end_if_stopped(change: Change) -> bool:
     """For a handler that wants to go further: if it may not, end as soon as nothing is open."""
-    notice_expiry(change)
+    stop_if_expired(change)
     record = change.record
     if record.stop is None:
         return False
@@ -114,7 +123,7 @@ def end(change: Change, state: State, reason: str = "", who: str = "") -> None:
             if step.terms.undo:
                 _compensate(change, step)
     record.payload, record.remembered, record.quarantine, record.wait = b"", {}, None, None
-    later.begin(change)
+    _begin_lookups(change)
     change.drop_lease()
     change.announce()
     if record.kind != "action" and state is not State.SUCCEEDED:
@@ -161,8 +170,80 @@ def retire(change: Change) -> bool:
         kept_until_ms += change.policy.reconcile_budget_ms
     if record.told:
         kept_until_ms = max(kept_until_ms, history_of(record)[-1].at_ms + _LAST_NOTICE_MS)
-    if record.alarms or later.owes_a_lookup(record) or change.now_ms < kept_until_ms:
+    if record.alarms or owes_a_lookup(record) or change.now_ms < kept_until_ms:
         return False
     permanent = record.high_consequence or never_too_old or not record.fingerprint
     change.retire = "tombstone" if permanent else "delete"
     return True
+
+
+def first_late_lookup_at(record: Record, step: Step) -> int:
+    return record.since_ms + step.terms.timeout_ms + step.terms.settle_ms
+
+
+def _is_owed(record: Record, step: Step) -> bool:
+    unanswered = step.looked_at_ms <= record.since_ms and step.lookups < _FIRST_TRIES
+    return unanswered and step.needs_late_lookup
+
+
+def owes_a_lookup(record: Record) -> bool:
+    """Erasure and retention wait for the first late lookup."""
+    return any(_is_owed(record, step) for step in record.steps)
+
+
+def _begin_lookups(change: Change) -> None:
+    """At the ending. A step keeps its request only while a lookup needs it."""
+    record = change.record
+    for step in record.steps:
+        if step.needs_late_lookup or step.sample:
+            sample = None if samples.is_undone(record, step) else step.sample
+            change.put(replace(step, lookups=0, sample=sample))
+    _schedule_lookups(change)
+
+
+def finish_lookups(change: Change, fence: Fence) -> None:
+    record = change.require_lease(fence)
+    is_last = change.now_ms >= record.since_ms + change.policy.retention_ms
+    for step in record.steps:
+        landed = step.matches >= min(2, len(step.sends))
+        if step.needs_late_lookup and (is_last or landed) and not _is_owed(record, step):
+            if step.last_error:
+                change.note("audit_abandoned", step=step.name, error=step.last_error)
+            change.put(replace(step, late_lookup_done=True))
+    _schedule_lookups(change)
+    change.drop_lease()
+
+
+def cancel_lookups(record: Record) -> None:
+    record.due_ms = None
+    record.steps = tuple(
+        replace(it, request=b"", origin="", late_lookup_done=True, sample=None)
+        for it in record.steps
+    )
+
+
+def _schedule_lookups(change: Change) -> None:
+    record, steps, times = change.record, [], []
+    for step in record.steps:
+        keeps = step.needs_late_lookup
+        if keeps:
+            times.append(_next_late_lookup(change, step))
+        if sample := step.sample:
+            due_ms = samples.next_look(change.policy, step, sample, change.now_ms)
+            times += [due_ms] if due_ms else []
+            # One that has never shown speaks against its lookup for as long as it is the newest.
+            keeps |= bool(due_ms or sample.is_missing)
+        steps.append(step if keeps else replace(step, request=b"", origin=""))
+    record.steps, record.due_ms = tuple(steps), min(times) if times else None
+
+
+def _next_late_lookup(change: Change, step: Step) -> int:
+    record, now_ms, first_ms = (
+        change.record,
+        change.now_ms,
+        first_late_lookup_at(change.record, step),
+    )
+    if _is_owed(record, step):
+        return now_ms + change.policy.backoff(record.id, step.lookups) if step.lookups else first_ms
+    waited_ms = max(now_ms, first_ms) - record.since_ms
+    return record.since_ms + min(2 * waited_ms, change.policy.retention_ms)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from onceward.core.change import Change, clip
 from onceward.core.history import action_secret, history_of, pack_entry, split
 from onceward.core.record import Record
-from onceward.core.rules import endings, later
+from onceward.core.rules import endings
 from onceward.core.rules.operator import Decision, require_author
 from onceward.core.rules.signatures import DECISION
 from onceward.core.states import State
@@ -16,7 +16,7 @@ def waits_for(record: Record) -> str:
     if not (record.terminal or record.unarrived):
         step = record.open_step
         return f"its effect {step.name!r} is open" if step else f"it is {record.state}"
-    if later.owes_a_lookup(record):
+    if endings.owes_a_lookup(record):
         return "a lookup for a late send is to come, which needs its request"
     return ""
 
@@ -37,7 +37,7 @@ def erase(change: Change, scope: str, decision: Decision, secret: bytes, *, canc
         return False
     change.note("erased", decision.by, grounds=clip(decision.why))
     record.erased = True
-    later.cancel(record)
+    endings.cancel_lookups(record)
     change.drop_lease()  # A lookup that is under way would keep it due in a lane that it has left.
     blank(record, secret)
     return True

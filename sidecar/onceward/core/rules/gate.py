@@ -257,8 +257,8 @@ def conclude_review(
         change.announce()
         attempts.start(change)
         return True
-    due_ms = change.now_ms if before.nudged else None
-    if not before.nudged and not all(review.waits or review.passed for review in reviews):
+    due_ms = change.now_ms if before.review_again else None
+    if not before.review_again and not all(review.waits or review.passed for review in reviews):
         due_ms = change.now_ms + change.policy.backoff(record.id, before.reviews + 1)
     repairs = [it.repair for it in reviews if it.repair and not it.repair.terminal]
     actions = tuple([(it.id, waits.progress_of(it)) for it in repairs])

@@ -14,7 +14,7 @@ from onceward.core.change import Change, Policy, clip
 from onceward.core.history import history_of
 from onceward.core.identity import digest
 from onceward.core.record import Record, SendStatus, Step
-from onceward.core.rules import approvals, controls, endings, gate, reconciliation, sends
+from onceward.core.rules import approvals, endings, gate, reconciliation, samples, sends
 from onceward.core.rules.signatures import DECISION, take_once
 from onceward.core.rules.staleness import Subject, why_stale
 from onceward.core.states import State
@@ -227,7 +227,7 @@ def why_not_absent(record: Record, step: Step, policy: Policy, now_ms: int) -> s
             f"send {last.number} may still take effect until {iso(quiet_ms)}; "
             "look at the provider after that"
         )
-    if record.state is State.RECONCILING and step.last_error == controls.UNSEEN:
+    if record.state is State.RECONCILING and step.last_error == samples.NO_CONTROL_SHOWN:
         return (
             "the provider does not yet show other effects of that time either; "
             "look again if the action becomes unknown"

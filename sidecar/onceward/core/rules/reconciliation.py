@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Change, Policy
 from onceward.core.record import Fence, SendStatus, Step, Terms
-from onceward.core.rules import controls, endings
+from onceward.core.rules import endings, samples
 from onceward.core.states import State
 
 
@@ -132,8 +132,8 @@ def _why_unknown(change: Change, step: Step) -> str:
         return f"no poll gave an outcome in time: {step.last_error or 'it is still under way'}"
     if terms.lookup and step.looked_at_ms >= absence_is_proof_at(change.policy, step):
         return "the lookup found nothing, which proves nothing at this provider"
-    if step.last_error == controls.UNSEEN:
-        return controls.UNSEEN
+    if step.last_error == samples.NO_CONTROL_SHOWN:
+        return samples.NO_CONTROL_SHOWN
     if terms.lookup:
         return f"no lookup gave an answer in time: {step.last_error}"
     if terms.callback_within_ms:

@@ -10,7 +10,7 @@ from onceward.core.change import Policy
 from onceward.core.history import Entry, history_of
 from onceward.core.narration import narrate
 from onceward.core.record import Record
-from onceward.core.rules import controls, reconciliation
+from onceward.core.rules import reconciliation, samples
 
 Subject = Literal["action", "absence", "hold", "alarm"]
 """What a decision rests on. `absence` is that a send has not landed, and no longer can."""
@@ -48,7 +48,7 @@ def _matters(entry: Entry, subject: Subject, read: Sequence[Entry], early_ms: in
     if subject == "alarm":
         return what in ("alarm", "acknowledged")
     if what == "lookup" and not (detail.get("matches") or detail.get("conclusive")):
-        unseen = detail.get("error") == controls.UNSEEN
+        unseen = detail.get("error") == samples.NO_CONTROL_SHOWN
         return subject == "absence" and (unseen or entry.at_ms < early_ms)
     if what == "poll" and "error" in detail:
         return False

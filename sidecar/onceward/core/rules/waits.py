@@ -42,7 +42,7 @@ def wake(change: Change) -> None:
     if record is None:
         return
     if record.state is State.QUARANTINED and record.quarantine:
-        record.quarantine = replace(record.quarantine, nudged=True)
+        record.quarantine = replace(record.quarantine, review_again=True)
     elif record.wait is None:
         return
     record.wait, record.due_ms = None, change.now_ms
@@ -51,7 +51,7 @@ def wake(change: Change) -> None:
 def moves_at(record: Record) -> int | None:
     """When it goes on by itself. None if it has ended, or waits for a person or another action."""
     held = record.quarantine if record.state is State.QUARANTINED else None
-    has_owner = held and not held.nudged and any(hold.owner for hold in held.holds)
+    has_owner = held and not held.review_again and any(hold.owner for hold in held.holds)
     if has_owner or progress_of(record) != "moving":
         return None
     if record.wait and record.wait.kind in ("breaker", "limit"):

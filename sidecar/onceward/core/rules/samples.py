@@ -1,4 +1,4 @@
-"""A lookup earns its trust (R18).
+"""Testing a lookup on effects that are known to be applied, before its "no match" counts (R18).
 
 A few confirmed effects become samples. A sample keeps its request, and is looked up until it shows,
 which measures the lookup's lag. It is listed in an index of its effect and lane, by when it took
@@ -25,7 +25,9 @@ SAMPLE_EVERY_MS = 60_000
 """For each effect and lane, in one process."""
 NEIGHBOURS = 3
 """The samples on each side of an effect in doubt that are tried as its controls."""
-UNSEEN = "the lookup does not show confirmed effects of about that time, so it proves no absence"
+NO_CONTROL_SHOWN = (
+    "the lookup does not show confirmed effects of about that time, so it proves no absence"
+)
 _SOONEST_LOOK_MS = 20
 _MOST_BOUNDS = 4
 
@@ -134,7 +136,7 @@ def next_look(policy: Policy, step: Step, sample: Sample, now_ms: int) -> int | 
     return min(sample.confirmed_ms + age_ms, overdue_ms if now_ms < overdue_ms else until_ms)
 
 
-def sighted(policy: Policy, step: Step, sample: Sample, shows: bool, at_ms: int) -> Sample:
+def after_lookup(policy: Policy, step: Step, sample: Sample, shows: bool, at_ms: int) -> Sample:
     if shows:
         return replace(sample, shown_ms=sample.shown_ms or at_ms)
     overdue = sample.overdue or at_ms >= _overdue_at(policy, step, sample)
@@ -183,12 +185,12 @@ def observe(
     return replace(lag, declared_ms=declared_ms, alarmed=alarmed)
 
 
-def take_sighting(change: Change, step_name: str, shows: bool, at_ms: int, alarms: bool) -> None:
+def take_lookup(change: Change, step_name: str, shows: bool, at_ms: int, alarms: bool) -> None:
     """A look at a sample is no event of its action, so it leaves no history but an alarm."""
     step = change.after.step(step_name) if change.after else None
     if step is None or (was := step.sample) is None:
         return
-    sample = sighted(change.policy, step, was, shows, at_ms)
+    sample = after_lookup(change.policy, step, was, shows, at_ms)
     change.put(replace(step, sample=sample))
     if alarms and sample.overdue and not was.overdue:
         declared_ms, observed_ms = step.terms.settle_ms, at_ms - was.confirmed_ms
