@@ -149,7 +149,7 @@ async def test_two_sidecars_encrypt_a_cluster_together(make_site):
         await finish(site, sidecar)
 
 
-REDIS = "onceward.store.redis.rewritable.RewritableRedis"
+REDIS = "onceward.store.redis.restorable.RestorableRedis"
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ async def test_the_next_sidecar_goes_on_after_one_died_while_encrypting(
     make_site, kind, step, monkeypatch
 ):
     monkeypatch.setattr("onceward.store.journal.keeper._LEASE_MS", 1000)
-    monkeypatch.setattr("onceward.store.journal.checkpoint._LEASE_MS", 1000)
+    monkeypatch.setattr("onceward.store.journal.keeper._CHECKPOINT_LEASE_MS", 1000)
     site = make_site(kind)
     await fill(site, site.plain)
     with monkeypatch.context() as patch:

@@ -5,7 +5,7 @@ import signal
 
 from onceward.cli.main import main
 from onceward.store.journal import copies, store
-from onceward.store.redis.movable import MovableRedis
+from onceward.store.redis.restorable import RestorableRedis
 
 
 def die(*_, **__):
@@ -13,10 +13,10 @@ def die(*_, **__):
 
 
 POINTS = {
-    "before the fence": (MovableRedis, "fence"),
-    "with the target emptied": (MovableRedis, "restore"),
+    "before the fence": (RestorableRedis, "fence"),
+    "with the target emptied": (RestorableRedis, "restore"),
     "while comparing": (copies, "compare"),
-    "before the target opens": (MovableRedis, "settle"),
+    "before the target opens": (RestorableRedis, "settle"),
     "with keys in Redis and not in the journal": (store, "_retirement"),
 }
 

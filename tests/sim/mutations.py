@@ -53,7 +53,6 @@ fold = _in("store/journal/fold.py")
 journal = _in("store/journal/store.py")
 markers = _in("store/journal/markers.py")
 recovery = _in("store/journal/recovery.py")
-tail = _in("store/journal/replay.py")
 writer = _in("store/journal/writer.py")
 
 MUTATIONS = [
@@ -261,9 +260,11 @@ MUTATIONS = [
         "self._part(id, name) for",
         'b"" for',
     ),
-    tail("R13", "an older copy is believed", "return stored.tombstone or (", "return True or ("),
-    tail("R13", "a replay repeats the copy's events", "fold.drop_events(events)", "pass"),
-    tail(
+    recovery(
+        "R13", "an older copy is believed", "return stored.tombstone or (", "return True or ("
+    ),
+    recovery("R13", "a replay repeats the copy's events", "fold.drop_events(events)", "pass"),
+    recovery(
         "R13",
         "a replay leaves an overtaken action free to send",
         "await _add_overtaken(fold, store)",

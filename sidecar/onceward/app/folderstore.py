@@ -1,16 +1,17 @@
 """The store of embedded mode, whose folder keeps to one store and one namespace (R13, R16).
 
-The store cannot vouch for itself, so two files beside it do. `store.id` names it before anything is
-sent, and the outbox's cursor says how far it had come. A store that is missing, is another one or
-is behind that cursor has forgotten sends, and stays closed until a person accepts the loss.
+A store cannot tell that it is whole, so two files beside it do. `store.id` names it before anything
+is sent, and the outbox's cursor says how far it had come. A store that is missing, is another one
+or is behind that cursor has forgotten sends, and stays closed until a person accepts the loss.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import msgspec
+from msgspec import msgpack
 
 from onceward.app.folder import IDENTITY_FILE, OUTBOX_FILE, STORE_FILE, size_of, was_used
 from onceward.core import indexes
@@ -20,7 +21,7 @@ from onceward.errors import BadInput, SetupError, StoreLost
 from onceward.runtime.keyrules import described_types
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
-from onceward.store.protocol import Fact
+from onceward.store.protocol import Fact, OutboxEvent
 from onceward.store.records import Unreadable, unpack
 from onceward.store.shared import ENCRYPTION, FORMAT, NAMESPACES, moved
 from onceward.store.sqlite import SqliteStore, schema
@@ -177,3 +178,38 @@ def _last_identity(file: LineFile) -> str:
         with suppress(msgspec.DecodeError):  # Such as a blank line from an editor.
             identity = msgspec.json.decode(line, type=_Identity).identity
     return identity
+
+
+class MovingFolder(FolderStore):
+    """The folder as the source of `onceward migrate`."""
+
+    moving = True
+
+    async def fence(self, target: str) -> None:
+        """Triggers also stop the processes that have the file open. `target` is hex digits."""
+        with self._transaction(write=True) as db:
+            db.execute(f"CREATE TABLE IF NOT EXISTS {FENCE} AS SELECT '{target}' AS target")
+            for table in ("actions", "facts", "duties"):
+                for change in ("INSERT", "UPDATE", "DELETE"):
+                    db.execute(
+                        f"CREATE TRIGGER IF NOT EXISTS {FENCE}_{table}_{change} BEFORE {change} ON "
+                        f"{table} BEGIN SELECT RAISE(ABORT, 'onceward migrate moved it'); END"
+                    )
+
+    async def require_one_namespace(self) -> None:
+        if len(names := await self._namespaces()) > 1:
+            raise SetupError(
+                f"The folder holds the namespaces {names}, which cannot be told apart."
+            )
+
+    async def fence_relays(self, shards: int) -> list[str | None]:
+        return [await self._outbox.open()]
+
+    async def held_events(self) -> AsyncIterator[list[OutboxEvent]]:
+        query, after = "SELECT seq, events FROM outbox WHERE seq > ? ORDER BY seq LIMIT 1", 0
+        while True:
+            with self._transaction() as db:
+                if not (row := db.execute(query, (after,)).fetchone()):
+                    return
+            after = row[0]
+            yield msgpack.decode(row[1], type=list[OutboxEvent])

@@ -26,10 +26,11 @@ from pydantic import SecretStr
 
 from onceward.app.backend import policy_of, require_kafka
 from onceward.app.folder import was_used
+from onceward.app.folderstore import MovingFolder
 from onceward.app.migration import let_sends_end
-from onceward.app.movingfolder import MovingFolder
 from onceward.app.stores import (
     check_marks,
+    make_redis,
     make_store,
     make_vault,
     notarized,
@@ -40,14 +41,19 @@ from onceward.errors import SetupError, Unavailable
 from onceward.settings.model import Settings
 from onceward.store.journal import Duties, copies
 from onceward.store.journal.fold import Fold, folded
-from onceward.store.journal.frames import Frame, Marker, Move, encode, new_tag
-from onceward.store.journal.markers import Markers, append_marker, read_markers, require_frame
+from onceward.store.journal.frames import Frame, Marker, Move, new_tag
+from onceward.store.journal.markers import (
+    Markers,
+    append_frame,
+    append_marker,
+    read_markers,
+    require_frame,
+)
 from onceward.store.journal.protocols import Anchor, Log, Part, Restorable, Tip
-from onceward.store.journal.recovery import fill
+from onceward.store.journal.recovery import append_cut, fill
 from onceward.store.journal.store import HORIZON_S
 from onceward.store.journal.witness import refuse_loss
-from onceward.store.redis.movable import MovableRedis
-from onceward.store.redis.safety import Durability
+from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.sealed.store import SealedStore
 from onceward.store.shared import ENCRYPTION, FORMAT, no_key, not_migrated
 from onceward.transport.kafka import ensure_topics
@@ -75,7 +81,7 @@ class Mover:
         self._to, self._report, self._stack = to, report, AsyncExitStack()
         self._origin = None if source == settings.redis else source
         self._vault = make_vault(settings)
-        self._target = self._redis(settings, to)
+        self._target = self._redis(settings)
         self._log: Log = KafkaLog(settings)
         self._stack.push_async_callback(self._log.close)
         self._filled = cast(Restorable, self._target)
@@ -83,12 +89,12 @@ class Mover:
             sealed = seal_with_log(self._target, self._log, self._vault)
             self._filled, self._log = cast(Restorable, sealed), sealed.log
 
-    def _redis(self, settings: Settings, durability: Durability) -> MovableRedis:
-        made = MovableRedis(settings, settings.namespace, durability, has_key=bool(self._vault))
+    def _redis(self, settings: Settings) -> RestorableRedis:
+        made = make_redis(settings, moving=True)
         self._stack.push_async_callback(made.close)
         return made
 
-    def _sealed(self, store: MovableRedis | MovingFolder) -> SealedStore | None:
+    def _sealed(self, store: RestorableRedis | MovingFolder) -> SealedStore | None:
         return seal(store, self._vault) if self._vault else None
 
     async def run(self) -> Counter[str] | None:
@@ -138,13 +144,13 @@ class Mover:
                 "merged. Choose a Redis or a database that has none."
             )
         await self._follow_encryption(markers, journaled)
-        left = self._source.address if isinstance(self._source, MovableRedis) else ""
+        left = self._source.address if isinstance(self._source, RestorableRedis) else ""
         left = "" if left == self._target.address else left
         return Move(source="" if journaled else identity, target=target, left=left)
 
     async def _open_source(self, markers: Markers, journaled: bool) -> str:
         """Returns its identity."""
-        self._source: MovableRedis | MovingFolder
+        self._source: RestorableRedis | MovingFolder
         if isinstance(self._origin, Path):
             if not was_used(self._origin):
                 raise SetupError(f"{self._origin} holds no store; pass the sidecar's --data-dir")
@@ -156,11 +162,11 @@ class Mover:
             await folder.require_one_namespace()
             return folder.identity
         witnessed = markers.durability == "fsync"
-        durability: Durability = "journal" if journaled else "fsync" if witnessed else "none"
+        durability = "journal" if journaled else "fsync" if witnessed else "none"
         settings = self._source_settings = self._settings.model_copy(
             update={"redis": self._origin or self._settings.redis, "durability": durability}
         )
-        self._source = redis = self._redis(settings, durability)
+        self._source = redis = self._redis(settings)
         check_marks(settings, redis)
         found = await redis.inspect()
         if found.format < FORMAT:
@@ -172,12 +178,12 @@ class Mover:
             redis.adopt(found.identity, 0, Tip())
         return found.identity
 
-    async def _has_left(self, redis: MovableRedis, markers: Markers) -> bool:
+    async def _has_left(self, redis: RestorableRedis, markers: Markers) -> bool:
         return not markers.unfinished and bool(await redis.moved_to())
 
     async def _follow_encryption(self, markers: Markers, journaled: bool) -> None:
         source, vault = self._source, self._vault
-        peek = source.peek_facts if isinstance(source, MovableRedis) else source.list_facts
+        peek = source.peek_facts if isinstance(source, RestorableRedis) else source.list_facts
         fact = (await peek(ENCRYPTION)).get(ENCRYPTION)
         if vault is None:
             if fact or markers.encrypted:
@@ -221,11 +227,11 @@ class Mover:
 
         if move.source and self._to == "journal":
             async with read_source() as copy:
-                cut = await self._cut(epoch)
+                cut = await append_cut(log, epoch, Unavailable(_OVERTAKEN))
                 await copies.journal(
                     copy, log, epoch, cut.offset, lambda it: self._report(f"journaling: {it}")
                 )
-        cut = await self._cut(epoch)
+        cut = await append_cut(log, epoch, Unavailable(_OVERTAKEN))
         from_journal = not move.source or self._to == "journal"
 
         def progress(done: int, total: int) -> None:
@@ -255,7 +261,7 @@ class Mover:
         if move.source:
             reading = copies.copy_of(source, self._sealed(source), lambda _: None)
         else:
-            reading = folded(log, await log.append(Part.FRAMES, [encode(Frame(0))]))
+            reading = folded(log, await append_frame(log, Frame(0)))
         async with reading:
             pass
 
@@ -286,14 +292,6 @@ class Mover:
         await target.reopen(cut)
         self._target.adopt(identity, epoch, Tip())
         await self._target.fence(identity)  # It changes nothing, but waits for the disk.
-
-    async def _cut(self, epoch: int) -> Anchor:
-        """A frame that lies before all those of any later run."""
-        tag = new_tag()
-        offset = await self._log.append(Part.FRAMES, [encode(Frame(epoch, tag=tag))])
-        if await self._log.end(Part.MARKERS) != epoch:
-            raise Unavailable(_OVERTAKEN)
-        return Anchor(offset, tag)
 
     async def _mark(self, move: Move, ends: str = "") -> int:
         """`ends` is the identity of the store that the namespace then has. Returns the epoch."""

@@ -46,7 +46,7 @@ class Purge:
         self._dead = DeadFile(backend.settings.data_dir / DEAD_FILE)
 
     async def finds_any(self) -> bool:
-        belongs, after = await self._judge(), None
+        belongs, after = await self._letter_filter(), None
         while letters := await self._dead.page(after=after, limit=_PAGE, marked=True):
             if any(map(belongs, letters)):
                 return True
@@ -60,7 +60,7 @@ class Purge:
         records = zip(ids, await engine.records(ids), strict=True)
         # An action that still has its scope is not erased yet, and keeps its events until it is.
         events = await outbox.remove({id for id, it in records if not (it and it.scope)})
-        letters = await self._dead.remove(await self._judge())
+        letters = await self._dead.remove(await self._letter_filter())
         cast(SqliteStore, engine.store).vacuum()
         return Purged(events, letters)
 
@@ -76,7 +76,7 @@ class Purge:
             and shown in (text, keyed(action_secret(self._secret, it.subject), text.encode()))
         }
 
-    async def _judge(self) -> Callable[[DeadLetter], bool]:
+    async def _letter_filter(self) -> Callable[[DeadLetter], bool]:
         rules = {it.rule.type: it.rule for it in await self._engine.key_rules.types()}
         return _of_scope(rules, self._scope, self._values)
 

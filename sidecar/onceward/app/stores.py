@@ -79,20 +79,20 @@ def seal(store: Store, vault: "Vault") -> "SealedStore":
 
 
 def seal_with_log(redis: "RestorableRedis", log: "Log", vault: "Vault") -> "SealedRestorable":
-    from onceward.store.redis.rewritable import RewritableRedis
     from onceward.store.sealed.restorable import SealedRestorable
 
-    return SealedRestorable(cast(RewritableRedis, redis), log, vault)
+    return SealedRestorable(redis, log, vault)
 
 
-def make_redis(settings: Settings) -> "RestorableRedis":
+def make_redis(settings: Settings, *, moving: bool = False) -> "RestorableRedis":
     if settings.redis is None:
         raise SetupError("no store is set: pass --redis URL, or --embedded to use no servers")
     from onceward.store.redis.restorable import RestorableRedis
-    from onceward.store.redis.rewritable import RewritableRedis
 
-    kind = RewritableRedis if settings.data_key_file else RestorableRedis
-    return kind(settings, settings.namespace, durability=settings.durability)
+    durability, has_key = settings.durability, settings.data_key_file is not None
+    return RestorableRedis(
+        settings, settings.namespace, durability=durability, has_key=has_key, moving=moving
+    )
 
 
 def check_marks(settings: Settings, store: "RestorableRedis") -> None:

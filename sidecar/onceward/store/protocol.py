@@ -5,7 +5,7 @@ store gives no answer within its own bounded retries; those retries carry a toke
 that ran twice has the effect and the answer of one.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from enum import IntEnum, StrEnum
 from types import MappingProxyType
 from typing import ClassVar, Literal, Protocol
@@ -381,11 +381,19 @@ class Rewritable(Store, Protocol):
         """Remove replaced values from the store's files. Returns what is left to a person."""
 
 
-async def walk(store: Rewritable) -> AsyncIterator[list[Stored]]:
-    """Every record and tombstone, in pages of bounded size. It may run beside the sidecars."""
+async def walk(
+    store: Rewritable,
+    load: Callable[[Sequence[str], bool], Awaitable[list[Stored | None]]] | None = None,
+) -> AsyncIterator[list[Stored]]:
+    """Every record and tombstone, in pages of bounded size. It may run beside the sidecars.
+
+    `load` takes the place of `Store.load` for a store that is closed.
+    """
     async for ids in store.ids():
-        async for found in load_in_pieces(store, ids):
+        while ids:
+            found = await (load or store.load)(ids, True)
             yield list(filter(None, found))
+            ids = ids[len(found) :]
 
 
 async def load_in_pieces(store: Store, ids: Sequence[str]) -> AsyncIterator[list[Stored | None]]:

@@ -15,7 +15,7 @@ from onceward.core.states import State
 from onceward.errors import BadInput, SetupError, StoreLost, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.settings.model import Settings
-from onceward.store.journal import keeper, refill
+from onceward.store.journal import copies, keeper
 from onceward.store.journal.frames import Frame, encode, new_tag, record_entry
 from onceward.store.journal.protocols import Part
 from onceward.store.protocol import Fact, Verdict
@@ -404,7 +404,7 @@ async def test_a_recovery_reads_and_writes_as_much_at_ten_times_the_actions(star
 
 @pytest.mark.parametrize("loss", ["topic", "start"])
 async def test_the_store_refills_a_journal_that_lost_records(start_redis, monkeypatch, loss):
-    monkeypatch.setattr(refill, "HORIZON_S", 0)
+    monkeypatch.setattr(copies, "HORIZON_S", 0)
     server, log = start_redis(RedisServer(appendonly="no")), MemoryLog()
     async with AsyncExitStack() as stack:
         world = await on_redis(stack, server.url, log)
@@ -420,13 +420,13 @@ async def test_the_store_refills_a_journal_that_lost_records(start_redis, monkey
         await cancel(world.engine, C)
         unpublished = await outbox(world)
         with pytest.raises(BadInput, match="has lost nothing"):
-            await refill.refill(world.inner_store, log, "me")
+            await copies.refill(world.inner_store, log, "me")
         await world.store.close()
         if loss == "topic":
             log = MemoryLog()
         else:
             await log.drop_frames_before(5)
-        await refill.refill(world.inner_store, log, "me")
+        await copies.refill(world.inner_store, log, "me")
         await world.inner_store.close()
 
         world = await on_redis(stack, server.url, log)

@@ -12,7 +12,7 @@ from onceward.core.states import State
 from onceward.errors import StoreLost, Unavailable
 from onceward.settings.model import Settings
 from onceward.store.journal import Duties, JournalStore
-from onceward.store.journal.checkpoint import checkpoint
+from onceward.store.journal.keeper import checkpoint
 from onceward.store.redis.restorable import RestorableRedis
 from onceward.transport.kafka import ensure_topics
 from onceward.transport.kafka.journal import KafkaLog, MarkingPublisher

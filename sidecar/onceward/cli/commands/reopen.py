@@ -50,8 +50,8 @@ async def _reopen_folder(settings: Settings, by: str) -> str:
 async def _reopen(settings: Settings, by: str) -> str:
     from onceward.app.backend import require_kafka
     from onceward.app.stores import check_marks, make_redis, make_vault, seal_with_log
+    from onceward.store.journal.copies import refill
     from onceward.store.journal.markers import read_markers
-    from onceward.store.journal.refill import refill
     from onceward.store.journal.witness import accept_loss
     from onceward.transport.kafka.journal import KafkaLog
 

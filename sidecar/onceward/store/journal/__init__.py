@@ -21,7 +21,7 @@ joins can tell an older copy of Redis even on the same server.
 A checkpoint appends the fold to the journal and drops all that came before, which bounds its size.
 
 `store.py` journals each call, `writer.py` appends and watches for markers, and `keeper.py` keeps a
-process in the current epoch. The other files hold the formats, the fold, recovery and checkpoints.
+process in the current epoch and makes checkpoints. The others hold the formats, fold and recovery.
 """
 
 from onceward.store.journal.frames import published_mark

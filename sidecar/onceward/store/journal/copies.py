@@ -1,8 +1,9 @@
-"""A whole store as a fold, which can be journaled, restored, and compared with another."""
+"""Copying a whole store: to a fold, which can be restored and compared, or to the journal."""
 
+import asyncio
 import sqlite3
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, closing
 from hashlib import blake2b
 from itertools import chain
@@ -11,20 +12,31 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from onceward.core.record import NOTICE, Stamp
-from onceward.errors import Unavailable
-from onceward.store.journal.fold import Fold
+from onceward.errors import BadInput, Unavailable
+from onceward.store.journal.fold import Fold, folded
 from onceward.store.journal.frames import (
     Form,
     Frame,
     JournalEntry,
+    Marker,
     batches_of,
     encode,
     fact_entry,
     record_entry,
 )
-from onceward.store.journal.protocols import Log, Part
+from onceward.store.journal.markers import (
+    JournalLost,
+    append_frame,
+    append_marker,
+    read_markers,
+    require_frame,
+    require_own_store,
+)
+from onceward.store.journal.protocols import Log, Part, is_sealed
+from onceward.store.journal.store import HORIZON_S
 from onceward.store.protocol import OutboxEvent, Rewritable, walk
 from onceward.store.records import Unreadable, unpack
+from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.sealed.store import SealedStore
 from onceward.store.sealed.vault import Forged
 from onceward.store.shared import CLEAR_FACTS
@@ -66,14 +78,20 @@ async def copy_of(store: Whole, sealed: SealedStore | None, report: Report) -> A
 
 async def journal(fold: Fold, log: Log, epoch: int, cut: int, report: Report) -> None:
     """Make the fold all that the journal holds. `cut` is a frame of this epoch."""
-    written = 0
-    for batch in batches_of(chain(fold.facts(), fold.records(), fold.unpublished())):
-        await log.append(Part.FRAMES, [encode(Frame(epoch, batch))])
-        written += len(batch)
-        report(f"{written:,} entries")
-    await log.append(Part.FRAMES, [encode(Frame(epoch, complete_from=cut))])
+    await _append(log, epoch, chain(fold.facts(), fold.records(), fold.unpublished()), report)
+    await append_frame(log, Frame(epoch, complete_from=cut))
     if cut:
         await log.drop_frames_before(cut)
+
+
+async def _append(
+    log: Log, epoch: int, entries: Iterable[JournalEntry], report: Report = lambda progress: None
+) -> None:
+    written = 0
+    for batch in batches_of(entries):
+        await append_frame(log, Frame(epoch, batch))
+        written += len(batch)
+        report(f"{written:,} entries")
 
 
 def compare(source: Fold, target: Fold) -> Counter[str]:
@@ -118,3 +136,61 @@ def _differs(what: Sequence[str]) -> Unavailable:
         f"The source and the target differ ({'; '.join(what)}), so neither is opened. "
         "Run this again."
     )
+
+
+async def refill(store: RestorableRedis, log: Log, by: str) -> str:
+    """Write what the store holds to a journal that has lost records. Returns what the loss was.
+
+    The journal keeps what it still has, and the store stays refused until the last step. So this
+    may be interrupted and run again. The next sidecar then rebuilds the store from both.
+    """
+    found, markers = await store.inspect(), await read_markers(log)
+    try:
+        require_own_store(markers, found)
+        await require_frame(log, found.anchor)
+        if markers.all:
+            await log.fence_relays(store.shards)
+            async with folded(log, await append_frame(log, Frame(0))):
+                pass
+    except JournalLost as error:
+        loss = f"the journal {error.how}"
+    else:
+        raise BadInput("refused", "the journal has lost nothing, so a sidecar recovers the store")
+
+    identity, at_ms = markers.identity or found.identity, store.reading.store_ms
+    marker = Marker(
+        durability="journal",
+        identity=identity,
+        shards=store.shards,
+        at_ms=at_ms,
+        by=by,
+        why=loss,
+        encrypted=is_sealed(log),
+    )
+    epoch = found.epoch + 1
+    if markers.epoch >= found.epoch:  # Otherwise the missing markers keep every sidecar out.
+        epoch = await append_marker(log, marker)
+        await asyncio.sleep(2 * HORIZON_S)
+    cut = await append_frame(log, Frame(epoch))
+    await _append(log, epoch, [fact_entry(*it, epoch) for it in (await store.held_facts()).items()])
+    unpublished: set[str] = set()
+    async for events in store.held_events():
+        unpublished.update(it.action_id for it in events if it.kind == "receipt")
+        held = await store.held([it.action_id for it in events])
+        born_ms = {id: unpack(it).created_ms for id, it in held.items()}
+        entries = [JournalEntry(it.action_id, Form.EVENTS, events=(it,)) for it in events]
+        for entry in entries:
+            entry.born_ms = born_ms.get(entry.id, 0)
+        await _append(log, epoch, entries)
+    async for page in store.held_records():
+        entries = []
+        for stored in page:
+            record = unpack(stored)
+            entries.append(record_entry(stored, record.created_ms))
+            entries[-1].published = record.terminal and stored.id not in unpublished
+        await _append(log, epoch, entries)
+    await append_frame(log, Frame(epoch, complete_from=cut))
+    while await log.end(Part.MARKERS) < epoch:
+        await append_marker(log, marker)
+    await store.drop_anchors()
+    return loss

@@ -1,12 +1,18 @@
-"""Keeps this process in the journal's current epoch, recovering the store where it must."""
+"""Keeps this process in the journal's current epoch, recovers the store, and makes checkpoints."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
 
 import structlog
+from msgspec import Struct, json
 
 from onceward.errors import StoreLost, Unavailable
-from onceward.store.journal.checkpoint import checkpoint_if_due
+from onceward.store.journal.fold import folded
+from onceward.store.journal.frames import Frame, batches_of
 from onceward.store.journal.markers import (
     NEW,
     OLD,
@@ -15,7 +21,7 @@ from onceward.store.journal.markers import (
     require_frame,
     require_own_store,
 )
-from onceward.store.journal.protocols import Log, Restorable, Tip
+from onceward.store.journal.protocols import Log, Part, Restorable, Tip
 from onceward.store.journal.recovery import Duties, recover
 from onceward.store.journal.writer import Writer
 from onceward.store.protocol import Store
@@ -27,7 +33,15 @@ _RETRY_REFUSED_S = 30
 _PROMPT_TRIES = 3
 _LONGEST_WAIT_S = 600
 _LOOK_FOR_CHECKPOINT_S = 60
+_CHECKPOINT_DUTY = "checkpoint"
+_CHECKPOINT_FACT = "journal/checkpoint"
+_CHECKPOINT_LEASE_MS = 15_000
+_REST_FACTOR = 10
+"""A large journal is left alone for this many times as long as its checkpoint took."""
+_OWN_FRAMES = 8
+"""Recording a checkpoint adds a few frames, which are no reason for another."""
 
+T = TypeVar("T")
 logger = structlog.get_logger()
 
 
@@ -39,7 +53,7 @@ class Keeper:
         self._writer: Writer | None = None
         self._tip = Tip()
         self._progress = ""
-        self._pace = _Pace()
+        self._backoff = _Backoff()
         self._failure = ""
         """Why this process's last recovery failed."""
         self._closed = Unavailable("The store is not open.")
@@ -70,7 +84,7 @@ class Keeper:
                 await asyncio.sleep(_RETRY_S)
         self._tasks.append(asyncio.create_task(self._keep_joined(duties), name="journal"))
         if duties and duties.checkpoint_s:
-            work = self._keep_short(journaled, duties)
+            work = self._keep_checkpointing(journaled, duties)
             self._tasks.append(asyncio.create_task(work, name="checkpoint"))
 
     async def stop(self) -> None:
@@ -115,11 +129,11 @@ class Keeper:
             raise not_migrated("The journal")
         if duties is None:
             raise StoreLost(f"The store is closed ({problem}). A running sidecar recovers it.")
-        if wait_s := self._pace.wait_s(asyncio.get_running_loop().time()):
+        if wait_s := self._backoff.wait_s(asyncio.get_running_loop().time()):
             cause = f" Here: {self._failure}" if self._failure else ""
             raise StoreLost(
-                f"The store is closed, and {self._pace.failures} recoveries have failed. The next "
-                f"begins in {wait_s:.0f} s, or when a sidecar starts.{cause}"
+                f"The store is closed, and {self._backoff.failures} recoveries have failed. The "
+                f"next begins in {wait_s:.0f} s, or when a sidecar starts.{cause}"
             )
         self._progress = "starting"
         if not await self._store.lead_recovery(duties.holder, self._progress, _LEASE_MS):
@@ -150,14 +164,14 @@ class Keeper:
         anchor = max(filter(None, [found.anchor, self._tip.anchor]), default=None)
         await require_frame(self._log, anchor)
         if found.problem or found.epoch != markers.epoch:
-            self._pace.see(markers.epoch, asyncio.get_running_loop().time())
+            self._backoff.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"
         counters = await counters_since(self._log, found.least_anchor, found.epoch)
         self._tip = Tip(anchor, anchor.offset if anchor else -1, counters)
         self._store.adopt(found.identity, found.epoch, self._tip)
         if counters:  # An older copy that was loaded without a restart closes at this call.
             await self._store.ping()
-        self._pace, self._failure = _Pace(found.epoch), ""
+        self._backoff, self._failure = _Backoff(found.epoch), ""
         self._writer = Writer(self._log, found.epoch, self._horizon_s, self._tip)
         return ""
 
@@ -166,25 +180,20 @@ class Keeper:
             self._progress = progress
             self._closed = StoreLost(f"The store is closed while it is recovered: {progress}.")
 
+        async def lead(lease_ms: int) -> bool:
+            if lost:
+                logger.info("recovering", progress=self._progress)
+            return await self._store.lead_recovery(duties.holder, self._progress, lease_ms)
+
         if lost := why != NEW:
             logger.warning("recovering the store from the journal", why=why)
-        work = asyncio.create_task(
-            recover(self._store, self._log, duties, self._horizon_s, why, report)
-        )
-        try:
-            while not (await asyncio.wait([work], timeout=_LEASE_MS / 4000))[0]:
-                if lost:
-                    logger.info("recovering", progress=self._progress)
-                if not await self._store.lead_recovery(duties.holder, self._progress, _LEASE_MS):
-                    raise StoreLost("The store is closed while another sidecar recovers it.")
-            restored = work.result()
-        finally:
-            work.cancel()
-            await asyncio.gather(work, return_exceptions=True)
+        work = recover(self._store, self._log, duties, self._horizon_s, why, report)
+        if (restored := await _while_leading(work, lead, _LEASE_MS)) is None:
+            raise StoreLost("The store is closed while another sidecar recovers it.")
         if lost:
             logger.info("recovered the store", records=restored.records, whole=restored.whole)
 
-    async def _keep_short(self, journaled: Store, duties: Duties) -> None:
+    async def _keep_checkpointing(self, journaled: Store, duties: Duties) -> None:
         period_s = duties.checkpoint_s
         while True:
             await asyncio.sleep(min(period_s, _LOOK_FOR_CHECKPOINT_S))
@@ -199,7 +208,22 @@ class Keeper:
                 duties.alarm("checkpoint_failed", f"The journal grows until one succeeds: {error}")
 
 
-class _Pace:
+async def _while_leading(
+    work: Coroutine[Any, Any, T], lead: Callable[[int], Awaitable[bool]], lease_ms: int
+) -> T | None:
+    """Extend a lease until the work ends. If the lease is lost, cancel the work and return None."""
+    task = asyncio.create_task(work)
+    try:
+        while not (await asyncio.wait([task], timeout=lease_ms / 4000))[0]:
+            if not await lead(lease_ms):
+                return None
+        return task.result()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+
+class _Backoff:
     """Spaces out recoveries that keep failing, since each leaves a marker that is never deleted.
 
     It counts the markers since the store closed, so it holds for a fleet as for one sidecar.
@@ -223,3 +247,57 @@ class _Pace:
             return 0
         doubled_s = 1 << min(self.failures - _PROMPT_TRIES, 30)
         return max(0, self._seen_at + min(doubled_s, _LONGEST_WAIT_S) - now)
+
+
+class _LastCheckpoint(Struct):
+    at_ms: int = 0
+    took_ms: int = 0
+    end: int = 0
+
+
+async def checkpoint(store: Store, log: Log, writer: Writer) -> int:
+    """Append the journal's fold, drop all that came before, and return the offset after it.
+
+    It reads only the journal, so a store that is being lost meanwhile cannot spoil it.
+    """
+    epoch = writer.epoch
+    cut = await writer.append([Frame(epoch)])
+    async with folded(log, cut) as fold:
+        entries = chain(fold.facts(), fold.records(), fold.new_deletions(), fold.unpublished())
+        for batch in batches_of(entries):
+            await writer.append([Frame(epoch, batch, copied=True)])
+        for marks in fold.new_marks():
+            await writer.append([Frame(epoch, marks=marks, copied=True)])
+    last = await writer.append([Frame(epoch, complete_from=cut)])
+    await store.ping()  # It takes an anchor to every shard, which can then do without those frames.
+    await log.drop_frames_before(cut)
+    return last + 1
+
+
+async def checkpoint_if_due(
+    store: Store, log: Log, writer: Writer, holder: str, period_s: float
+) -> bool:
+    """With a period of 0 one is always due."""
+    lead = partial(store.lead, _CHECKPOINT_DUTY, holder)
+    if not await lead(_CHECKPOINT_LEASE_MS):
+        return False
+    await store.ping()
+    began_ms = store.reading.store_ms
+    (fact,) = await store.facts(0, [_CHECKPOINT_FACT])
+    last = json.decode(fact.value, type=_LastCheckpoint) if fact.version else _LastCheckpoint()
+    if period_s and began_ms - last.at_ms < max(period_s * 1000, _REST_FACTOR * last.took_ms):
+        return False
+    if period_s and await log.end(Part.FRAMES) - last.end <= _OWN_FRAMES:
+        return False
+
+    end = await _while_leading(checkpoint(store, log, writer), lead, _CHECKPOINT_LEASE_MS)
+    if end is None:
+        return False
+    await store.ping()
+    now_ms = store.reading.store_ms
+    await store.set_fact(
+        _CHECKPOINT_FACT, fact.version, json.encode(_LastCheckpoint(now_ms, now_ms - began_ms, end))
+    )
+    if not period_s:
+        await lead(0)
+    return True

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 from msgspec import DecodeError, Struct, json
 
 from onceward.errors import SetupError
-from onceward.store.journal.frames import Marker, Move, decode_frame
+from onceward.store.journal.frames import Frame, Marker, Move, decode_frame, encode
 from onceward.store.journal.protocols import Anchor, Condition, Log, Part
 from onceward.store.shared import FORMAT, moved, no_key
 
@@ -103,6 +103,11 @@ async def read_markers(log: Log, *, moving: bool = False) -> Markers:
 async def append_marker(log: Log, marker: Marker) -> int:
     """Returns the epoch that it begins."""
     return await log.append(Part.MARKERS, [json.encode(marker)]) + 1
+
+
+async def append_frame(log: Log, frame: Frame) -> int:
+    """Returns its offset."""
+    return await log.append(Part.FRAMES, [encode(frame)])
 
 
 def _decode(value: bytes) -> Marker:

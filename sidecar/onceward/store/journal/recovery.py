@@ -1,8 +1,9 @@
-"""Mending or rebuilding a store from the journal. It may die at any point and be started again."""
+"""Repairing or rebuilding a store from the journal. It may die at any point and be run again."""
 
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from onceward.core.record import Stamp
 from onceward.core.rules import endings
 from onceward.core.states import State
 from onceward.core.view import needs_a_person
-from onceward.errors import StoreLost
+from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.fold import Fold, folded
 from onceward.store.journal.frames import (
     Form,
@@ -22,18 +23,19 @@ from onceward.store.journal.frames import (
     Marker,
     batches_of,
     encode,
+    fact_entry,
     new_tag,
     record_entry,
 )
 from onceward.store.journal.markers import (
+    append_frame,
     append_marker,
     read_markers,
     require_frame,
     require_own_store,
 )
 from onceward.store.journal.protocols import Anchor, Log, Part, Restorable, Restored, is_sealed
-from onceward.store.journal.replay import narrow
-from onceward.store.protocol import Fact, Retire, Stored, Write
+from onceward.store.protocol import Fact, Retire, Stored, Write, shard_of
 from onceward.store.records import Unreadable, unpack
 from onceward.store.shared import TOMBSTONE_STAMP
 from onceward.store.writes import Encoder, place_of
@@ -88,10 +90,9 @@ async def recover(
     await require_frame(log, found.anchor)
     # After the wait, a relay that opens anew finds the marker before it can read an event.
     cursors = await log.fence_relays(max(it.shards for it in markers.all)) if epoch > 1 else []
-    tag = new_tag()
-    cut = Anchor(await log.append(Part.FRAMES, [encode(Frame(epoch, tag=tag))]), tag)
-    if await log.end(Part.MARKERS) != epoch:  # Its frames could lie before this anchor.
-        raise StoreLost("The store is closed: a later recovery has begun.")
+    cut = await append_cut(
+        log, epoch, StoreLost("The store is closed: a later recovery has begun.")
+    )
 
     def reading(done: int, total: int) -> None:
         report(f"reading the journal: {100 * done // total}%")
@@ -103,7 +104,7 @@ async def recover(
             if fold.written_in <= found.least_epoch:
                 deleted = await store.resume(markers.identity, epoch, cursors)
                 try:
-                    await narrow(fold, store, deleted, epoch)
+                    await _keep_only_lacking(fold, store, deleted, epoch)
                     restored = await fill(store, log, fold, duties, epoch, report, whole=False)
                 except Unreadable as error:
                     await store.drop_anchors()
@@ -116,6 +117,15 @@ async def recover(
             restored = await fill(store, log, fold, duties, epoch, report, whole=True)
     await store.reopen(cut)
     return restored
+
+
+async def append_cut(log: Log, epoch: int, overtaken: Unavailable) -> Anchor:
+    """Append a frame that lies before all those of any later epoch, or raise `overtaken`."""
+    tag = new_tag()
+    offset = await append_frame(log, Frame(epoch, tag=tag))
+    if await log.end(Part.MARKERS) != epoch:
+        raise overtaken
+    return Anchor(offset, tag)
 
 
 async def fill(
@@ -153,7 +163,9 @@ async def fill(
     for batch in batches_of(fold.records()):
         now_ms = store.reading.store_ms
         live = [entry for entry in batch if entry.form is Form.RECORD]
-        changes = [_void(it, fold.has_receipt(it), epoch, now_ms, duties.policy) for it in live]
+        changes = [
+            _change_to(it, fold.has_receipt(it), epoch, now_ms, duties.policy) for it in live
+        ]
         for change in changes:
             if change.id in overtaken and not change.record.stop:
                 endings.mark_stopped(change, State.SUPERSEDED, _OVERTAKEN)
@@ -199,10 +211,10 @@ async def _overtaken(fold: Fold) -> set[str]:
     return overtaken
 
 
-def _void(
+def _change_to(
     entry: JournalEntry, has_receipt: bool, epoch: int, now_ms: int, policy: Policy
 ) -> Change:
-    """A change from nothing to the record, so that its write has all of its indexes."""
+    """A change from nothing, so that its write has all its indexes. It voids a release."""
     change = Change(entry.id, None, now_ms, policy)
     stamp = Stamp(epoch, entry.version, entry.fence, 0, entry.turn)
     change.after = change.record = record = unpack(entry.stored(stamp))
@@ -232,3 +244,53 @@ def _retired(entry: JournalEntry, how: Retire) -> Restored:
     write = Write(id=entry.id, expect=TOMBSTONE_STAMP, body=entry.body, lane="", due_ms=None)
     write.retire = how
     return Restored(TOMBSTONE_STAMP, write)
+
+
+async def _keep_only_lacking(
+    fold: Fold, store: Restorable, deleted: Sequence[int], epoch: int
+) -> None:
+    """Reduce the fold of the journal's tail to what a restarted or promoted store lacks.
+
+    Such a store is the store as it stood at some moment after its anchor's frame. Of the later
+    entries it has some, and it may also have writes that never reached the journal. Those stay, as
+    they do when their writer dies. A record's versions rise with every write, so comparing them
+    tells which side is ahead. `deleted` has the highest version that each shard has deleted.
+    """
+    for heads in fold.heads():
+        held = await store.held([it.id for it in heads])
+        for head in heads:
+            stored = held.get(head.id)
+            if _has(stored, head, deleted[shard_of(head.id, store.shards)]):
+                fold.drop(head.id)
+            elif stored:
+                fold.build_on(stored)
+    if list(islice(fold.unpublished(), 1)):
+        async for events in store.held_events():
+            fold.drop_events(events)
+
+    # Shards may have lost different copies of a fact, so each gets the latest.
+    journaled = {entry.id: entry.version for entry in fold.facts()}
+    for name, fact in (await store.held_facts()).items():
+        if fact.version > journaled.get(name, 0):
+            fold.add(fact_entry(name, fact, epoch))
+    await _add_overtaken(fold, store)
+
+
+def _has(stored: Stored | None, entry: JournalEntry, deleted: int) -> bool:
+    if stored is None:
+        # New records begin above `deleted`. So the store had any lower one, and has deleted it.
+        return entry.form is Form.RECORD and entry.version <= deleted
+    stamp = stored.stamp
+    return stored.tombstone or (stamp.epoch, stamp.version) >= (entry.epoch, entry.version)
+
+
+async def _add_overtaken(fold: Fold, store: Restorable) -> None:
+    """Whatever is queued before an action that has sent must be restored too, to be stopped."""
+    last: dict[str, tuple[str, int]] = {}
+    for batch in batches_of(fold.records(least_turn=1)):
+        for entry in batch:
+            if (record := unpack(entry.stored())).steps:
+                last[queue_of(record)] = entry.id, entry.turn
+    for queue, (id, turn) in last.items():
+        for stored in (await store.held(await store.held_ahead(id, queue, turn))).values():
+            fold.add(record_entry(stored, unpack(stored).created_ms))

@@ -11,9 +11,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from onceward.core.record import Stamp
 from onceward.errors import StoreLost
-from onceward.store.journal.checkpoint import checkpoint_if_due
 from onceward.store.journal.frames import Form, JournalEntry, fact_entry, record_entry
-from onceward.store.journal.keeper import Keeper
+from onceward.store.journal.keeper import Keeper, checkpoint_if_due
 from onceward.store.journal.protocols import Log, Restorable
 from onceward.store.journal.recovery import Duties
 from onceward.store.journal.writer import Writer
@@ -42,7 +41,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _unjournaled(
+def _passed_on(
     method: Callable[Concatenate[Store, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["JournalStore", P], Coroutine[Any, Any, T]]:
     """The inner store's method of that name, which only has to run in the current epoch."""
@@ -116,7 +115,7 @@ class JournalStore:
             entries = []
             for write, outcome in zip(writes, outcomes, strict=True):
                 if outcome.verdict is not Verdict.OK:
-                    entries += await self._news(writer, [outcome.current])
+                    entries += await self._unjournaled_entries(writer, [outcome.current])
                 elif write.retire:
                     entries.append(_retirement(write))
                 else:
@@ -130,7 +129,7 @@ class JournalStore:
         with self._epoch() as writer:
             await writer.confirm_epoch()
             found = await self._store.load(ids, bounded)
-            await writer.write(await self._news(writer, found))
+            await writer.write(await self._unjournaled_entries(writer, found))
             return found
 
     async def read_outbox(self, shard: int, limit: int, after: str = "") -> OutboxBatch:
@@ -140,14 +139,16 @@ class JournalStore:
             if not batch.events:
                 return batch
             await writer.settle()
-            unsure: dict[str, list[OutboxEvent]] = {
+            unjournaled: dict[str, list[OutboxEvent]] = {
                 event.action_id: [] for event in batch.events if not writer.has_event(event)
             }
-            for event in batch.events if unsure else ():
-                if event.action_id in unsure:  # All of them, which gives the journal their order.
-                    unsure[event.action_id].append(event)
-            waiting = iter(unsure.items())
-            async for found in load_in_pieces(self._store, list(unsure)):
+            for event in batch.events if unjournaled else ():
+                if (
+                    event.action_id in unjournaled
+                ):  # All of them, which gives the journal their order.
+                    unjournaled[event.action_id].append(event)
+            waiting = iter(unjournaled.items())
+            async for found in load_in_pieces(self._store, list(unjournaled)):
                 entries = []
                 for stored, (id, events) in zip(found, waiting, strict=False):
                     entry = (stored and await self._entry(stored)) or JournalEntry(id, Form.EVENTS)
@@ -157,10 +158,12 @@ class JournalStore:
             await writer.confirm_epoch()
             return batch
 
-    async def _news(self, writer: Writer, found: Sequence[Stored | None]) -> list[JournalEntry]:
+    async def _unjournaled_entries(
+        self, writer: Writer, found: Sequence[Stored | None]
+    ) -> list[JournalEntry]:
         """Whoever wrote what was just read may have died before journaling it."""
-        news = [it for it in found if it and not writer.has(it.id, it.body)]
-        return [entry for stored in news if (entry := await self._entry(stored))]
+        new = [it for it in found if it and not writer.has(it.id, it.body)]
+        return [entry for stored in new if (entry := await self._entry(stored))]
 
     async def _entry(self, stored: Stored) -> JournalEntry | None:
         """An unreadable record justifies nothing, and in the journal would stop every recovery."""
@@ -206,13 +209,13 @@ class JournalStore:
 
     async def _journal_facts(self, writer: Writer, facts: Mapping[str, Fact]) -> None:
         epoch = writer.epoch
-        news = [
+        entries = [
             fact_entry(name, fact, epoch)
             for name, fact in facts.items()
             if fact.version and self._facts.get(name, (0, 0)) < (epoch, fact.version)
         ]
-        await writer.write(news)
-        self._facts.update({entry.id: (epoch, entry.version) for entry in news})
+        await writer.write(entries)
+        self._facts.update({entry.id: (epoch, entry.version) for entry in entries})
 
     async def claim(
         self, shard: int, lanes: Mapping[str, int], lease_ms: int, claimer: str = "?"
@@ -230,14 +233,14 @@ class JournalStore:
                 await writer.confirm_epoch()
             return await self._store.lead(duty, holder, lease_ms)
 
-    renew = _unjournaled(Store.renew)
-    scan = _unjournaled(Store.scan)
-    count = _unjournaled(Store.count)
-    histogram = _unjournaled(Store.histogram)
-    depth = _unjournaled(Store.depth)
-    advance_outbox = _unjournaled(Store.advance_outbox)
-    take_permit = _unjournaled(Store.take_permit)
-    return_permit = _unjournaled(Store.return_permit)
+    renew = _passed_on(Store.renew)
+    scan = _passed_on(Store.scan)
+    count = _passed_on(Store.count)
+    histogram = _passed_on(Store.histogram)
+    depth = _passed_on(Store.depth)
+    advance_outbox = _passed_on(Store.advance_outbox)
+    take_permit = _passed_on(Store.take_permit)
+    return_permit = _passed_on(Store.return_permit)
 
     def listen(self, signal: Signal) -> AsyncIterator[list[str]]:
         return self._store.listen(signal)

@@ -1,14 +1,21 @@
-"""The Redis store, with what is done to it while it is closed: inspection, recovery, migration."""
+"""The Redis store, with the calls that maintain it.
 
-from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+It can be inspected, recovered from the journal, rewritten under another key, migrated to a newer
+format, and moved. Only the rewriting needs an open store.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
-from onceward.errors import SetupError
+from onceward.errors import SetupError, Unavailable
+from onceward.store.journal.frames import Marker
 from onceward.store.journal.protocols import Anchor, Condition, Restored, Tip
-from onceward.store.protocol import READ_BYTES, Fact, OutboxEvent, Stored, shard_of
+from onceward.store.protocol import READ_BYTES, Fact, OutboxEvent, Rewrite, Stored, shard_of, walk
+from onceward.store.redis.connection import RedisError, ResponseError
+from onceward.store.redis.link import Link
 from onceward.store.redis.marks import Cursor
 from onceward.store.redis.records import (
     ID_BYTES,
@@ -16,7 +23,6 @@ from onceward.store.redis.records import (
     pack_restored,
     read_events,
     read_fact,
-    read_record,
 )
 from onceward.store.redis.shard import TAGS, Script, Shard
 from onceward.store.redis.store import RedisStore, together
@@ -24,7 +30,7 @@ from onceward.store.shared import FORMAT
 
 _INSPECT = Script("permissions", "inspect", checked=False)
 _PEEK_FACTS = Script("read_facts", checked=False)
-_LEAD_RECOVERY = Script("lead_recovery", checked=False)
+_LEAD_RECOVERY = Script("lead", checked=False)
 _CLEAR = Script("steps", "clear", checked=False)
 _RESUME = Script("steps", "resume", checked=False)
 _RESTORE = Script("steps", "records", "due", "restore", checked=False)
@@ -32,10 +38,20 @@ _HELD_RECORDS = Script("steps", "records", "load", checked=False)
 _HELD_FACTS = Script("steps", "read_facts", checked=False)
 _HELD_EVENTS = Script("steps", "read_outbox", checked=False)
 _HELD_AHEAD = Script("steps", "ahead", checked=False)
-_HELD_IDS = Script("steps", "list", checked=False)
+_LIST = Script("list", checked=False)
 _DROP_ANCHOR = Script("drop_anchor", checked=False)
 _MIGRATE = Script("migrate", durable=True, checked=False)
 _ACCEPT_LOSS = Script("accept_loss", durable=True, checked=False)
+_FENCE = Script("fence", durable=True, checked=False)
+_SETTLE = Script("settle", durable=True, checked=False)
+_MOVED_TO = Script("moved_to", checked=False)
+_READ_FACTS = Script("read_facts")
+_REWRITE = Script("records", "due", "rewrite", durable=True)
+_REWRITE_FACT = Script("rewrite_fact", durable=True)
+_REWRITE_OUTBOX = Script("rewrite_outbox", durable=True)
+
+_SAVING = ("aof_rewrite_in_progress", "aof_rewrite_scheduled", "rdb_bgsave_in_progress")
+_LONGEST_SAVE_S = 3600
 
 
 class _Inspected(NamedTuple):
@@ -150,16 +166,14 @@ class RestorableRedis(RedisStore):
     async def _read(self, number: int, script: Script, args: dict[str, Any], *blobs: bytes) -> Any:
         return await self._shard(number).run(script, args | self._recovery, *blobs)
 
-    async def held(self, ids: Sequence[str]) -> dict[str, Stored]:
-        async def of_shard(number: int, asked: list[str]) -> list[Stored]:
-            values = await self._read(number, _HELD_RECORDS, {}, join_ids(asked))
-            return [read_record(id, it) for id, it in zip(asked, values, strict=True) if it]
+    async def _load_held(self, ids: Sequence[str], bounded: bool) -> list[Stored | None]:
+        return await self._load(ids, bounded, lambda n, *call: self._read(n, _HELD_RECORDS, *call))
 
-        by_shard = defaultdict(list)
-        for id in ids:
-            by_shard[shard_of(id, self.shards)].append(id)
-        found = await together(of_shard(*it) for it in by_shard.items())
-        return {it.id: it for some in found for it in some}
+    async def held(self, ids: Sequence[str]) -> dict[str, Stored]:
+        return {it.id: it for it in await self._load_held(ids, False) if it}
+
+    def held_records(self) -> AsyncIterator[list[Stored]]:
+        return walk(self, self._load_held)
 
     async def held_ahead(self, id: str, queue: str, turn: int) -> list[str]:
         args = {"queue": queue, "turn": turn}
@@ -184,14 +198,11 @@ class RestorableRedis(RedisStore):
                 args["after"] = page[0].decode()
                 yield read_events(page[1], page[2])
 
-    async def held_ids(self) -> AsyncIterator[list[str]]:
-        """Those of all records and tombstones, some perhaps twice."""
-        for number in range(self.shards):
+    async def ids(self) -> AsyncIterator[list[str]]:
+        for shard in map(self._shard, range(self.shards)):
             cursor = b""
             while cursor != b"0":
-                cursor, keys = await self._read(
-                    number, _HELD_IDS, {"cursor": cursor.decode() or "0"}
-                )
+                cursor, keys = await shard.run(_LIST, {"cursor": cursor.decode() or "0"})
                 yield [key[-ID_BYTES:].hex() for key in keys]
 
     async def drop_anchors(self) -> None:
@@ -203,14 +214,12 @@ class RestorableRedis(RedisStore):
         events: Sequence[OutboxEvent] = (),
         facts: Mapping[str, Fact] | None = None,
     ) -> None:
-        parts: defaultdict[int, tuple[list[Restored], list[OutboxEvent]]]
-        parts = defaultdict(lambda: ([], []))
-        for record in records:
-            parts[shard_of(record.write.id, self.shards)][0].append(record)
-        for event in events:
-            parts[shard_of(event.action_id, self.shards)][1].append(event)
-        numbers = range(self.shards) if facts else list(parts)
-        await together(self._restore(n, *parts[n], facts or {}) for n in numbers)
+        rows = self._by_shard(records, lambda it: it.write.id)
+        outbox = self._by_shard(events, lambda it: it.action_id)
+        numbers = range(self.shards) if facts else sorted(rows | outbox)
+        await together(
+            self._restore(n, rows.get(n, []), outbox.get(n, []), facts or {}) for n in numbers
+        )
 
     async def reopen(self, anchor: Anchor) -> None:
         await together(self._restore(n, [], [], {}, anchor) for n in range(self.shards))
@@ -257,3 +266,93 @@ class RestorableRedis(RedisStore):
         """After `inspect`, and without a journal: open every shard with what is left in it."""
         args = {"identity": identity, "shards": self.shards, "format": format}
         await together(self._shard(n).run(_ACCEPT_LOSS, args) for n in range(self.shards))
+
+    async def moved_to(self) -> str:
+        """The identity of the store that takes its place, if it is fenced."""
+        return str((await self._shard(0).run(_MOVED_TO, {})).decode())
+
+    async def fence(self, target: str) -> None:
+        await together(self._shard(n).run(_FENCE, {"target": target}) for n in range(self.shards))
+
+    async def settle(self, marker: Marker, epoch: int) -> None:
+        """Shard 0, which every process opens first, is last."""
+        assert marker.move
+        args = {"identity": marker.identity, "target": marker.move.target}
+        more = {"filled_in": marker.move.filled_in, "epoch": epoch}
+        for number in reversed(range(self.shards)):
+            await self._shard(number).run(_SETTLE, args | more)
+
+    async def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
+        async def of_shard(number: int, some: list[Rewrite]) -> None:
+            rows = [(list(it.old.parts), list(it.new.parts), it.move) for it in some]
+            blobs = [b for it in some for b in (it.old.body, it.new.body, *it.new.parts.values())]
+            ids = join_ids([it.old.id for it in some])
+            await self._shards[number].run(_REWRITE, {"rows": rows}, ids, *blobs)
+
+        by_shard = self._by_shard(rewrites, lambda it: it.old.id)
+        await together(of_shard(*it) for it in by_shard.items())
+
+    async def rewrite_facts(self, convert: Callable[[str, Fact], tuple[str, Fact] | None]) -> None:
+        for shard in self._shards:
+            for name, stored in zip(*await shard.run(_READ_FACTS, {"start": ""}), strict=True):
+                if new := convert(name.decode(), read_fact(stored)):
+                    args = {"old": name.decode(), "new": new[0]}
+                    await shard.run(_REWRITE_FACT, args, stored, stored[:8] + new[1].value)
+
+    async def rewrite_events(self, convert: Callable[[OutboxEvent], OutboxEvent]) -> None:
+        for shard in self._shards:
+            changes: list[bytes] = []
+            while entries := await shard.run(_REWRITE_OUTBOX, {}, *changes):
+                changes = []
+                for id, (*_, count, _, old) in entries:
+                    array = b"\xdd" + int(count).to_bytes(4) + old
+                    lists = msgpack.decode(array, type=list[list[OutboxEvent]])
+                    new = b"".join([msgpack.encode(list(map(convert, it))) for it in lists])
+                    if new != old:
+                        changes += id, old, new
+                if not changes:
+                    break
+
+    async def compact(self) -> str:
+        servers = self._servers
+        try:
+            for address in {await servers.primary(shard.slot) for shard in self._shards}:
+                link = await servers.dialer.dial(address)
+                try:
+                    await _rewrite_files(link, servers.timeout_s)
+                finally:
+                    await link.close()
+        except ResponseError as error:
+            return (
+                f"Redis did not rewrite its files ({servers.dialer.describe(error)}), so they "
+                "still hold earlier values. Run BGREWRITEAOF and BGSAVE on each server."
+            )
+        except (RedisError, OSError) as error:
+            raise Unavailable(f"Redis is unavailable: {servers.dialer.describe(error)}.") from None
+        return ""
+
+
+async def _rewrite_files(link: Link, timeout_s: float) -> None:
+    async def ask(*command: str) -> Any:
+        async with asyncio.timeout(timeout_s):
+            return await link.ask(*command)
+
+    async def idle() -> dict[str, str]:
+        async with asyncio.timeout(_LONGEST_SAVE_S):
+            while "1" in map((info := await link.info()).get, _SAVING):
+                await asyncio.sleep(0.05)
+        return info
+
+    async def save(command: str, status: str) -> None:
+        await ask(command)
+        if (await idle()).get(status, "ok") != "ok":
+            raise ResponseError(f"{command} failed")
+
+    info = await idle()
+    if info.get("aof_enabled") == "1":
+        await save("BGREWRITEAOF", "aof_last_bgrewrite_status")
+    has_snapshot = info.get("rdb_saves", "0") != "0" or (
+        info.get("aof_enabled") != "1" and info.get("rdb_last_load_keys_loaded", "0") != "0"
+    )
+    if has_snapshot or (await ask("CONFIG", "GET", "save"))[1]:
+        await save("BGSAVE", "rdb_last_bgsave_status")

@@ -26,14 +26,15 @@ _Route = tuple[int, int, Address]
 
 
 class Servers:
-    def __init__(self, settings: RedisSettings, durability: Durability) -> None:
+    def __init__(
+        self, settings: RedisSettings, durability: Durability, has_key: bool, moving: bool
+    ) -> None:
         self.dialer = Dialer(settings)
         self.timeout_s = settings.redis_timeout
         self.cluster = self.dialer.url.cluster
         """Certain once a route has been found."""
         self.durability = durability
-        self.has_key = False
-        self.moving = False
+        self.has_key, self.moving = has_key, moving
         self.marks: Marks | None = None
         self._seeds = list(self.dialer.url.seeds)
         self._routes: list[_Route] = []

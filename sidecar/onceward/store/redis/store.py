@@ -95,7 +95,16 @@ async def _open_shard(shard: Shard, *, identity: str, create: bool, finish: bool
 
 
 class RedisStore:
-    def __init__(self, settings: RedisSettings, namespace: str, *, durability: Durability) -> None:
+    def __init__(
+        self,
+        settings: RedisSettings,
+        namespace: str,
+        *,
+        durability: Durability,
+        has_key: bool = False,
+        moving: bool = False,
+    ) -> None:
+        """An encrypted store needs `has_key`, and one that a move has fenced needs `moving`."""
         if not re.fullmatch(r"[\w.-]+", namespace):
             raise SetupError(
                 f"The namespace {namespace!r} cannot be part of a Redis key. "
@@ -104,7 +113,7 @@ class RedisStore:
         self.shards = 1
         self.reading = Reading(0, 0.0, 0.0)
         self._namespace = namespace
-        self._servers = Servers(settings, durability)
+        self._servers = Servers(settings, durability, has_key, moving)
         self._servers.closed = True
         first = Shard(self._servers, namespace, 0)
         self._shards = [first]
@@ -236,16 +245,24 @@ class RedisStore:
         return list(map(bool, extended))
 
     async def load(self, ids: Sequence[str], bounded: bool = False) -> list[Stored | None]:
-        by_shard = defaultdict(list)
-        for action_id in filter(_is_id, ids):
-            by_shard[shard_of(action_id, self.shards)].append(action_id)
+        return await self._load(ids, bounded, lambda n, *call: self._shards[n].run(_LOAD, *call))
+
+    async def _load(
+        self, ids: Sequence[str], bounded: bool, run: Callable[..., Coroutine[Any, Any, Any]]
+    ) -> list[Stored | None]:
+        """`run` takes a shard's number and the arguments of load.lua."""
+        by_shard = self._by_shard(filter(_is_id, ids), str)
         args = {"bytes": READ_BYTES} if bounded else {}
-        answers = await together(
-            self._shards[n].run(_LOAD, args, join_ids(asked)) for n, asked in by_shard.items()
-        )
+        answers = await together(run(n, args, join_ids(asked)) for n, asked in by_shard.items())
         values = dict(chain(*map(zip, by_shard.values(), answers)))
         answered = takewhile(lambda id_: id_ in values or not _is_id(id_), ids)
         return [read_record(id_, values[id_]) if values.get(id_) else None for id_ in answered]
+
+    def _by_shard(self, items: Iterable[T], id_of: Callable[[T], str]) -> dict[int, list[T]]:
+        found = defaultdict(list)
+        for item in items:
+            found[shard_of(id_of(item), self.shards)].append(item)
+        return found
 
     async def scan(
         self, index: str, *, after: Position | None = None, limit: int, reverse: bool = False

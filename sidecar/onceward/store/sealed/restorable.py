@@ -13,17 +13,17 @@ from onceward.store.journal.protocols import Condition, Log, Restored
 from onceward.store.journal.sealed import SealedLog
 from onceward.store.protocol import Fact, OutboxEvent, Stored
 from onceward.store.records import Unreadable
-from onceward.store.redis.rewritable import RewritableRedis
+from onceward.store.redis.restorable import RestorableRedis
 from onceward.store.sealed.store import SealedStore
 from onceward.store.sealed.vault import Forged, Vault
 from onceward.store.shared import ENCRYPTION
 
 
 class SealedRestorable(SealedStore):
-    PASSED = (*SealedStore.PASSED, "adopt", "lead_recovery", "drop_anchors", "reopen", "held_ids")
-    inner: RewritableRedis
+    PASSED = (*SealedStore.PASSED, "adopt", "lead_recovery", "drop_anchors", "reopen")
+    inner: RestorableRedis
 
-    def __init__(self, inner: RewritableRedis, log: Log, vault: Vault) -> None:
+    def __init__(self, inner: RestorableRedis, log: Log, vault: Vault) -> None:
         super().__init__(inner, vault)
         self.log = SealedLog(log, vault, self.follow)
 
@@ -56,8 +56,15 @@ class SealedRestorable(SealedStore):
         await self.inner.restore(facts={ENCRYPTION: fact})
 
     async def held(self, ids: Sequence[str]) -> dict[str, Stored]:
+        return {id: self._open_held(it) for id, it in (await self.inner.held(ids)).items()}
+
+    async def held_records(self) -> AsyncIterator[list[Stored]]:
+        async for page in self.inner.held_records():
+            yield list(map(self._open_held, page))
+
+    def _open_held(self, stored: Stored) -> Stored:
         try:
-            return {id: self.open_record(it) for id, it in (await self.inner.held(ids)).items()}
+            return self.open_record(stored)
         except Forged:
             raise Unreadable(self.vault.refuse("A record in Redis")) from None
         except SetupError as error:

@@ -34,8 +34,8 @@ from onceward.store.protocol import (
     Stored,
     Write,
 )
-from onceward.store.shared import ENCRYPTION, FORMAT, Mailbox, no_key
-from onceward.store.sqlite import due, permits, rewriting, schema
+from onceward.store.shared import ENCRYPTION, FORMAT, PERMIT_HINT_MS, Mailbox, no_key
+from onceward.store.sqlite import due, schema
 from onceward.store.sqlite.commit import Commit, read_row
 
 POLL_S = 0.2
@@ -245,15 +245,24 @@ class SqliteStore:
     async def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
         with self._transaction(write=True) as db:
             for it in rewrites:
-                rewriting.rewrite(db, it)
+                _rewrite(db, it)
 
     async def rewrite_facts(self, convert: Callable[[str, Fact], tuple[str, Fact] | None]) -> None:
         with self._transaction(write=True) as db:
-            rewriting.rewrite_facts(db, convert)
+            for name, *fact in db.execute("SELECT name, version, value FROM facts").fetchall():
+                if new := convert(name, Fact(*fact)):
+                    db.execute("DELETE FROM facts WHERE name = ?", (name,))
+                    query = "INSERT OR IGNORE INTO facts (name, version, value) VALUES (?, ?, ?)"
+                    db.execute(query, (new[0], new[1].version, new[1].value))
 
     async def rewrite_events(self, convert: Callable[[OutboxEvent], OutboxEvent]) -> None:
         with self._transaction(write=True) as db:
-            rewriting.rewrite_events(db, convert)
+            for (seq,) in db.execute("SELECT seq FROM outbox").fetchall():
+                (stored,) = db.execute("SELECT events FROM outbox WHERE seq = ?", (seq,)).fetchone()
+                events = list(map(convert, _decode_events(stored)))
+                db.execute(
+                    "UPDATE outbox SET events = ? WHERE seq = ?", (msgpack.encode(events), seq)
+                )
 
     async def compact(self) -> str:
         self.vacuum()
@@ -280,7 +289,7 @@ class SqliteStore:
 
     async def take_permit(self, holder: str, limits: Sequence[Limit], hold_ms: int) -> int:
         with self._transaction(write=True) as db:
-            return permits.take_permit(db, holder, limits, hold_ms, int(self._wall() * 1e6))
+            return _take_permit(db, holder, limits, hold_ms, int(self._wall() * 1e6))
 
     async def return_permit(self, holder: str, limits: Sequence[Limit]) -> None:
         with self._transaction(write=True) as db:
@@ -368,3 +377,59 @@ def _file_id(path: Path | None) -> tuple[int, int]:
 def _read_fact(db: sqlite3.Connection, name: str) -> Fact:
     found = db.execute("SELECT version, value FROM facts WHERE name = ?", (name,)).fetchone()
     return Fact(*found) if found else Fact()
+
+
+def _rewrite(db: sqlite3.Connection, it: Rewrite) -> None:
+    id = it.old.id
+    for name, part in zip(it.old.parts, it.new.parts.items(), strict=True):
+        db.execute(
+            "UPDATE parts SET name = ?, value = ? WHERE id = ? AND name = ?", (*part, id, name)
+        )
+    swap = "UPDATE actions SET body = ? WHERE id = ? AND body = ?"
+    if not (db.execute(swap, (it.new.body, id, it.old.body)).rowcount and it.move):
+        return
+    old, new = it.move
+    db.execute(
+        "UPDATE actions SET lane = ?, queue = iif(queue IS NULL, NULL, ?), "
+        "line = iif(line = '', '', ?) WHERE id = ?",
+        (new.lane, new.queue, new.scope, id),
+    )
+    db.execute(
+        "UPDATE ring SET lane = ?, scope = ? WHERE lane = ? AND scope = ?",
+        (new.lane, new.scope, old.lane, old.scope),
+    )
+    db.executemany(
+        "UPDATE entries SET name = ? WHERE name = ? AND id = ?",
+        [(*names, id) for names in zip(new.indexes, old.indexes, strict=True)],
+    )
+
+
+def _take_permit(
+    db: sqlite3.Connection, holder: str, limits: Sequence[Limit], hold_ms: int, now_us: int
+) -> int:
+    now_ms = now_us // 1000
+    db.execute("DELETE FROM rates WHERE next_us <= ?", (now_us,))
+    db.execute("DELETE FROM permits WHERE until_ms <= ?", (now_ms,))
+    wait_ms = 0
+    rates = []
+    for limit in limits:
+        if limit.interval_us:
+            found = db.execute("SELECT next_us FROM rates WHERE name = ?", (limit.name,)).fetchone()
+            next_us = found[0] if found else now_us
+            early_us = next_us - now_us - (limit.burst - 1) * limit.interval_us
+            wait_ms = max(wait_ms, -(-early_us // 1000))
+            rates.append((limit.name, next_us + limit.interval_us))
+        if limit.concurrency:
+            held, first_lapse_ms = db.execute(
+                "SELECT count(*), min(until_ms) FROM permits WHERE name = ? AND holder != ?",
+                (limit.name, holder),
+            ).fetchone()
+            if held >= limit.concurrency:
+                wait_ms = max(wait_ms, min(first_lapse_ms - now_ms, PERMIT_HINT_MS))
+    if not wait_ms:
+        db.executemany("REPLACE INTO rates VALUES (?, ?)", rates)
+        db.executemany(
+            "REPLACE INTO permits VALUES (?, ?, ?)",
+            [(limit.name, holder, now_ms + hold_ms) for limit in limits if limit.concurrency],
+        )
+    return wait_ms
