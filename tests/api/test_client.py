@@ -20,7 +20,7 @@ from onceward.client import (
     answers,
     flows,
 )
-from onceward.client.changes import actions, actions_async
+from onceward.client.clients import read_changes, read_changes_async
 from onceward.client.connection import Connection
 from onceward.core.states import TERMINAL, State
 from onceward.errors import SetupError
@@ -154,9 +154,9 @@ async def test_a_gap_in_the_changes_is_an_error(body, cause):
     headers, request = {"content-type": "text/event-stream"}, httpx2.Request("GET", "/v1/changes")
     response = httpx2.Response(200, headers=headers, content=body, request=request)
     with pytest.raises(Unavailable, match=cause):
-        next(actions(response, one=False))
+        next(read_changes(response, one=False))
     with pytest.raises(Unavailable, match=cause):
-        await anext(actions_async(response, one=True))
+        await anext(read_changes_async(response, one=True))
 
 
 async def test_it_gives_up_on_a_sidecar_that_never_answers(connect, lossy):
@@ -225,3 +225,11 @@ def test_importing_it_loads_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "onceward.client" in loaded
     assert not {"pydantic", "httpx2", "asyncio", "onceward.runtime", "redis"} & set(loaded)
+
+
+def test_a_token_file_may_start_at_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "token").write_text("secret\r\n", "utf-8-sig")
+    assert Connection(None, {"token_file": "~/token"}).headers() == {
+        "authorization": "Bearer secret"
+    }

@@ -11,7 +11,7 @@ import pytest
 
 from onceward.api import feed
 from onceward.api.feed import MISSED, Entry, Feed
-from onceward.client import changes
+from onceward.client.clients import read_changes
 from onceward.errors import Unavailable
 from tests.api.desk import new_order, open_desk
 from tests.api.test_connections import connect, get
@@ -52,7 +52,7 @@ def test_slow_watchers_share_one_copy_and_learn_that_they_were_dropped(tmp_path)
         watchers = [connect(desk.sidecar.port, get("/v1/changes")) for _ in range(100)]
         assert {stack.enter_context(it).recv(12)[9:] for it in watchers} == {b"200"}
         slow, quick = (
-            changes.actions(stack.enter_context(desk.http.stream("GET", "/v1/changes")), one=False)
+            read_changes(stack.enter_context(desk.http.stream("GET", "/v1/changes")), one=False)
             for _ in range(2)
         )
         ended = ((it.key, len(str(it.result))) for it in quick if it.ended)

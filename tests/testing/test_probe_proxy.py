@@ -85,7 +85,7 @@ async def test_an_https_upstream_must_have_a_trusted_certificate(
     with Scripted(tls=tls) as provider:
         async with through(provider.url) as (proxy, client):
             assert (await client.post("/charges")).status_code == status
-    assert (len(provider.requests), "certificate" in proxy.trouble) == (trusted, not trusted)
+    assert (len(provider.requests), "certificate" in proxy.error) == (trusted, not trusted)
 
 
 async def test_nothing_is_forwarded_to_another_server(monkeypatch):
@@ -104,4 +104,4 @@ async def test_a_body_past_the_limit_is_refused(monkeypatch):
     with Scripted() as provider:
         async with through(provider.url) as (proxy, client):
             assert (await client.post("/files", content=b"x" * 11)).status_code == 413
-    assert (provider.requests, "body is over" in proxy.trouble) == ([], True)
+    assert (provider.requests, "body is over" in proxy.error) == ([], True)

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from onceward.client import changes, flows
+from onceward.client import flows
 from onceward.client.answers import Action, ActionType
 from onceward.client.connection import Address, Connection, Options
-from onceward.client.flows import Attributes, Flow, HttpReply, Name, Request, Until
+from onceward.client.flows import Attributes, Flow, HttpReply, Name, Request, Until, failure, read
+from onceward.errors import Unavailable
 
 if TYPE_CHECKING:
     import httpx2
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 _NOTHING = HttpReply(0, b"")
 _CONNECT_WITHIN_S = 5
+_SILENCE_S = 60
+"""A sidecar sends something every 15 seconds."""
 
 
 class Client:
@@ -84,14 +87,14 @@ class Client:
         With `id` it gives that action as it is, and stops after its ending. It does not try
         again: where changes may have been missed, it raises `Unavailable`.
         """
-        arguments = _arguments(self._to, changes.request(id, type))
+        arguments = _arguments(self._to, _changes_request(id, type))
         with ExitStack() as stack:
-            with changes.unbroken():
+            with _broken_is_a_gap():
                 response = stack.enter_context(self._http.stream(**arguments))
                 if not response.is_success:
                     response.read()
-            changes.check(self._to.name, response)
-            yield changes.actions(response, id is not None)
+            _require_success(self._to.name, response)
+            yield read_changes(response, id is not None)
 
     def close(self) -> None:
         self._http.close()
@@ -163,14 +166,14 @@ class AsyncClient:
     async def changes(
         self, *, id: str | None = None, type: str | None = None
     ) -> AsyncIterator[AsyncIterator[Action]]:
-        arguments = _arguments(self._to, changes.request(id, type))
+        arguments = _arguments(self._to, _changes_request(id, type))
         async with AsyncExitStack() as stack:
-            with changes.unbroken():
+            with _broken_is_a_gap():
                 response = await stack.enter_async_context(self._http.stream(**arguments))
                 if not response.is_success:
                     await response.aread()
-            changes.check(self._to.name, response)
-            yield changes.actions_async(response, id is not None)
+            _require_success(self._to.name, response)
+            yield read_changes_async(response, id is not None)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -222,3 +225,59 @@ def _reply(response: "httpx2.Response") -> HttpReply:
 
 def _no_reply(error: Exception) -> HttpReply:
     return HttpReply(0, f"{type(error).__name__}: {error}".encode(errors="replace"))
+
+
+def _changes_request(id: str | None, type: str | None) -> Request:
+    query = {name: it for name, it in (("id", id), ("type", type)) if it is not None}
+    return Request("GET", "/v1/changes", query, timeout_s=_SILENCE_S)
+
+
+def _require_success(url: str, response: "httpx2.Response") -> None:
+    """The body of a response that is no success must have been read."""
+    if not response.is_success:
+        raise failure(url, HttpReply(response.status_code, response.content))
+
+
+@contextmanager
+def _broken_is_a_gap() -> Iterator[None]:
+    import httpx2
+
+    try:
+        yield
+    except httpx2.HTTPError as error:
+        raise _gap(f"{type(error).__name__}: {error}") from None
+
+
+def read_changes(response: "httpx2.Response", one: bool) -> Iterator[Action]:
+    """A gap in the stream is never silent."""
+    import httpx2
+
+    with _broken_is_a_gap():
+        for event in httpx2.EventSource(response, max_event_size=None):
+            if action := _action_in(event):
+                yield action
+                if one and action.ended:
+                    return
+    raise _gap("the sidecar closed the stream")
+
+
+async def read_changes_async(response: "httpx2.Response", one: bool) -> AsyncIterator[Action]:
+    import httpx2
+
+    with _broken_is_a_gap():
+        async for event in httpx2.EventSource(response, max_event_size=None):
+            if action := _action_in(event):
+                yield action
+                if one and action.ended:
+                    return
+    raise _gap("the sidecar closed the stream")
+
+
+def _action_in(event: "httpx2.ServerSentEvent") -> Action | None:
+    if event.event == "missed":
+        raise _gap("the sidecar says so")
+    return read(event.data.encode(), Action) if event.event == "action" else None
+
+
+def _gap(cause: str) -> Unavailable:
+    return Unavailable(f"changes may be missed ({cause}); follow anew, then read what matters")

@@ -62,9 +62,9 @@ class Connection:
         token = self._token or ""
         if self._token_file:
             try:
-                token = Path(self._token_file).read_text("utf-8-sig", errors="replace")
-            except OSError as error:
-                cause = error.strerror
+                token = Path(self._token_file).expanduser().read_text("utf-8-sig", "replace")
+            except (OSError, RuntimeError) as error:  # The second is for an unknown `~user`.
+                cause = getattr(error, "strerror", error)
                 raise SetupError(f"cannot read the token in {self._token_file}: {cause}") from None
         token = token.strip()
         if not all("!" <= char <= "~" for char in token):  # An HTTP library would quote it.

@@ -140,19 +140,19 @@ def find(
 
 def cancel(to: Connection, id: str, reason: str) -> Flow[Action]:
     body = jsonvalue.dumps({"reason": reason})
-    reply = yield from _ask(to, Request("POST", f"{_path_of(id)}/cancel", body=body))
+    reply = yield from ask(to, Request("POST", f"{_path_of(id)}/cancel", body=body))
     return read(reply.body, Action)
 
 
 def cancel_by_key(to: Connection, type: str, key: Name, scope: Name, reason: str) -> Flow[Action]:
     named = {"type": type, "key": parts_of(key), "scope": parts_of(scope) or None, "reason": reason}
     body = jsonvalue.dumps({"type": "onceward.cancel", "data": named})
-    reply = yield from _ask(to, Request("POST", "/v1/actions", body=body))
+    reply = yield from ask(to, Request("POST", "/v1/actions", body=body))
     return read(reply.body, Action)
 
 
 def types(to: Connection) -> Flow[list[ActionType]]:
-    reply = yield from _ask(to, Request("GET", "/v1/types"))
+    reply = yield from ask(to, Request("GET", "/v1/types"))
     return read(reply.body, _Types).types
 
 
@@ -188,7 +188,7 @@ def _watch(
 ) -> Flow[tuple[Action, bytes]]:
     check_wait(wait)
     wait_until = monotonic() + wait
-    reply = yield from _ask(to, request, wait_until, until)
+    reply = yield from ask(to, request, wait_until, until)
     action, body = read(reply.body, Action), reply.body
     answer: Any = reply.headers.get("onceward-answer")
     correlation = action.correlation
@@ -197,16 +197,17 @@ def _watch(
     ):
         yield 0.05  # A sidecar that is stopping answers at once.
         try:
-            reply = yield from _ask(to, Request("GET", _path_of(action.id)), wait_until, until)
+            reply = yield from ask(to, Request("GET", _path_of(action.id)), wait_until, until)
             action, body = read(reply.body, Action), reply.body
         except OncewardError:
             break  # The action exists, and an error here would be taken to say that it does not.
     return replace(action, answer=answer, correlation=correlation or action.correlation), body
 
 
-def _ask(
+def ask(
     to: Connection, request: Request, wait_until: float = 0, until: Until = "ended"
 ) -> Flow[HttpReply]:
+    """One request, tried again until it succeeds, is refused, or `retry_for` has passed."""
     give_up_at, pause_s, in_doubt = 0.0, 0.05, False
     while True:
         wait_s = round(min(wait_until - monotonic(), MAX_WAIT_S), 3)
@@ -236,14 +237,14 @@ def _ask(
 
 def failure(url: str, reply: HttpReply) -> Refused | Unavailable:
     if reply.status in (0, 408, 429) or reply.status >= 500:
-        return Unavailable(f"the sidecar at {url} is not available: {_trouble(reply)}")
+        return Unavailable(f"the sidecar at {url} is not available: {_cause(reply)}")
     problem = read(reply.body, _Problem)
     if problem.code == "conflict" and problem.id:
         return Conflict(problem.detail, problem.id, problem.fields)
     return Refused(problem.code, problem.detail, reply.status)
 
 
-def _trouble(reply: HttpReply) -> str:
+def _cause(reply: HttpReply) -> str:
     try:
         return read(reply.body, _Problem).detail
     except Unavailable:

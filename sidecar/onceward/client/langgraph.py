@@ -72,23 +72,23 @@ class _Tool(BaseTool):
         return self._run if self._tool.ordered else None
 
     def _run(self, /, onceward_turn: ToolRuntime = _ABSENT, **arguments: Any) -> str:
-        with _turn(onceward_turn) as (earlier, patience_s, in_place):
+        with _turn(onceward_turn) as (earlier, patience_s, on_queued):
             if self._suspend and (saved := _checkpoint()):
                 _require_same_scope(saved[0].get_tuple(saved[1]))
             futures.wait(earlier, patience_s)
-            outcome = self._tool.call(arguments, in_place)
+            outcome = self._tool.call(arguments, on_queued)
         while self._suspend and (waiting := outcome.waiting):
             interrupt(waiting)  # It returns what a resumer said, which settles nothing.
             outcome = self._tool.call(arguments)
         return outcome.as_json()
 
     async def _arun(self, /, onceward_turn: ToolRuntime = _ABSENT, **arguments: Any) -> str:
-        with _turn(onceward_turn) as (earlier, patience_s, in_place):
+        with _turn(onceward_turn) as (earlier, patience_s, on_queued):
             if self._suspend and (saved := _checkpoint()):
                 _require_same_scope(await saved[0].aget_tuple(saved[1]))
             if earlier:
                 await asyncio.wait(map(asyncio.wrap_future, earlier), timeout=patience_s)
-            outcome = await self._tool.call_async(arguments, in_place)
+            outcome = await self._tool.call_async(arguments, on_queued)
         while self._suspend and (waiting := outcome.waiting):
             interrupt(waiting)
             outcome = await self._tool.call_async(arguments)
@@ -131,7 +131,7 @@ def _turn(
         for old in list(_places)[:-_MAX_PLACES] if len(_places) > _MAX_PLACES else ():
             del _places[old]
 
-    def in_place() -> None:
+    def on_queued() -> None:
         with _lock:
             for it in earlier:
                 _places.pop(it, None)
@@ -140,9 +140,9 @@ def _turn(
                 place.set_result(None)
 
     try:
-        yield before, at * _START_S, in_place
+        yield before, at * _START_S, on_queued
     finally:
-        in_place()
+        on_queued()
 
 
 def _calls_of(runtime: ToolRuntime[Any, Any]) -> tuple[list[Hashable], int]:

@@ -25,8 +25,7 @@ from onceward.client.answers import ActionType, Refused
 from onceward.client.clients import AsyncClient
 from onceward.client.connection import Address, Options
 from onceward.client.context import conversation
-from onceward.client.toolbox import ActionTool, tools_for
-from onceward.client.turns import in_line
+from onceward.client.toolbox import ActionTool, in_line, tools_for
 from onceward.core import jsonvalue
 from onceward.errors import OncewardError, SetupError, Unavailable
 
@@ -125,7 +124,7 @@ async def _call(tool: ActionTool, arguments: Any, meta: dict[str, Any]) -> types
 
 async def _ask(url: Address, options: Options, request: flows.Request) -> bytes:
     async with AsyncClient(url, **options) as client:
-        return (await client._run(flows._ask(client._to, request))).body
+        return (await client._run(flows.ask(client._to, request))).body
 
 
 def _token(request: Any) -> str:

@@ -10,9 +10,12 @@ another action, so each adapter checks that first, with what its framework saves
 
 import asyncio
 import re
+import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager
 from hashlib import sha256
 from time import monotonic
 from typing import Any, Unpack
@@ -22,7 +25,6 @@ from onceward.client.answers import Action, ActionType
 from onceward.client.clients import AsyncClient, Client
 from onceward.client.connection import Address, Options
 from onceward.client.flows import ANSWER_WITHIN_S, check_wait, parts_of
-from onceward.client.turns import in_line
 from onceward.client.wording import Outcome
 from onceward.core.identity import key_text, value_at
 from onceward.errors import BadInput, OncewardError, SetupError, Unavailable
@@ -39,6 +41,10 @@ _KEY = {
     "the same action. Never use a random value, a time or a count of tries.",
 }
 _SCOPE = {"type": "string", "description": "The identifier of the customer that this is for."}
+
+_lock = threading.Lock()
+_last: dict[str, Future[None]] = {}
+"""By scope, the end of the latest call that has not returned."""
 
 
 class ActionTool:
@@ -79,42 +85,42 @@ class ActionTool:
             "required": list(dict.fromkeys([*schema["required"], *added])),
         }
 
-    def call(self, arguments: Any, in_place: Callable[[], object] = lambda: None) -> Outcome:
-        """`in_place` is called once no later call can overtake this one."""
+    def call(self, arguments: Any, on_queued: Callable[[], object] = lambda: None) -> Outcome:
+        """`on_queued` is called once no later call can overtake this one."""
         url, until = self._address(), monotonic() + self._wait
         try:
             scope = self._given_scope()
         except (BadInput, Unavailable) as error:  # The sidecar was asked for it.
-            return self._told(error)
+            return self._outcome(error)
         try:
             submission, line = self._submission(arguments, scope)
             with in_line(line) as before, Client(url, **self._options) as client:
-                in_place()
+                on_queued()
                 if before:  # Not without end: this thread may block the loop of that call.
                     futures.wait([before], self._wait + 2 * ANSWER_WITHIN_S)
-                return self._told(client.submit(**submission, wait=max(0, until - monotonic())))
+                return self._outcome(client.submit(**submission, wait=max(0, until - monotonic())))
         except (OncewardError, ValueError) as error:
-            return self._told(error)
+            return self._outcome(error)
 
     async def call_async(
-        self, arguments: Any, in_place: Callable[[], object] = lambda: None
+        self, arguments: Any, on_queued: Callable[[], object] = lambda: None
     ) -> Outcome:
         url, until = self._address(), monotonic() + self._wait
         try:
             scope = self._given_scope()
         except (BadInput, Unavailable) as error:  # The sidecar was asked for it.
-            return self._told(error)
+            return self._outcome(error)
         try:
             submission, line = self._submission(arguments, scope)
             with in_line(line) as before:
-                in_place()
+                on_queued()
                 if before:
                     await asyncio.wrap_future(before)
                 async with AsyncClient(url, **self._options) as client:
                     wait = max(0, until - monotonic())
-                    return self._told(await client.submit(**submission, wait=wait))
+                    return self._outcome(await client.submit(**submission, wait=wait))
         except (OncewardError, ValueError) as error:
-            return self._told(error)
+            return self._outcome(error)
 
     async def require_submitted(self, arguments: Any) -> None:
         """Raises unless this call, in this conversation, names an action that exists."""
@@ -145,7 +151,7 @@ class ActionTool:
         return self._type.supplied_scope
 
     def _given_scope(self) -> dict[str, Any]:
-        """By field. A mistake here is the application's, so it is raised and not told."""
+        """By field. A mistake here is the application's and not the model's, so it is raised."""
         given, type = context.current()._scope, self._type.type
         if not self._hidden:
             if self._scope and given is not None:
@@ -202,7 +208,7 @@ class ActionTool:
         values = (payload if isinstance(payload, dict) else {}) | names
         return submission, key_text([values.get(it) for it in self._scope], "the scope")
 
-    def _told(self, answer: Action | Exception) -> Outcome:
+    def _outcome(self, answer: Action | Exception) -> Outcome:
         conversation = context.current()
         if isinstance(answer, Exception):
             outcome, secrets = wording.of_error(answer), []
@@ -211,7 +217,7 @@ class ActionTool:
             outcome, secrets = wording.of_action(answer), [answer.correlation]
         for given in (conversation._scope, conversation._correlation):
             secrets += [] if given is None else map(str, parts_of(given))
-        return wording.without(outcome, secrets, self._hidden)
+        return wording.redacted(outcome, secrets, self._hidden)
 
 
 def load_tools(
@@ -240,7 +246,7 @@ def tools_for(
 ) -> list[ActionTool]:
     check_wait(wait)
     known = {it.type: it for it in offered}
-    wanted = list(dict.fromkeys([types] if isinstance(types, str) else types or ()))
+    wanted = list(dict.fromkeys(types or ()))
     if missing := [type for type in wanted if type not in known]:
         there = ", ".join(known) or "none"
         raise SetupError(f"this credential has no type {missing[0]!r}; it has: {there}")
@@ -257,3 +263,32 @@ def tool_names(types: list[str]) -> dict[str, str]:
         if uses[name] > 1 or len(name) > _MAX_NAME_CHARS:
             names[type] = f"{name[: _MAX_NAME_CHARS - 9]}_{sha256(type.encode()).hexdigest()[:8]}"
     return names
+
+
+@contextmanager
+def in_line(scope: str | None) -> Iterator[Future[None] | None]:
+    """Keeps a scope's calls of ordered types in the order in which they were made.
+
+    The call takes its place at once, and is given the earlier call to wait for, if there is one.
+    """
+    if scope is None:
+        yield None
+        return
+    mine: Future[None] = Future()
+    mine.set_running_or_notify_cancel()  # So a waiter that is cancelled cannot cancel it.
+    with _lock:
+        before, _last[scope] = _last.get(scope), mine
+
+    def leave(_: object = None) -> None:
+        with _lock:
+            if _last.get(scope) is mine:
+                del _last[scope]
+        mine.set_result(None)
+
+    try:
+        yield before
+    finally:
+        if before:
+            before.add_done_callback(leave)
+        else:
+            leave()

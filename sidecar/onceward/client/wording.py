@@ -68,7 +68,7 @@ def of_action(action: Action) -> Outcome:
     return Outcome(action.state, message, more, action)
 
 
-def without(outcome: Outcome, secrets: Collection[str], fields: Collection[str]) -> Outcome:
+def redacted(outcome: Outcome, secrets: Collection[str], fields: Collection[str]) -> Outcome:
     """A handler's error may quote what the model is not to see, and its result may echo it."""
     more = dict(outcome.more)
     if "detail" in more:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from onceward.demo.process import Embedded
+from onceward.demo.process import SidecarProcess, serve_console
 from onceward.demo.provider import Booking, Provider, Script
 
 ORDERS = {
@@ -64,7 +64,7 @@ def run(console: bool, port: int) -> int:
             f"First a plain loop tries each charge up to {TRIES} times. Then the sidecar is given\n"
             f"each order {DELIVERIES} times. The provider loses replies for the same orders.\n"
         )
-        sidecar = Embedded(
+        sidecar = SidecarProcess(
             Path(folder),
             handlers=["onceward.demo.payments", *(["onceward.demo.office"] if console else [])],
             plugins={"psp": provider.url("onceward")},
@@ -85,10 +85,8 @@ def run(console: bool, port: int) -> int:
         if not all(result.right for result in ours.values()):
             return 1
         if console:
-            from onceward.demo.console import serve
-
             with suppress(KeyboardInterrupt):
-                serve(sidecar, provider, port, out)
+                serve_console(sidecar, provider, port, out)
     return 0
 
 

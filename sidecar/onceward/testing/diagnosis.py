@@ -1,17 +1,34 @@
 """Naming a handler's mistakes, from what truly happened beside what the sidecar recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 from onceward.core.history import history_of
 from onceward.core.identity import external_key
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.rules.samples import NO_CONTROL_SHOWN
 from onceward.core.states import State
+from onceward.plugins.effects import is_async
+from onceward.runtime import calls
 from onceward.runtime.attempt import LATE_STEP
-from onceward.runtime.sending import UNFIT
-from onceward.testing.report import Lag, Mistake, shown, verdict_of
-from onceward.testing.witness import Counts, Sent
+from onceward.runtime.sending import UNFIT, misfit, result_bytes
+from onceward.testing.faults import (
+    CUTS,
+    ERROR_IN_200,
+    MARK,
+    SERVER_ERROR,
+    SIGN_IN_PAGE,
+    Cut,
+    Interceptor,
+    cut_in_thread,
+    intercepted_by,
+)
+from onceward.testing.report import Counts, Lag, Mistake, shown, verdict_of
+from onceward.testing.witness import ASK_TIMEOUT_MS, Sent
+
+_MAX_REQUESTS = 5
 
 
 @dataclass
@@ -89,7 +106,7 @@ def _in_step(
                 f"{name} ended while a task or a thread that it started was running, so it cannot "
                 "know the outcome. Wait for that work. Start a lasting task in a @resource.",
             )
-        if sent.outcome == "returned" and not sent.spoiler.struck and (wrong := sent.misfit):
+        if sent.outcome == "returned" and not sent.interceptor.injected and (wrong := sent.misfit):
             yield _unfit(f"the result of {name} {wrong}")
         if sent.outcome == "refused" and sent.grew > 0:
             yield Mistake(
@@ -207,3 +224,60 @@ def _in_ending(trial: Trial, clean: Trial) -> Iterator[Mistake]:
         )
     elif trial.receipts != 1:
         yield Mistake("receipts", f"{trial.receipts} receipts were published. Report this bug.")
+
+
+async def lookup_guesses(sent: Sent) -> list[Mistake]:
+    """Try the lookup of an applied effect on failed and odd reads. It must raise, or find it."""
+    lookup, counter = sent.effect._lookup, Interceptor()
+    if lookup is None or not await _lookup_matches(sent, lookup, counter):
+        return []
+    trials = [
+        (f"a read that raised {error.__name__}", _with_failing_read(lookup, error()), Interceptor())
+        for error in CUTS.values()
+    ]
+    numbers = range(1, 1 + min(counter.requests, _MAX_REQUESTS))
+    for number, answer in product(numbers, (SERVER_ERROR, ERROR_IN_200, SIGN_IN_PAGE)):
+        what = f"{answer.description}, in answer to its request {number},"
+        trials.append((what, lookup, Interceptor(answer, number)))
+    for what, find, interceptor in trials:
+        matches = await _lookup_matches(sent, find, interceptor)
+        absent = matches == [] and sent.effect._terms.proves_absence
+        if absent or MARK in repr(matches):
+            taken_for = '"no match"' if absent else "a match"
+            message = (
+                f"the lookup of {sent.step!r} took {what} for {taken_for}. Check the status and "
+                "the shape of every page, and raise on anything else."
+            )
+            return [Mistake("lookup_guesses", message)]
+    return []
+
+
+async def _lookup_matches(
+    sent: Sent, find: Callable[..., Any], interceptor: Interceptor
+) -> list[Any] | None:
+    """None for what the sidecar would take as no evidence."""
+    try:
+        with intercepted_by(interceptor):
+            found = await calls.read(find, sent.key, *sent.arguments, timeout_ms=ASK_TIMEOUT_MS)
+    except Exception:
+        return None
+    if not isinstance(found, list | tuple):
+        return None
+    unfit = any(misfit(sent.effect, it, result_bytes(sent.effect, it)[0]) for it in found)
+    return None if unfit else list(found)
+
+
+def _with_failing_read(lookup: Callable[..., Any], error: OSError) -> Callable[..., Any]:
+    """The lookup, with its first wait or its first socket read failing."""
+
+    async def at_once() -> bool:
+        return True
+
+    async def awaited(*arguments: Any) -> Any:
+        return await Cut(lookup(*arguments), at_once, error)
+
+    def blocking(*arguments: Any) -> Any:
+        with cut_in_thread(lambda: True, error):
+            return lookup(*arguments)
+
+    return awaited if is_async(lookup) else blocking

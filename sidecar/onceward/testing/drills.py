@@ -11,9 +11,9 @@ from onceward.errors import SetupError
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.handlers import Handler
 from onceward.testing import trials
-from onceward.testing.clock import Clock
 from onceward.testing.diagnosis import Trial, mistakes_in
 from onceward.testing.faults import CLEAN, HTTP_FAULTS, STEP_FAULTS, Fault, faults_for, tapped
+from onceward.testing.host import Clock
 from onceward.testing.report import DrillFailed, DrillReport, Mistake, Outcome, Path, verdict_of
 from onceward.testing.sidecar import Source, catalog_of
 
@@ -59,7 +59,7 @@ async def drill(
     """
     __tracebackhide__ = True
     catalog = catalog_of(declared if isinstance(declared, Sequence) else [declared], plugins)
-    rig = trials.Rig(
+    setup = trials.Setup(
         catalog,
         handler_of(catalog, type),
         payload,
@@ -73,7 +73,7 @@ async def drill(
     only = [only] if isinstance(only, str) else only
     if not only and (named := os.environ.get(_ONLY_VARIABLE)):
         only = [named]
-    report = await Drill(rig, compare, _pytest_command).run(dict(faults or {}), only)
+    report = await Drill(setup, compare, _pytest_command).run(dict(faults or {}), only)
     if not report.passed:
         raise DrillFailed(report)
     return report
@@ -82,12 +82,12 @@ async def drill(
 class Drill:
     def __init__(
         self,
-        rig: trials.Rig,
+        setup: trials.Setup,
         compare: bool,
         rerun: Callable[[str], str],
         on_path: Callable[[Path], None] = lambda path: None,
     ) -> None:
-        self._rig = rig
+        self._setup = setup
         self._compare = compare
         self._rerun = rerun
         self._on_path = on_path
@@ -95,16 +95,18 @@ class Drill:
     async def run(
         self, own: dict[str, Callable[[], Any]], only: Sequence[str], parallel: int = 1
     ) -> DrillReport:
-        rig = self._rig
+        setup = self._setup
         if taken := sorted(own.keys() & {*STEP_FAULTS, *HTTP_FAULTS}):
             raise SetupError(f"the drill has a fault named {taken[0]}; give yours another name")
         with tapped():
             first, clean = await self._path(CLEAN, None)
             paths = [first]
             if first.passed:
-                steps = {sent.step: sent.spoiler.requests for sent in clean.sends}
+                steps = {sent.step: sent.interceptor.requests for sent in clean.sends}
                 paths += await self._paths(_chosen(faults_for(steps, own), only), clean, parallel)
-        return DrillReport(rig.handler.type, "count" if rig.count else "lookup", paths, clean.lags)
+        return DrillReport(
+            setup.handler.type, "count" if setup.count else "lookup", paths, clean.lags
+        )
 
     async def _paths(self, faults: list[Fault], clean: Trial, parallel: int) -> list[Path]:
         room = asyncio.Semaphore(parallel)
@@ -124,10 +126,10 @@ class Drill:
 
     async def _path(self, fault: Fault, clean: Trial | None) -> tuple[Path, Trial]:
         began = time.monotonic()
-        trial, struck = await trials.with_onceward(self._rig, fault)
+        trial, injected = await trials.with_onceward(self._setup, fault)
         clean = clean or trial
         mistakes = mistakes_in(trial, clean)
-        if not (struck or mistakes or fault is CLEAN):
+        if not (injected or mistakes or fault is CLEAN):
             message = "the action never came to this point, as it did without a fault"
             mistakes = [Mistake("not_reached", f"{message}. Each path needs a sample of its own.")]
         state = trial.action.state.value
@@ -138,7 +140,7 @@ class Drill:
             state if state != trial.belief else "",
         )
         theirs = None
-        if self._compare and (plain := await trials.without_onceward(self._rig, fault)):
+        if self._compare and (plain := await trials.without_onceward(self._setup, fault)):
             theirs = Outcome(*plain, verdict_of(*plain, clean.counts))
         seconds = round(time.monotonic() - began, 3)
         rerun = self._rerun(fault.name)

@@ -1,4 +1,4 @@
-"""The faults of a drill, and the means of striking one send with them."""
+"""The faults of a drill, and the means of injecting them into one send."""
 
 import asyncio
 import functools
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from onceward.plugins import resources
 from onceward.plugins.effects import Effect
 
 STEP_FAULTS = {
@@ -47,7 +48,7 @@ class Fault:
     arm: Callable[[], Any] | None = None
     """For a fault of the user's own: sets the provider or a proxy to spoil the next request."""
     write: int = 0
-    """For an HTTP fault: which of the send's writes it strikes, from 1."""
+    """For an HTTP fault: which of the send's writes gets it, from 1."""
 
     @property
     def name(self) -> str:
@@ -74,7 +75,7 @@ Send = Callable[..., Any]
 Tap = Callable[[Effect[Any, Any], Send, str, tuple[Any, ...]], Any]
 
 tap: ContextVar[Tap | None] = ContextVar("tap", default=None)
-"""Is given the sends of the current task, while `tapped` lasts."""
+"""While `tapped` lasts, each send of the current task goes through this function."""
 
 _originals: dict[Effect[Any, Any], Send] = {}
 _users: Counter[Effect[Any, Any]] = Counter()
@@ -169,3 +170,105 @@ def _reads_socket(called: Any) -> bool:
 
 async def resolved(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
+
+
+MARK = "onceward-drill-odd-answer"
+"""It is in the body of each fake answer, which shows if plugin code took that for a result."""
+
+
+@dataclass(frozen=True)
+class FakeAnswer:
+    description: str
+    status: int
+    type: str = "application/json"
+    body: str = f'{{"error": "{MARK}"}}'
+    delivered: bool = False
+    """The provider gets the request all the same."""
+
+
+SERVER_ERROR = FakeAnswer("a 500", 500)
+ERROR_IN_200 = FakeAnswer("a 200 whose body is an error", 200)
+SIGN_IN_PAGE = FakeAnswer(
+    "a 200 with a sign-in page", 200, "text/html", f"<form id={MARK}>Sign in</form>"
+)
+FAKE_ANSWERS = {
+    "error-before": SERVER_ERROR,
+    "error-after": FakeAnswer("a 500", 500, delivered=True),
+    "odd-answer": ERROR_IN_200,
+}
+
+
+@dataclass
+class Interceptor:
+    """Counts requests, and gives `answer` to the one whose count is `number`."""
+
+    answer: FakeAnswer | None = None
+    number: int = 0
+    writes_only: bool = False
+    requests: int = 0
+    parsed: bool = False
+    """Whether the answer was read as JSON."""
+
+    @property
+    def injected(self) -> bool:
+        return self.answer is not None and 0 < self.number <= self.requests
+
+    def answer_for(self, request: Any) -> FakeAnswer | None:
+        if self.writes_only and request.method in ("GET", "HEAD", "OPTIONS", "PROPFIND", "REPORT"):
+            return None
+        self.requests += 1
+        return self.answer if self.requests == self.number else None
+
+    def respond(self, answer: FakeAnswer, request: Any) -> Any:
+        response = sys.modules[_library(request)].Response(
+            answer.status, headers={"content-type": answer.type}, text=answer.body, request=request
+        )
+        parse = response.json
+
+        def json(**options: Any) -> Any:
+            self.parsed = True
+            return parse(**options)
+
+        response.json = json
+        return response
+
+
+_interceptor: ContextVar[Interceptor] = ContextVar("interceptor")
+
+
+@contextmanager
+def intercepted_by(interceptor: Interceptor) -> Iterator[None]:
+    """Pass it what this task and its threads request through the resources' httpx clients."""
+    for client in resources.opened.get({}).values():
+        if _library(client) and hasattr(client, "send") and "send" not in vars(client):
+            client.send = _watching(client.send)
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
+def _library(thing: object) -> str:
+    packages = (kind.__module__.partition(".")[0] for kind in type(thing).__mro__)
+    return next((name for name in packages if name in ("httpx", "httpx2")), "")
+
+
+def _watching(send: Any) -> Any:
+    def blocking(request: Any, **options: Any) -> Any:
+        interceptor = _interceptor.get(Interceptor())
+        if (answer := interceptor.answer_for(request)) is None:
+            return send(request, **options)
+        if answer.delivered:
+            send(request, **options).close()
+        return interceptor.respond(answer, request)
+
+    async def awaited(request: Any, **options: Any) -> Any:
+        interceptor = _interceptor.get(Interceptor())
+        if (answer := interceptor.answer_for(request)) is None:
+            return await send(request, **options)
+        if answer.delivered:
+            await (await send(request, **options)).aclose()
+        return interceptor.respond(answer, request)
+
+    return awaited if inspect.iscoroutinefunction(send) else blocking

@@ -1,6 +1,7 @@
 """The production runtime on a store in memory, able to die and start again inside one process."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -27,15 +28,34 @@ from onceward.settings.model import Settings
 from onceward.store.protocol import OutboxEvent, Write
 from onceward.store.sqlite import SqliteStore
 from onceward.store.writes import Encoder
-from onceward.testing.clock import Clock
 from onceward.transport.message import DeadLetter, Mark
 
 _STOP_S = 5
 _LEFT_RUNNING_S = 10
 
 
+class Clock:
+    """Give it to a sidecar or a drill, and read it in a fake provider that lags or forgets.
+
+    It never skips while plugin code runs, so real sockets, threads and timeouts work as usual.
+    """
+
+    def __init__(self) -> None:
+        self._skipped_s = 0.0
+
+    def now(self) -> float:
+        """Seconds since 1970."""
+        return time.time() + self._skipped_s
+
+    def _monotonic(self) -> float:
+        return time.monotonic() + self._skipped_s
+
+    def _skip(self, seconds: float) -> None:
+        self._skipped_s += max(0.0, seconds)
+
+
 class Hooks(Observer):
-    """Where a drill looks on, and strikes."""
+    """The points inside the sidecar at which a drill watches, and injects a crash."""
 
     async def before_intent(self) -> None:
         """Takes no time from the send's deadline, which has not begun."""
@@ -58,8 +78,8 @@ class Host:
         self._options = options_of(settings)
         self._real_time = real_time
         self._store = SqliteStore(None, wall=clock.now)
-        self._outside = _Outside(self.published)
-        self._known = _Known()
+        self._topics = _Topics(self.published)
+        self._seen = _SeenIds()
 
     async def start(self) -> None:
         await self._store.open()
@@ -87,7 +107,7 @@ class Host:
             resources.opened.reset(token)
 
     async def _boot(self) -> None:
-        clock, observers, outside = self.clock, [self._known, self.hooks], self._outside
+        clock, observers, topics = self.clock, [self._seen, self.hooks], self._topics
         encoder = _WhileAlive(self.hooks, lambda: not self._dead and self.node is node)
         engine = Engine(
             self._store,
@@ -99,7 +119,7 @@ class Host:
         )
         brakes = partial(_Brakes, self.hooks.before_intent)
         node: Node = Node(
-            engine, self._catalog, self._options, outside, lambda _: outside, brakes=brakes
+            engine, self._catalog, self._options, topics, lambda _: topics, brakes=brakes
         )
         self.node = node
         self._dead = False
@@ -113,7 +133,7 @@ class Host:
             await self.node.engine.submit(id, _run_out_lease)
 
     async def records(self) -> list[Record]:
-        return [it for it in await self.node.engine.records(list(self._known.ids)) if it]
+        return [it for it in await self.node.engine.records(list(self._seen.ids)) if it]
 
     async def rest(self) -> float | None:
         """Do all that is due now. Returns the time at which more is."""
@@ -166,7 +186,7 @@ class Host:
             if not any(it.id == id and (it.stamp.waiting or it.wait) for it in records):
                 records = [it for it in records if it.id == id or it.kind != "action"]
             outage = self.node.brakes.waits_out_an_outage
-            if not any(_will_move(it) and not outage(it) for it in records):
+            if not any(_moves_by_itself(it) and not outage(it) for it in records):
                 return
             await self.wait_until(due)
 
@@ -175,7 +195,7 @@ class Host:
         return [receipt for receipt in found if receipt["action"]["id"] == id]
 
 
-def _will_move(record: Record) -> bool:
+def _moves_by_itself(record: Record) -> bool:
     if record.state is State.RECONCILING and (step := record.open_step):
         return not step.terms.callback_within_ms
     waits_for_others = record.stamp.waiting or record.state is State.QUARANTINED
@@ -187,7 +207,7 @@ def _run_out_lease(change: Change) -> None:
     change.record.due_ms, change.lease = change.now_ms, "drop"
 
 
-class _Known(Observer):
+class _SeenIds(Observer):
     def __init__(self) -> None:
         self.ids: dict[str, None] = {}
 
@@ -218,14 +238,14 @@ class _Brakes(Brakes):
         return replace(super()._limits_of(provider), ramp=0)
 
     def enter_at_once(self, record: Record, effect: Effect[Any, Any]) -> None:
-        """Every intent gets a commit of its own, so that a fault can strike before it."""
+        """Every intent gets a commit of its own, so that a fault can come before it."""
 
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
         await self._hook()
         return await super().enter(record, effect)
 
 
-class _Outside:
+class _Topics:
     """Stands where the topics would. Bad input is raised to the test, so no letter is kept."""
 
     def __init__(self, published: list[dict[str, Any]]) -> None:

@@ -34,7 +34,7 @@ class _Context:
         self, effect: Effect[Any, Any], request: Any, *, step: str | None = None
     ) -> Any:
         witness, name, key = self._witness, step or effect.name, secrets.token_hex(16)
-        if witness.strikes("crash-before-intent", name):
+        if witness.injects("crash-before-intent", name):
             raise _Crash
         witness.steps[key] = name
         await witness.before_send()
@@ -52,7 +52,7 @@ class _Context:
             raise
         finally:
             sending.reset(token)
-        if witness.strikes("crash-after-reply", name):
+        if witness.injects("crash-after-reply", name):
             raise _Crash
         return effect._result.load(effect._result.dump(result))
 
@@ -83,6 +83,6 @@ async def retry_loop(handler: Handler, payload: Any, key: str, scope: str, witne
             belief = "failed"
         except (Exception, _Crash):
             continue
-        if not any(witness.strikes(kind) for kind in ACTION_FAULTS):
+        if not any(witness.injects(kind) for kind in ACTION_FAULTS):
             return belief
     return "failed"

@@ -10,7 +10,15 @@ from rich.table import Table
 from rich.text import Text
 
 from onceward.core.text import printable
-from onceward.testing.report import DrillReport, Outcome, Path, ProbePath, ProbeReport, shown, told
+from onceward.testing.report import (
+    DrillReport,
+    Outcome,
+    Path,
+    ProbePath,
+    ProbeReport,
+    outcome_text,
+    shown,
+)
 
 _STYLES = {"effect": "green", "no effect": "green", "unknown": "yellow", "duplicate": "bold red"}
 
@@ -124,11 +132,15 @@ def as_junit(report: DrillReport) -> bytes:
             code = path.mistakes[0].code
             failure = ElementTree.SubElement(case, "failure", type=code, message=lines[0])
             failure.text = "\n".join(lines)
-        lines = [path.fault, f"With Onceward, {told(path.onceward)}"]
+        lines = [path.fault, f"With Onceward, {outcome_text(path.onceward)}"]
         if isinstance(path, ProbePath):
-            lines = [path.fault, f"{told(path.onceward)}; retry: {path.retry}", *_note(path)]
+            lines = [
+                path.fault,
+                f"{outcome_text(path.onceward)}; retry: {path.retry}",
+                *_note(path),
+            ]
         if path.without:
-            lines.append(f"Without it, {told(path.without)}")
+            lines.append(f"Without it, {outcome_text(path.without)}")
         ElementTree.SubElement(case, "system-out").text = "\n".join(map(printable, lines))
     ElementTree.indent(suites)
     document: bytes = ElementTree.tostring(suites, "utf-8", xml_declaration=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+Counts = dict[str, int]
+"""How many effects the provider holds, by the names that the user's count gives them."""
 Verdict = Literal["effect", "no effect", "unknown", "duplicate"]
 Retry = Literal["none", "same key", "new key", "no key"]
 
@@ -18,7 +20,7 @@ class Mistake:
 class Outcome:
     belief: str
     """What the caller was told: the action's state, or how the plain retry loop ended."""
-    provider: dict[str, int]
+    provider: Counts
     """The effects that the provider gained."""
     verdict: Verdict
     resolved_to: str = ""
@@ -27,7 +29,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Path:
-    """One action, struck by one fault."""
+    """One action, run with one fault."""
 
     name: str
     fault: str
@@ -47,7 +49,7 @@ class ProbePath(Path):
     """Its one outcome, `onceward`, is the probed program's, whether or not that uses Onceward."""
 
     retry: Retry = "none"
-    """Whether the struck write came again, and with which idempotency key."""
+    """Whether the write that met the fault came again, and with which idempotency key."""
     note: str = ""
     """What this path could not tell."""
 
@@ -97,7 +99,7 @@ class DrillReport:
         failed = [path for path in self.paths if not path.passed]
         lines = [f"{self.type}: {len(failed)} of {len(self.paths)} paths failed"]
         for path in failed:
-            lines += ["", f"{path.name}: {path.fault}", f"  {told(path.onceward)}"]
+            lines += ["", f"{path.name}: {path.fault}", f"  {outcome_text(path.onceward)}"]
             lines += [f"  {mistake.code}: {mistake.message}" for mistake in path.mistakes]
             lines += [f"  rerun: {path.rerun}"]
         return "\n".join([*lines, *[f"\n{lag}" for lag in self.lags if lag.observed]])
@@ -113,20 +115,20 @@ class DrillFailed(AssertionError):
         self.report = report
 
 
-def shown(counts: dict[str, int]) -> str:
+def shown(counts: Counts) -> str:
     if len(counts) <= 1:
         return str(sum(counts.values()))
     return ", ".join(f"{name} {number}" for name, number in counts.items())
 
 
-def told(outcome: Outcome) -> str:
+def outcome_text(outcome: Outcome) -> str:
     return (
         f"the caller believed: {outcome.belief}; the provider shows: {shown(outcome.provider)}; "
         f"verdict: {outcome.verdict}"
     )
 
 
-def verdict_of(belief: str, counts: dict[str, int], once: dict[str, int]) -> Verdict:
+def verdict_of(belief: str, counts: Counts, once: Counts) -> Verdict:
     if any(number > once.get(name, 0) for name, number in counts.items()):
         return "duplicate"
     if belief == "unknown":

@@ -2,16 +2,22 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self, get_args
 
+import msgspec
 from cloudevents.core.v1.event import CloudEvent
 
 from onceward.core import jsonvalue
 from onceward.core.budgets import Usage
+from onceward.core.change import Policy
 from onceward.core.control import IncidentData, RepairData
+from onceward.core.history import history_of
+from onceward.core.record import Record
 from onceward.core.rules import approvals
 from onceward.core.rules.operator import Answer, Decision, Finding
 from onceward.core.rules.sends import Callback
+from onceward.core.view import view_of
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog, declared_by_all, load
 from onceward.plugins.catalog import Source as Declaring
@@ -22,9 +28,7 @@ from onceward.plugins.signals import Duration, Repair, to_ms
 from onceward.runtime import calls
 from onceward.settings.load import load_settings, refuse_ignored
 from onceward.settings.model import Settings
-from onceward.testing.action import Action, snapshot
-from onceward.testing.clock import Clock
-from onceward.testing.host import Host
+from onceward.testing.host import Clock, Host
 from onceward.transport.cloudevents import decode, parse_time
 from onceward.transport.message import Event, Message
 from onceward.transport.sdk import envelope_of, event_of
@@ -38,6 +42,50 @@ _OBEYED = {
     *("handler_timeout", "max_attempts", "backoff", "max_backoff", "reconcile_budget", "max_skew"),
     *("release_ttl", "retention", "limits", "roles"),
 }
+
+
+@dataclass(frozen=True)
+class Action:
+    """One action at one moment. Its parts are JSON values, shaped as the HTTP API gives them."""
+
+    id: str
+    state: str
+    reason: str
+    result: Any
+    """None until it has succeeded."""
+    attempts: int
+    effects: list[dict[str, Any]]
+    alarms: list[str]
+    correlationid: str = field(repr=False)
+    links: list[dict[str, str]] = field(repr=False)
+    explanation: dict[str, Any] = field(repr=False)
+    receipt: dict[str, Any] | None = field(repr=False)
+    """The `data` of the receipt that was published, once there is one."""
+    history: list[dict[str, Any]] = field(repr=False)
+    """Each entry has `at_ms`, `what` and `who`, and details that depend on `what`."""
+
+
+def _snapshot(record: Record, policy: Policy, receipt: dict[str, Any] | None) -> Action:
+    view = jsonvalue.loads(
+        msgspec.json.encode(view_of(record, policy)), max_depth=2 * jsonvalue.MAX_DEPTH
+    )
+    return Action(
+        id=record.id,
+        state=record.state.value,
+        reason=record.reason,
+        result=view.get("result"),
+        attempts=record.attempts,
+        effects=view["effects"],
+        alarms=view["alarms"],
+        correlationid=record.correlation,
+        links=view["links"],
+        explanation=view["explanation"],
+        receipt=receipt,
+        history=[
+            {**entry.detail, "at_ms": entry.at_ms, "what": entry.what, "who": entry.who}
+            for entry in history_of(record)
+        ],
+    )
 
 
 class _Typed(Protocol):
@@ -141,7 +189,7 @@ class Sidecar:
     async def get(self, action: Action | str) -> Action:
         host = self._host
         record = await host.node.engine.record(_id(action))
-        return snapshot(record, host.policy, next(iter(host.receipts(record.id)), None))
+        return _snapshot(record, host.policy, next(iter(host.receipts(record.id)), None))
 
     async def budget(self, name: str) -> Usage | None:
         """What is `spent`, `reserved` and `left` of a budget. None if it is not in use."""

@@ -20,14 +20,13 @@ from onceward.plugins.catalog import Catalog
 from onceward.plugins.handlers import Handler
 from onceward.runtime import calls
 from onceward.runtime.sending import result_bytes
-from onceward.testing import lookups, plain
-from onceward.testing.clock import Clock
-from onceward.testing.diagnosis import Trial, steps_of, was_missed
+from onceward.testing import plain
+from onceward.testing.diagnosis import Trial, lookup_guesses, steps_of, was_missed
 from onceward.testing.faults import CLEAN, Fault, resolved, tap
-from onceward.testing.host import Hooks, Host
-from onceward.testing.report import Lag
+from onceward.testing.host import Clock, Hooks, Host
+from onceward.testing.report import Counts, Lag
 from onceward.testing.sidecar import Sidecar, as_json
-from onceward.testing.witness import ASK_TIMEOUT_MS, Counts, Sent, Witness
+from onceward.testing.witness import ASK_TIMEOUT_MS, Sent, Witness
 
 _FRESH = "{{fresh}}"
 
@@ -40,7 +39,7 @@ _CALLBACK_PATIENCE_S = 3
 
 
 @dataclass(frozen=True)
-class Rig:
+class Setup:
     """What all paths of one drill share."""
 
     catalog: Catalog
@@ -82,20 +81,20 @@ class _Hooks(Hooks):
         await self._witness.before_send()
 
     def committing(self, change: Change) -> None:
-        self._strike(change, "intent", "crash-before-intent", "crash-before-receipt")
+        self._inject(change, "intent", "crash-before-intent", "crash-before-receipt")
 
     def committed(self, change: Change) -> None:
-        self._strike(change, "reply", "crash-after-reply", "crash-after-receipt")
+        self._inject(change, "reply", "crash-after-reply", "crash-after-receipt")
 
-    def _strike(self, change: Change, what: str, in_step: str, at_ending: str) -> None:
+    def _inject(self, change: Change, what: str, in_step: str, at_ending: str) -> None:
         witness, record = self._witness, change.record
         for entry in change.entries:
             if entry.what == what:
-                struck = witness.strikes(in_step, _label(record, entry.detail["step"]))
+                injected = witness.injects(in_step, _label(record, entry.detail["step"]))
             else:
                 ends = record.kind == "action" and record.terminal and entry.what == record.state
-                struck = ends and witness.strikes(at_ending)
-            if struck:
+                injected = ends and witness.injects(at_ending)
+            if injected:
                 witness.kill()
 
     def span(self, name: str, record: Record, **attributes: Any) -> AbstractContextManager[object]:
@@ -117,19 +116,19 @@ def _watched_by(witness: Witness) -> Iterator[None]:
         yield
     finally:
         tap.reset(token)
-    if witness.trouble:
-        raise witness.trouble
+    if witness.count_error:
+        raise witness.count_error
 
 
-async def with_onceward(rig: Rig, fault: Fault) -> tuple[Trial, bool]:
-    """Also returns whether the fault found its moment."""
-    payload, attributes = await rig.sample()
-    witness, rule = Witness(fault, rig.asker(payload)), rig.handler._rule
-    settings = {"reconcile_budget": 10, "max_attempts": 4, **rig.settings}
+async def with_onceward(setup: Setup, fault: Fault) -> tuple[Trial, bool]:
+    """Also returns whether the fault was injected."""
+    payload, attributes = await setup.sample()
+    witness, rule = Witness(fault, setup.asker(payload)), setup.handler._rule
+    settings = {"reconcile_budget": 10, "max_attempts": 4, **setup.settings}
     if rule.lane:
         lane = rule.lane_of(payload).removeprefix(f"{rule.type}/")
         settings["lanes"] = [lane, *settings.get("lanes", ())]
-    sidecar = Sidecar(rig.catalog, clock=rig.clock, real_time=rig.real_time, **settings)
+    sidecar = Sidecar(setup.catalog, clock=setup.clock, real_time=setup.real_time, **settings)
     host = sidecar._host
     host.hooks, witness.kill = _Hooks(witness), host.kill
     with _watched_by(witness):
@@ -137,27 +136,27 @@ async def with_onceward(rig: Rig, fault: Fault) -> tuple[Trial, bool]:
             with host.clients():
                 await witness.begin()
             id = await sidecar._admit(rule.type, payload, attributes)
-            belief = await _drive(rig, sidecar, id)
-            lags = await _lags(rig, host, witness) if fault is CLEAN else []
-            if witness.strikes("redelivery"):
+            belief = await _drive(setup, sidecar, id)
+            lags = await _lags(setup, host, witness) if fault is CLEAN else []
+            if witness.injects("redelivery"):
                 await sidecar._admit(rule.type, payload, attributes)
-                await _drive(rig, sidecar, id)
-            missed = await _missed_keys(rig, host, witness)
+                await _drive(setup, sidecar, id)
+            missed = await _missed_keys(setup, host, witness)
             for _ in range(_MAX_WAITS):
                 if missed or not await _resolve_applied(sidecar, witness):
                     break
-                await _drive(rig, sidecar, id)
-            counts = await _final_count(rig, host, witness)
-            struck = [it for it in witness.sends if fault.name == f"{it.step}:reply-lost"]
+                await _drive(setup, sidecar, id)
+            counts = await _final_count(setup, host, witness)
+            injected = [it for it in witness.sends if fault.name == f"{it.step}:reply-lost"]
             with host.clients():
-                guesses = await lookups.guesses(struck[0]) if struck else []
+                guesses = await lookup_guesses(injected[0]) if injected else []
             records, action = await host.records(), await host.node.engine.record(id)
             receipts = len(host.receipts(id))
     trial = Trial(action, records, belief, counts, witness.sends, receipts, missed, guesses, lags)
-    return trial, witness.struck
+    return trial, witness.injected
 
 
-async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:
+async def _drive(setup: Setup, sidecar: Sidecar, id: str) -> str:
     """Run the action, playing approver and provider, and return the state that it comes to."""
     host, told = sidecar._host, set[tuple[str, int]]()
     for _ in range(_MAX_WAITS):
@@ -176,7 +175,7 @@ async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:
         key = external_key(record.id, step.name)
         if (key, len(step.sends)) not in told:
             told.add((key, len(step.sends)))
-            if report := await _await_callback(rig, key):
+            if report := await _await_callback(setup, key):
                 await sidecar.callback(report, provider=step.provider)
                 continue
         # Only a reading or a resend needs the provider to have lived through the time.
@@ -185,26 +184,26 @@ async def _drive(rig: Rig, sidecar: Sidecar, id: str) -> str:
     return (await sidecar.get(id)).state
 
 
-async def _await_callback(rig: Rig, key: str) -> Any:
-    if rig.callback is None:
+async def _await_callback(setup: Setup, key: str) -> Any:
+    if setup.callback is None:
         return None
-    for _ in range(round(_CALLBACK_PATIENCE_S / _CALLBACK_POLL_S) if rig.real_time else 0):
-        if report := await calls.read(rig.callback, key, timeout_ms=ASK_TIMEOUT_MS):
+    for _ in range(round(_CALLBACK_PATIENCE_S / _CALLBACK_POLL_S) if setup.real_time else 0):
+        if report := await calls.read(setup.callback, key, timeout_ms=ASK_TIMEOUT_MS):
             return report
         await asyncio.sleep(_CALLBACK_POLL_S)
-    return await calls.read(rig.callback, key, timeout_ms=ASK_TIMEOUT_MS)
+    return await calls.read(setup.callback, key, timeout_ms=ASK_TIMEOUT_MS)
 
 
-async def _lags(rig: Rig, host: Host, witness: Witness) -> list[Lag]:
+async def _lags(setup: Setup, host: Host, witness: Witness) -> list[Lag]:
     """Ask for each confirmed effect until it shows. Skipped time helps only a fake provider."""
     records, lags, began = await host.records(), [], host.clock.now()
     samples = [
         (it, it.sample, sends) for it, sends in steps_of(records, witness.sends) if it.sample
     ]
     patience_s, waited = 0.0, False
-    if all(it.terminal for it in records) and (rig.real_time or rig.clock):
-        bound_s = _quiet_s(witness.sends)
-        patience_s = min(3 * bound_s, _LAG_PATIENCE_S) if rig.real_time else _LAG_PROBE_S
+    if all(it.terminal for it in records) and (setup.real_time or setup.clock):
+        bound_s = _settle_s(witness.sends)
+        patience_s = min(3 * bound_s, _LAG_PATIENCE_S) if setup.real_time else _LAG_PROBE_S
     for step, sample, (*_, sent) in samples:
         while not (shows := await _shows(host, sent)) and host.clock.now() < began + patience_s:
             waited = True
@@ -223,12 +222,12 @@ async def _shows(host: Host, sent: Sent) -> bool:
     return False
 
 
-async def _missed_keys(rig: Rig, host: Host, witness: Witness) -> dict[str, bool]:
+async def _missed_keys(setup: Setup, host: Host, witness: Witness) -> dict[str, bool]:
     """Tell a lookup that lags from one that misses, by asking it again later."""
     steps = steps_of(await host.records(), witness.sends)
     missed = [(step, sends[0]) for step, sends in steps if was_missed(step, sends)]
     if missed:
-        await host.advance(_quiet_s([it for _, it in missed]) if rig.real_time else _LAG_PROBE_S)
+        await host.advance(_settle_s([it for _, it in missed]) if setup.real_time else _LAG_PROBE_S)
     with host.clients():
         return {sent.key: bool(await sent.look_up()) for _, sent in missed}
 
@@ -248,12 +247,12 @@ async def _resolve_applied(sidecar: Sidecar, witness: Witness) -> bool:
     return False
 
 
-async def _final_count(rig: Rig, host: Host, witness: Witness) -> Counts:
+async def _final_count(setup: Setup, host: Host, witness: Witness) -> Counts:
     """In real time it waits for stragglers only where the count may lag."""
     with host.clients():
         counts = await witness.count()
     sent = {it.key for it in witness.sends if it.applied or it.outcome == "accepted"}
-    if rig.real_time and rig.count and sum(counts.values()) >= len(sent):
+    if setup.real_time and setup.count and sum(counts.values()) >= len(sent):
         return counts
     steps = [step for record in await host.records() for step in record.steps]
     quiet_ms = max(
@@ -264,25 +263,25 @@ async def _final_count(rig: Rig, host: Host, witness: Witness) -> Counts:
         return await witness.count()
 
 
-def _quiet_s(sends: list[Sent]) -> float:
+def _settle_s(sends: list[Sent]) -> float:
     terms = [sent.effect._terms for sent in sends]
     return max((it.timeout_ms + it.settle_ms for it in terms), default=0) / 1000
 
 
-async def without_onceward(rig: Rig, fault: Fault) -> tuple[str, Counts] | None:
+async def without_onceward(setup: Setup, fault: Fault) -> tuple[str, Counts] | None:
     """None for a fault in a repair or a compensation, which a plain loop never runs."""
-    payload, attributes = await rig.sample()
-    witness, rule = Witness(fault, rig.asker(payload)), rig.handler._rule
+    payload, attributes = await setup.sample()
+    witness, rule = Witness(fault, setup.asker(payload)), setup.handler._rule
     name = Naming(rule=rule).of_event("", payload, attributes, "drill", "1").current
     with _watched_by(witness):
         async with AsyncExitStack() as stack:
-            token = resources.opened.set(await rig.catalog.open(stack))
+            token = resources.opened.set(await setup.catalog.open(stack))
             stack.callback(resources.opened.reset, token)
             await witness.begin()
-            belief = await plain.retry_loop(rig.handler, payload, name.key, name.scope, witness)
-            if rig.clock and not rig.real_time:
-                rig.clock._skip(_quiet_s(witness.sends))
-            elif rig.real_time and not rig.count:
-                await asyncio.sleep(_quiet_s(witness.sends))
+            belief = await plain.retry_loop(setup.handler, payload, name.key, name.scope, witness)
+            if setup.clock and not setup.real_time:
+                setup.clock._skip(_settle_s(witness.sends))
+            elif setup.real_time and not setup.count:
+                await asyncio.sleep(_settle_s(witness.sends))
             counts = await witness.count()
-    return (belief, counts) if witness.struck or not fault.step else None
+    return (belief, counts) if witness.injected or not fault.step else None

@@ -1,4 +1,4 @@
-"""Standing between a handler and its provider: seeing what truly happens, and striking once."""
+"""Watches each send between a handler and its provider, and injects one path's fault."""
 
 import asyncio
 import inspect
@@ -17,11 +17,20 @@ from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
 from onceward.runtime.sending import misfit, result_bytes
 from onceward.secrets import describe
-from onceward.testing import answers
-from onceward.testing.faults import CLEAN, CUTS, Cut, Fault, Send, cut_in_thread, resolved
-
-Counts = dict[str, int]
-"""How many effects the provider holds, by the names that the user's `count` gives them."""
+from onceward.testing.faults import (
+    CLEAN,
+    CUTS,
+    FAKE_ANSWERS,
+    MARK,
+    Cut,
+    Fault,
+    Interceptor,
+    Send,
+    cut_in_thread,
+    intercepted_by,
+    resolved,
+)
+from onceward.testing.report import Counts
 
 ASK_TIMEOUT_MS = 60_000
 
@@ -40,8 +49,8 @@ class Sent:
     value: Any = None
     error: str = ""
     grew: int = 0
-    """By how much the provider's count rose during it. Not measured for an unharmed first send."""
-    spoiler: answers.Spoiler = field(default_factory=lambda: answers.Spoiler(writes_only=True))
+    """How much the provider's count rose during it. It stays 0 for a plain first success."""
+    interceptor: Interceptor = field(default_factory=lambda: Interceptor(writes_only=True))
     left_work: bool = False
     """The effect gave its answer while a task or a thread of its own was running."""
 
@@ -73,12 +82,12 @@ class Witness:
     def __init__(self, fault: Fault, ask: Callable[[], Awaitable[Any]] | None) -> None:
         """Without `ask`, the provider is asked through the effects' own lookups."""
         self.fault = fault
-        self.struck = False
+        self.injected = False
         self.sends: list[Sent] = []
         self.steps: dict[str, str] = {}
         """The step of each external key."""
         self.kill: Callable[[], None] = lambda: None
-        self.trouble: SetupError | None = None
+        self.count_error: SetupError | None = None
         """The provider could not be asked, so the path proves nothing."""
         self._ask = ask
         self._start: Counts = {}
@@ -98,8 +107,8 @@ class Witness:
                 raise TypeError(f"count returns an int or a dict of ints, not {found!r:.80}")
         except Exception as error:
             cause = str(error) if isinstance(error, SetupError) else describe(error)
-            self.trouble = SetupError(f"cannot count the effects at the provider: {cause}")
-            raise self.trouble from error
+            self.count_error = SetupError(f"cannot count the effects at the provider: {cause}")
+            raise self.count_error from error
         return {name: number - self._start.get(name, 0) for name, number in counts.items()}
 
     async def _by_lookups(self) -> Counts:
@@ -115,11 +124,11 @@ class Witness:
     async def before_send(self) -> None:
         self._latest = await self.count()
 
-    def strikes(self, kind: str, step: str = "") -> bool:
+    def injects(self, kind: str, step: str = "") -> bool:
         """True once: when the fault of this path is due."""
-        if self.struck or (self.fault.kind, self.fault.step) != (kind, step):
+        if self.injected or (self.fault.kind, self.fault.step) != (kind, step):
             return False
-        self.struck = True
+        self.injected = True
         return True
 
     def tap(
@@ -129,16 +138,16 @@ class Witness:
         self.sends.append(sent)
         kind = self.fault.kind
         in_send = self.fault.arm or kind in _IN_SEND
-        kind = kind if in_send and self.strikes(kind, sent.step) else ""
-        sent.spoiler.answer, sent.spoiler.number = answers.IN_SEND.get(kind), self.fault.write
+        kind = kind if in_send and self.injects(kind, sent.step) else ""
+        sent.interceptor.answer, sent.interceptor.number = FAKE_ANSWERS.get(kind), self.fault.write
         if self.fault is CLEAN:  # It runs alone, so any new thread is its own.
             self._threads_before = self._own_threads(effect)
         if not effect._terms.threaded:
             return self._send(sent, kind, lambda: send(key, *arguments))
         # The effect runs in this thread, as in production. What surrounds it runs on the loop.
         self._wait(self._prepare(kind))
-        with self._noting(sent):
-            cut = cut_in_thread(lambda: self._wait(self._grown(sent)), _cut_error(kind))
+        with self._recording(sent):
+            cut = cut_in_thread(lambda: self._wait(self._measure_growth(sent)), _cut_error(kind))
             with cut if kind in CUTS else nullcontext():
                 sent.value = send(key, *arguments)
         if inspect.isawaitable(coroutine := sent.value):
@@ -150,10 +159,10 @@ class Witness:
     ) -> Any:
         if not prepared:
             await self._prepare(kind)
-        with self._noting(sent):
+        with self._recording(sent):
             work = start()
             if kind in CUTS:
-                work = Cut(work, lambda: self._grown(sent), _cut_error(kind))
+                work = Cut(work, lambda: self._measure_growth(sent), _cut_error(kind))
             sent.value = await work
         return await self._conclude(sent, kind)
 
@@ -167,11 +176,11 @@ class Witness:
             await resolved(self.fault.arm())
 
     @contextmanager
-    def _noting(self, sent: Sent) -> Iterator[None]:
+    def _recording(self, sent: Sent) -> Iterator[None]:
         """Keeps an exception as the value, for `_conclude` to raise."""
         sent.outcome = "error"
         try:
-            with answers.spoiled_by(sent.spoiler):
+            with intercepted_by(sent.interceptor):
                 yield
             sent.outcome = "returned"
         except Exception as error:
@@ -185,14 +194,14 @@ class Witness:
         if self.fault is CLEAN and sent.outcome != "error":
             sent.left_work = await self._left_work(sent)
         if kind or sent.number > 1 or sent.outcome != "returned":
-            await self._grown(sent)
+            await self._measure_growth(sent)
         if kind == "crash-after-send":
             self.kill()
             raise _Died
         if kind == "reply-lost" or (kind in CUTS and sent.outcome in ("returned", "accepted")):
             raise TimeoutError("the drill lost the reply")
-        if kind in answers.IN_SEND and not _is_on_trial(sent):
-            if sent.spoiler.struck and not sent.grew:
+        if kind in FAKE_ANSWERS and not _shows_a_mistake(sent):
+            if sent.interceptor.injected and not sent.grew:
                 sent.outcome = "error"
             raise TimeoutError("the drill lost the reply")
         if sent.outcome != "returned":
@@ -207,7 +216,7 @@ class Witness:
             ):
                 return True
         started = self._own_threads(sent.effect) - self._threads_before
-        return bool(started) and not await self._grown(sent)
+        return bool(started) and not await self._measure_growth(sent)
 
     def _own_threads(self, effect: Effect[Any, Any]) -> set[int]:
         """Those that run a function of the plugin's, other than the send's own thread."""
@@ -221,7 +230,7 @@ class Witness:
                 found.add(thread)
         return found - {self._loop_thread}
 
-    async def _grown(self, sent: Sent) -> bool:
+    async def _measure_growth(self, sent: Sent) -> bool:
         sent.grew = sum((await self.count()).values()) - sum(sent.before.values())
         return sent.grew > 0
 
@@ -235,23 +244,23 @@ _IN_SEND = (
     "request-lost",
     "reply-lost",
     *CUTS,
-    *answers.IN_SEND,
+    *FAKE_ANSWERS,
 )
 _STARTERS = ("threading", "concurrent.futures.thread")
 
 
-def _is_on_trial(sent: Sent) -> bool:
-    """Whether what an effect made of a spoiled answer can be a mistake. If not, it is lost.
+def _shows_a_mistake(sent: Sent) -> bool:
+    """Whether the effect's reading of a fake answer can be a mistake. If not, the reply is lost.
 
     An effect may trust a 200 without reading its body, as a webhook does. It may refuse what was
     not delivered, and the sidecar itself rejects a result of another type.
     """
-    answer = sent.spoiler.answer
-    if answer is None or not sent.spoiler.struck:
+    answer = sent.interceptor.answer
+    if answer is None or not sent.interceptor.injected:
         return False
     if answer.delivered:
         return sent.outcome == "refused"
-    read = sent.spoiler.parsed or answers.MARK in repr(sent.value)
+    read = sent.interceptor.parsed or MARK in repr(sent.value)
     return sent.outcome == "returned" and not sent.misfit and (read or answer.status != 200)
 
 

@@ -82,7 +82,7 @@ def command(
     The exit status is 0 if every path passed, 1 if one failed, and 2 if the drill could not run.
     """
     from onceward.testing.drills import Drill, handler_of
-    from onceward.testing.trials import Rig
+    from onceward.testing.trials import Setup
 
     sample = _sample(event)
     if not sandbox:
@@ -91,7 +91,7 @@ def command(
         configure_logs(settings.model_copy(update={"log_level": "error"}))
     with redirect_stdout(sys.stderr):  # What a handler prints must not get into the JSON.
         catalog = load_catalog(settings)
-        rig = Rig(
+        setup = Setup(
             catalog,
             handler_of(catalog, sample.type),
             sample.data,
@@ -106,7 +106,7 @@ def command(
         at_once = parallel or (1 if count or skip_waits else _PARALLEL)
         try:
             with progress("Drilling") as advance:
-                drill = Drill(rig, not no_compare, _rerun(), lambda _: advance(1))
+                drill = Drill(setup, not no_compare, _rerun(), lambda _: advance(1))
                 report = asyncio.run(drill.run({}, only, at_once))
         except BadInput as error:
             raise SetupError(f"the sample event is refused: {error}") from None

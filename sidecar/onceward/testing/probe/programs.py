@@ -14,8 +14,7 @@ from typing import IO
 
 from onceward.app.status import UNFINISHED
 from onceward.errors import SetupError
-
-Counts = dict[str, int]
+from onceward.testing.report import Counts
 
 _COUNT_TRIES = 3
 _MAX_COUNT_BYTES = 65536

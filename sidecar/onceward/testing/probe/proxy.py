@@ -1,4 +1,4 @@
-"""A proxy on loopback for one upstream, which notes each write and can strike one with a fault."""
+"""A loopback proxy for one upstream, which notes each write and can inject a fault in one."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ import h11
 import httpx2
 
 from onceward.testing.probe.redaction import Secrets
-from onceward.testing.probe.writes import READS, Sent, Write, key_of
+from onceward.testing.probe.writes import READS, SeenWrite, Write, key_of
 
 MAX_BODY = 64 * 2**20
 _HOP_BY_HOP = {
@@ -103,15 +103,15 @@ class Proxy:
         self._tasks: set[asyncio.Future[Any]] = set()
         self._writing: set[asyncio.Future[Any]] = set()
         self.crash: Callable[[], Awaitable[None]] | None = None
-        """Kills the program. The struck write is forwarded once that is done."""
+        """Kills the program. The write is forwarded once that is done."""
         self.requests = 0
-        self.sent: list[Sent] = []
-        self.struck: Sent | None = None
+        self.sent: list[SeenWrite] = []
+        self.faulted: SeenWrite | None = None
         self.crashed = asyncio.Event()
         """The write at which the program was killed is over."""
         self.written_at = time.monotonic()
-        self.outwaited = False
-        self.trouble = ""
+        self.program_waited = False
+        self.error = ""
         """Why a request could not be forwarded."""
 
     @asynccontextmanager
@@ -134,7 +134,7 @@ class Proxy:
     async def idle(self) -> None:
         """A write that is on its way takes effect, even if the program is gone."""
         if self._writing and (await asyncio.wait(self._writing, timeout=self._timeout))[1]:
-            self.trouble = "the upstream did not answer a write within --timeout"
+            self.error = "the upstream did not answer a write within --timeout"
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._serve(_Connection(reader, writer)))
@@ -149,7 +149,7 @@ class Proxy:
                     await self._exchange(client, *await client.request())
                     client.http.start_next_cycle()  # It raises unless both sides can go on.
             except _Refused as refusal:
-                status, self.trouble = refusal.args
+                status, self.error = refusal.args
                 await client.fail(status)
 
     async def _exchange(self, client: _Connection, head: h11.Request, body: bytes) -> None:
@@ -158,10 +158,10 @@ class Proxy:
         fault, sent = "", None
         if (method := head.method.decode()) not in READS:
             path = head.target.decode().partition("?")[0]
-            sent = Sent(method, path, key_of(head, body), hash((head.target, body)))
+            sent = SeenWrite(method, path, key_of(head, body), hash((head.target, body)))
             self.sent.append(sent)
-            if self._write and not self.struck and self._write.is_last_of(self.sent):
-                fault, self.struck = self._fault, sent
+            if self._write and not self.faulted and self._write.is_last_of(self.sent):
+                fault, self.faulted = self._fault, sent
         if fault == "request-lost":
             return
         try:
@@ -180,10 +180,10 @@ class Proxy:
             await reply.aclose()
 
     async def _forward(
-        self, head: h11.Request, body: bytes, sent: Sent | None, whole: bool
+        self, head: h11.Request, body: bytes, sent: SeenWrite | None, whole: bool
     ) -> httpx2.Response:
         """With `whole`, the reply is read to its end, since a stream may still be at work."""
-        headers = _moved(head.headers.raw_items(), self._origin, self._upstream.origin)
+        headers = _for_next_hop(head.headers.raw_items(), self._origin, self._upstream.origin)
 
         async def forward() -> httpx2.Response:
             try:
@@ -194,8 +194,8 @@ class Proxy:
             except httpx2.TransportError as error:
                 # Other errors can quote what was sent or received.
                 cause = error if isinstance(error, httpx2.ConnectError) else type(error).__name__
-                self.trouble = f"the upstream gave no answer ({cause})"
-                raise _Refused(502, self.trouble) from None
+                self.error = f"the upstream gave no answer ({cause})"
+                raise _Refused(502, self.error) from None
             if sent:
                 sent.status, self.written_at = reply.status_code, time.monotonic()
             return reply
@@ -210,11 +210,11 @@ class Proxy:
         try:
             await asyncio.wait_for(client.hung_up(), self._late)
         except TimeoutError:
-            self.outwaited = True
-        return self.outwaited
+            self.program_waited = True
+        return self.program_waited
 
     async def _relay(self, client: _Connection, reply: httpx2.Response) -> None:
-        headers = _moved(reply.headers.raw, self._upstream.origin, self._origin)
+        headers = _for_next_hop(reply.headers.raw, self._upstream.origin, self._origin)
         status, reason = reply.status_code, reply.extensions["reason_phrase"]
         await client.send(h11.Response(status_code=status, headers=headers, reason=reason))
         async for chunk in reply.aiter_raw():
@@ -222,8 +222,8 @@ class Proxy:
         await client.send(h11.EndOfMessage())
 
 
-def _moved(headers: Iterable[tuple[bytes, bytes]], old: bytes, new: bytes) -> Headers:
-    """For the next hop. A `Location`, `Link` or `Origin` must name that hop's own address."""
+def _for_next_hop(headers: Iterable[tuple[bytes, bytes]], old: bytes, new: bytes) -> Headers:
+    """A `Location`, `Link` or `Origin` must name the next hop's own address."""
     return [
         (name, new if value == old else value.replace(old + b"/", new + b"/"))
         for name, value in headers

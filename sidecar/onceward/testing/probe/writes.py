@@ -18,7 +18,7 @@ Shape = tuple[str, ...]
 
 
 @dataclass(eq=False)
-class Sent:
+class SeenWrite:
     """A write as the proxy saw it. It is never reported, since any part of it may be a secret."""
 
     method: str
@@ -60,14 +60,14 @@ class Write:
     known: frozenset[Shape]
     """The shapes of all the program's writes."""
 
-    def among(self, sent: list[Sent]) -> list[Sent]:
+    def among(self, sent: list[SeenWrite]) -> list[SeenWrite]:
         return [it for it in sent if _closest(it, self.known) == self.shape]
 
-    def is_last_of(self, sent: list[Sent]) -> bool:
+    def is_last_of(self, sent: list[SeenWrite]) -> bool:
         return self.among(sent)[self.number - 1 :] == sent[-1:]
 
 
-def _closest(sent: Sent, known: frozenset[Shape]) -> Shape | None:
+def _closest(sent: SeenWrite, known: frozenset[Shape]) -> Shape | None:
     """So `/orders/search` is not taken for `/orders/*`, if the program sends both."""
     fitting = [
         shape
@@ -78,7 +78,7 @@ def _closest(sent: Sent, known: frozenset[Shape]) -> Shape | None:
     return min(fitting, key=lambda shape: (shape.count("*"), shape), default=None)
 
 
-def learn(first: list[Sent], second: list[Sent], base: str) -> list[Write]:
+def learn(first: list[SeenWrite], second: list[SeenWrite], base: str) -> list[Write]:
     """The writes of the second clean run. A segment that the first spelled otherwise is `*`."""
     seen = {it.shape for it in first}
     gone = seen - {it.shape for it in second}
