@@ -28,7 +28,7 @@ from onceward.core.states import State
 from onceward.runtime.keyrules import ActionType
 from onceward.runtime.search import Query, Search
 from onceward.settings.model import Settings
-from onceward.store.writes import write_of
+from onceward.store.records import write_of
 from tests.support.redis_server import RedisServer
 
 TYPES = [f"shop.type{n}" for n in range(10)]

@@ -14,9 +14,8 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from onceward.app import connections
-from onceward.app.connections import Limits
-from onceward.app.serving import config_of, listen
+from onceward.app import serving
+from onceward.app.serving import Limits, config_of, listen
 from tests.api.desk import new_order, open_desk
 from tests.support.ports import free_port
 from tests.support.sidecars import environment
@@ -112,8 +111,8 @@ def run(request, caplog):
     ids=["nothing", "head", "second head", "ignored body", "body", "unread answer"],
 )
 def test_each_wait_for_a_client_ends_even_if_it_trickles(run, monkeypatch, wait, sent):
-    deadlines = dict.fromkeys(connections.DEADLINES_S, 600) | {wait: 0.1}
-    monkeypatch.setattr(connections, "DEADLINES_S", deadlines)
+    deadlines = dict.fromkeys(serving.DEADLINES_S, 600) | {wait: 0.1}
+    monkeypatch.setattr(serving, "DEADLINES_S", deadlines)
 
     async def test(site):
         client = await site.connect(sent)
@@ -150,8 +149,8 @@ def test_at_the_cap_requests_are_refused_and_probes_are_answered(run):
 
 @pytest.mark.parametrize("sent", [get("/large"), HALF_A_BODY + b" " * 290_000], ids=["out", "in"])
 def test_the_longest_wait_ends_when_all_of_them_hold_too_many_bytes(run, monkeypatch, sent):
-    monkeypatch.setattr(connections, "DEADLINES_S", dict.fromkeys(connections.DEADLINES_S, 600))
-    monkeypatch.setattr(connections, "MAX_HELD_BYTES", 2**20)
+    monkeypatch.setattr(serving, "DEADLINES_S", dict.fromkeys(serving.DEADLINES_S, 600))
+    monkeypatch.setattr(serving, "MAX_HELD_BYTES", 2**20)
 
     async def test(site):
         quiet = await site.connect(b"")
@@ -196,7 +195,7 @@ def test_a_sidecar_and_a_console_go_on_under_more_half_requests_than_files(tmp_p
 
 
 def test_few_files_lower_the_limits(monkeypatch):
-    monkeypatch.setattr(connections.os, "sysconf", lambda _: 1024)
+    monkeypatch.setattr(serving.os, "sysconf", lambda _: 1024)
     few = Limits(1000)
     assert few.max_waiters < few.max_requests < few.max_connections < 1024 - 300
 

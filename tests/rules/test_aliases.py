@@ -34,7 +34,7 @@ from onceward.runtime.keyrules import ActionType
 from onceward.runtime.search import Query, Search
 from onceward.store.journal import recovery
 from onceward.store.journal.frames import record_entry
-from onceward.store.writes import write_of
+from onceward.store.records import write_of
 from tests.rules import test_pinned
 from tests.rules.test_pinned import LATER, cancel, ended, published, send
 

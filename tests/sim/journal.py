@@ -1,8 +1,8 @@
 """`--durability journal` in the simulation, and a store that forgets what it acknowledged."""
 
-from onceward.store.handover import Handover
 from onceward.store.journal import Duties, JournalStore, published_mark
 from onceward.store.journal.protocols import Part
+from onceward.store.redis.outbox import Handover
 from tests.sim.links import Link, StoreLink, at_once
 from tests.support.memory_journal import MemoryClient, MemoryLog, MemoryServer
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from msgspec import msgpack
 
 from onceward.errors import Unavailable
-from onceward.store.handover import Handover
 from onceward.store.protocol import OutboxBatch, OutboxEvent, Reading
+from onceward.store.redis.outbox import Handover
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ import uuid
 import pytest
 
 from onceward.observe.metrics import Metrics
+from onceward.store.records import Encoder
 from onceward.store.redis.records import commit_arguments
-from onceward.store.writes import Encoder
 from onceward.transport.message import Message
 from tests.speed.test_counts import BATCH, metered
 from tests.store.helpers import ident, write

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from onceward.store.protocol import READ_BYTES
-from onceward.store.redis.marks import Cursor
+from onceward.store.redis.outbox import Cursor
 from tests.store.helpers import A, B, C, D, event, ident, listening, put, redis_store, write
 from tests.support.tcp_proxy import TcpProxy
 

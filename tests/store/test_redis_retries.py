@@ -7,7 +7,7 @@ import pytest
 
 from onceward.errors import Unavailable
 from onceward.store.protocol import Due, Fact, Limit
-from onceward.store.redis import signals
+from onceward.store.redis import servers
 from onceward.store.redis import store as scripts
 from onceward.store.redis.servers import MAX_LINKS
 from onceward.store.redis.shard import Script
@@ -137,7 +137,7 @@ async def test_a_quiet_listener_checks_its_connection_and_still_hears(store, pro
     async def pinged_twice():
         return proxy.sent.count(b"PING\r\n") >= 2
 
-    monkeypatch.setattr(signals, "QUIET_S", 0.01)
+    monkeypatch.setattr(servers, "QUIET_S", 0.01)
     async with listening(store, "due") as heard:
         await eventually(pinged_twice)
         await put(store, A, due_ms=1)

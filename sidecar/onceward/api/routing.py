@@ -19,8 +19,7 @@ from starlette.types import ASGIApp
 from onceward.access import Access, Caller, Permission, check_origin
 from onceward.api.lifecycle import Lifecycle
 from onceward.api.watch import Follower, Seen, Watch
-from onceward.app.connections import Limits
-from onceward.app.serving import read_within
+from onceward.app.serving import Limits, read_within
 from onceward.app.sidecar import Sidecar
 from onceward.core import jsonvalue
 from onceward.core.record import Record

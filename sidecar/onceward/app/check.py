@@ -26,9 +26,8 @@ from onceward.store.journal.markers import (
 from onceward.store.journal.protocols import Condition, Log
 from onceward.store.journal.witness import loss_of
 from onceward.store.protocol import Fact, Reading, Store
-from onceward.store.redis.link import is_open_to_all
+from onceward.store.redis.link import AFTER_A_LOSS, is_open_to_all
 from onceward.store.redis.restorable import RestorableRedis
-from onceward.store.redis.safety import AFTER_A_LOSS
 from onceward.store.shared import ENCRYPTION, FORMAT, no_key
 from onceward.transport.kafka.check import WILL_BE_CREATED, CheckResult, check_kafka
 from onceward.transport.kafka.journal import KafkaLog

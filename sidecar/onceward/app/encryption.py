@@ -11,7 +11,7 @@ from onceward.settings.model import Settings
 from onceward.store.journal import JournalStore
 from onceward.store.journal.markers import Markers, require_own_store
 from onceward.store.journal.protocols import Tip
-from onceward.store.redis.safety import AFTER_A_LOSS
+from onceward.store.redis.link import AFTER_A_LOSS
 from onceward.store.sealed import rewriting
 from onceward.store.sealed.restorable import SealedRestorable
 from onceward.store.sealed.store import SealedStore

@@ -13,8 +13,8 @@ from onceward.errors import SetupError
 from onceward.runtime.telemetry import log
 from onceward.settings.model import Settings
 from onceward.store.protocol import Fact, Rewritable, Store
+from onceward.store.records import Encoder
 from onceward.store.shared import FORMAT, no_key
-from onceward.store.writes import Encoder
 from onceward.transport.message import Publisher
 
 if TYPE_CHECKING:

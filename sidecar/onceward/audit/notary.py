@@ -13,7 +13,7 @@ from onceward.errors import SetupError, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.settings.observe import ObserveSettings
 from onceward.store.protocol import OutboxEvent, Write
-from onceward.store.writes import Encoder, writes_of
+from onceward.store.records import Encoder, writes_of
 from onceward.transport.signing import SigningKey
 
 FACT = "audit"

@@ -18,8 +18,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from onceward.app.connections import Limits
-from onceward.app.serving import config_of
+from onceward.app.serving import Limits, config_of
 from onceward.client import flows, wording
 from onceward.client.answers import ActionType, Refused
 from onceward.client.clients import AsyncClient

@@ -10,8 +10,7 @@ from starlette.routing import Mount, Route
 
 from onceward.access import PERMISSIONS
 from onceward.app.backend import Backend
-from onceward.app.connections import Limits
-from onceward.app.serving import config_of
+from onceward.app.serving import Limits, config_of
 from onceward.console.app import build_console
 from onceward.errors import SetupError
 from onceward.settings.http import Credential

@@ -42,8 +42,7 @@ from onceward.runtime.names import resolve
 from onceward.runtime.pinned import Pinned
 from onceward.runtime.telemetry import Observer, log
 from onceward.store.protocol import Outcome, Store, Stored, Verdict, Write, shard_of
-from onceward.store.records import Unreadable, unpack
-from onceward.store.writes import Encoder
+from onceward.store.records import Encoder, Unreadable, unpack
 
 T = TypeVar("T")
 Rule = Callable[[Change], T]

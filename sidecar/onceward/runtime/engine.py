@@ -24,8 +24,7 @@ from onceward.runtime.paging import load
 from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.telemetry import Observer, Observers, log
 from onceward.store.protocol import Position, Store
-from onceward.store.records import Unreadable, unpack
-from onceward.store.writes import Encoder
+from onceward.store.records import Encoder, Unreadable, unpack
 
 LONGEST_COMMIT_MS = 60_000
 """A move is timed when it is decided, and shows in an index or the outbox when it is stored."""

@@ -10,7 +10,7 @@ from onceward.core.states import TERMINAL, State
 from onceward.runtime.engine import LONGEST_COMMIT_MS, Engine
 from onceward.runtime.paging import load_each
 from onceward.store.protocol import Verdict, shard_of
-from onceward.store.writes import write_of
+from onceward.store.records import write_of
 
 UNMARKED = "format/unmarked"
 """A fact that has a value while records of format 1 are missing from the indexes of their marks."""

@@ -26,8 +26,8 @@ from onceward.runtime.node import Node
 from onceward.runtime.telemetry import Observer
 from onceward.settings.model import Settings
 from onceward.store.protocol import OutboxEvent, Write
+from onceward.store.records import Encoder
 from onceward.store.sqlite import SqliteStore
-from onceward.store.writes import Encoder
 from onceward.transport.message import DeadLetter, Mark
 
 _STOP_S = 5

@@ -36,9 +36,8 @@ from onceward.store.journal.markers import (
 )
 from onceward.store.journal.protocols import Anchor, Log, Part, Restorable, Restored, is_sealed
 from onceward.store.protocol import Fact, Retire, Stored, Write, shard_of
-from onceward.store.records import Unreadable, unpack
+from onceward.store.records import Encoder, Unreadable, place_of, unpack
 from onceward.store.shared import TOMBSTONE_STAMP
-from onceward.store.writes import Encoder, place_of
 
 _CLOCK_MARGIN = 1.05
 _OVERTAKEN = "the store lost its ending, and a later action of its scope has been sent since"

@@ -31,8 +31,7 @@ from onceward.store.protocol import (
     Write,
     load_in_pieces,
 )
-from onceward.store.records import Unreadable, unpack
-from onceward.store.writes import related_to
+from onceward.store.records import Unreadable, related_to, unpack
 
 HORIZON_S = 1.0
 """Every process of a namespace must have the same, so it is not a setting."""

@@ -15,8 +15,8 @@ from onceward.store.journal.markers import (
     switch_error,
 )
 from onceward.store.journal.protocols import Condition, Log
+from onceward.store.redis.link import AFTER_A_LOSS
 from onceward.store.redis.restorable import RestorableRedis
-from onceward.store.redis.safety import AFTER_A_LOSS
 from onceward.store.shared import FORMAT
 
 

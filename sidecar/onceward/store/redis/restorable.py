@@ -16,7 +16,7 @@ from onceward.store.journal.protocols import Anchor, Condition, Restored, Tip
 from onceward.store.protocol import READ_BYTES, Fact, OutboxEvent, Rewrite, Stored, shard_of, walk
 from onceward.store.redis.connection import RedisError, ResponseError
 from onceward.store.redis.link import Link
-from onceward.store.redis.marks import Cursor
+from onceward.store.redis.outbox import Cursor
 from onceward.store.redis.records import (
     ID_BYTES,
     join_ids,

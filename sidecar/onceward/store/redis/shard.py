@@ -11,12 +11,11 @@ from typing import Any
 from msgspec import msgpack
 
 from onceward.errors import SetupError, StoreLost, Unavailable
-from onceward.store.handover import Handover
 from onceward.store.journal.protocols import Tip
 from onceward.store.protocol import Reading
 from onceward.store.redis.connection import Command, RedisError, ResponseError, error_code
-from onceward.store.redis.link import Link
-from onceward.store.redis.safety import AFTER_A_LOSS, SLOW_FSYNC
+from onceward.store.redis.link import AFTER_A_LOSS, SLOW_FSYNC, Link
+from onceward.store.redis.outbox import Handover
 from onceward.store.redis.servers import SLOTS, Servers
 from onceward.store.shared import FORMAT, moved, no_key, not_migrated
 
@@ -82,8 +81,8 @@ class Shard:
         self._keys = (2, self.prefix, f"{self.prefix}:meta")
         self.tip = Tip()
         self.handover = Handover()
-        self.foretold = False
-        """Since the relay's last read, it was told that a commit has begun."""
+        self.relay_alerted = False
+        """The relay was told, since its last read, that a commit has begun."""
         self.seen = (0, "")
         """The highest counter that was acknowledged as durable, and the server that did so."""
         self._numbers = itertools.count(1)

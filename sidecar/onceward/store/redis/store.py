@@ -38,7 +38,8 @@ from onceward.store.protocol import (
     Write,
     shard_of,
 )
-from onceward.store.redis.marks import Cursor, Marks
+from onceward.store.redis.link import Durability
+from onceward.store.redis.outbox import Cursor, Marks
 from onceward.store.redis.records import (
     commit_arguments,
     join_ids,
@@ -48,10 +49,8 @@ from onceward.store.redis.records import (
     read_stamps,
     split_ids,
 )
-from onceward.store.redis.safety import Durability
-from onceward.store.redis.servers import Servers
+from onceward.store.redis.servers import Servers, Subscription
 from onceward.store.redis.shard import Script, Shard
-from onceward.store.redis.signals import Subscription
 from onceward.store.shared import FREE, PERMIT_HINT_MS
 
 _OPEN = Script("permissions", "open", durable=True)
@@ -167,7 +166,7 @@ class RedisStore:
     async def commit(self, shard: int, writes: Sequence[Write]) -> list[Outcome]:
         on, (args, blobs) = self._shards[shard], commit_arguments(shard, writes)
         script = _INTAKE if any(it.intake for it in args["terms"]) else _COMMIT
-        committed = self._foretell(on, writes, args)
+        committed = self._alert_relay(on, writes, args)
         try:
             headers, refused, entry = await on.run(script, args, *blobs)
         finally:
@@ -186,7 +185,7 @@ class RedisStore:
             await asyncio.sleep(0)  # The relay waits for these events, and sends them first.
         return outcomes
 
-    def _foretell(
+    def _alert_relay(
         self, on: Shard, writes: Sequence[Write], args: dict[str, Any]
     ) -> asyncio.Event | None:
         """Let an idle relay prepare its transaction while Redis commits.
@@ -200,8 +199,8 @@ class RedisStore:
                 since_s = asyncio.get_running_loop().time() - on.reading.answered_at
                 args["entry"] = entry = f"{on.reading.store_ms + int(since_s * 1000)}-0"
                 hint = f"{first.id} {self._cursor(on, entry, ahead=1)}"
-            elif not on.foretold:
-                on.foretold, hint = True, writes[0].id
+            elif not on.relay_alerted:
+                on.relay_alerted, hint = True, writes[0].id
             if hint:
                 self._subscriptions["outbox"].tell([f"mark {on.number} {hint}"])
         return on.handover.expect() if first else None
@@ -318,7 +317,7 @@ class RedisStore:
         cursor = self._cursor(on, last.decode())
         batch = OutboxBatch(read_events(commits, pieces), cursor, bool(unmarked))
         on.handover.note_read(batch, end)
-        on.foretold = False
+        on.relay_alerted = False
         return batch
 
     async def advance_outbox(self, shard: int, cursor: str) -> None:

@@ -14,12 +14,11 @@ from msgspec.structs import replace
 from onceward.errors import SetupError, Unavailable
 from onceward.store.journal import JournalStore
 from onceward.store.protocol import Fact, OutboxEvent, Rewrite, Stored, walk
-from onceward.store.records import Unreadable
+from onceward.store.records import Unreadable, place_of
 from onceward.store.sealed.restorable import SealedRestorable
 from onceward.store.sealed.store import FOLLOW_S, NO_VERSION, SealedStore
 from onceward.store.sealed.vault import Forged, KeyState, Names, key_id
 from onceward.store.shared import CLEAR_FACTS, ENCRYPTION
-from onceward.store.writes import place_of
 
 Report = Callable[[str], None]
 _LOOK_S = 0.25
