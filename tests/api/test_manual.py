@@ -1,4 +1,4 @@
-"""The examples of docs/http.md and docs/events.md."""
+"""The examples of docs/http.md and docs/events.md, and the credentials of docs/security.md."""
 
 import json
 import shlex
@@ -13,6 +13,7 @@ from tests.docs.test_docs import blocks
 from tests.support.sidecars import ROOT
 
 HTTP, EVENTS = ROOT / "docs/http.md", ROOT / "docs/events.md"
+SECURITY = ROOT / "docs/security.md"
 
 
 def test_the_first_request_gets_the_answer_that_is_shown(desk):
@@ -25,7 +26,7 @@ def test_the_first_request_gets_the_answer_that_is_shown(desk):
 def test_the_credentials_load(tmp_path, monkeypatch):
     (tmp_path / "token").write_text(token_of("a"))
     monkeypatch.setenv("REFUND_DESK_TOKEN", token_of("b"))
-    text = blocks(HTTP, "yaml")[0].replace("/run/secrets/agent", str(tmp_path))
+    text = blocks(SECURITY, "yaml")[0].replace("/run/secrets/agent", str(tmp_path))
     access = Access(HttpSettings(**yaml.safe_load(text)))
     assert access.identify(token_of("a")).covers("mail.send")
     assert access.identify(token_of("b")).may("approve")

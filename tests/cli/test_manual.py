@@ -53,7 +53,7 @@ def test_each_way_to_settle_an_unknown(shop):
 
 
 def test_a_file_is_run_and_dead_letters_are_redriven(shop, here):
-    listing, redrive, run = commands(OPERATIONS)
+    listing, redrive, run = (it for it in commands(OPERATIONS) if it[0] in ("dead", "run"))
     assert json.loads(here(*run).stdout)["data"]["state"] == "succeeded"
     assert shop(*listing).stdout == "There is no dead letter.\n"
     assert shop(*redrive).stdout == "Redrove 0 of 0.\n"

@@ -55,8 +55,11 @@ class Case:
 
 
 def documented(page, language):
-    """The code blocks of a handler's docs page."""
-    parts = (ROOT / f"docs/handlers/{page}.md").read_text().split(f"```{language}\n")
+    """The code blocks of a handler's docs page, or of its section on the page of services."""
+    services = (ROOT / "docs/handlers/services.md").read_text().split("\n## ")
+    sections = {it.partition("\n")[0].lower(): it for it in services}
+    text = sections.get(page) or (ROOT / f"docs/handlers/{page}.md").read_text()
+    parts = text.split(f"```{language}\n")
     return [part.partition("```")[0] for part in parts[1:]]
 
 

@@ -38,7 +38,7 @@ async def test_a_handler_sends_nothing_past_its_budget(make, request):
 @pytest.mark.servers
 async def test_the_documented_stripe_budgets_cap_a_customers_payments(stripe):
     case = cases.payment(stripe)
-    (text,) = cases.documented("../budgets", "yaml")
+    text = cases.documented("../limits", "yaml")[-1]
     case.section = cases.yaml.safe_load(text)["plugins"]["stripe"] | case.section
     first = case.fresh(amount=30_000)
     expected = [("succeeded", 1), ("failed", 1), ("succeeded", 2)]

@@ -1,4 +1,4 @@
-"""The long runs behind docs/durability.md. Each starts its own servers, and fails by assertion."""
+"""The long runs of docs/proof.md. Each starts its own servers, and fails by assertion."""
 
 import json
 import logging
