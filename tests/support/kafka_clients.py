@@ -113,7 +113,8 @@ async def committed(settings, topic, partition=0):
 
 def aiokafka_tasks():
     frames = {task: getattr(task.get_coro(), "cr_frame", None) for task in asyncio.all_tasks()}
-    return [t for t, frame in frames.items() if frame and "aiokafka" in frame.f_code.co_filename]
+    files = {task: frame.f_code.co_filename for task, frame in frames.items() if frame}
+    return [t for t, file in files.items() if "aiokafka" in file or "kafka/internals" in file]
 
 
 class Intake:

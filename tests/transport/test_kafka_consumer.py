@@ -346,7 +346,7 @@ async def test_an_unreadable_partition_is_isolated_and_costs_no_other_record(set
 
 async def test_a_client_that_stops_fetching_is_replaced(settings):
     async with consuming(settings, stall_s=3) as intake:
-        await until(lambda: intake.consumer.ready)
+        await until(lambda: any("_proc_fetch" in repr(it.get_coro()) for it in aiokafka_tasks()))
         for task in aiokafka_tasks():
             if "Fetcher." in task.get_coro().__qualname__:
                 task.cancel()

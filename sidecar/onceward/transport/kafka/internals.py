@@ -219,7 +219,7 @@ def _fail_unsent(producer: AIOKafkaProducer) -> None:
 
 def _serves(task: asyncio.Task[Any], client: Any) -> bool:
     frame = getattr(task.get_coro(), "cr_frame", None)
-    if frame is None or not frame.f_globals.get("__name__", "").startswith("aiokafka."):
+    if frame is None or not frame.f_globals.get("__name__", "").startswith(("aiokafka.", __name__)):
         return False
     return client_of(frame.f_locals.get("self")) is client
 
