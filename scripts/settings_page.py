@@ -2,14 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from onceward.settings.http import HttpSettings
-from onceward.settings.kafka import KafkaSettings
-from onceward.settings.model import Settings
-from onceward.settings.observe import ObserveSettings
-from onceward.settings.redis import RedisSettings
-from onceward.settings.work import WorkSettings
+from onceward.settings.model import Settings, by_section
 
 PATH = Path(__file__).parents[1] / "docs/settings.md"
 
@@ -23,21 +16,11 @@ start from the working directory.
 A sidecar needs `kafka` and `redis`, or else `embedded`. Missing settings never select embedded
 mode, since one typo would then give every pod a store of its own.
 """
-SECTIONS: dict[str, type[BaseModel]] = {
-    "Work": WorkSettings,
-    "HTTP": HttpSettings,
-    "Kafka": KafkaSettings,
-    "Redis": RedisSettings,
-    "Logs, traces and audit": ObserveSettings,
-}
 
 
 def build() -> str:
-    groups = {title: list(model.model_fields) for title, model in SECTIONS.items()}
-    grouped = {name for names in groups.values() for name in names}
     lines = [OPENING]
-    general = [name for name in Settings.model_fields if name not in grouped]
-    for title, names in {"General": general, **groups}.items():
+    for title, names in by_section().items():
         lines += [f"## {title}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
         lines += [*map(_row, names), ""]
     return "\n".join(lines)

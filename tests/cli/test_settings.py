@@ -71,6 +71,12 @@ def test_every_setting_is_a_flag_of_run():
     assert [name for name in Settings.model_fields if flag_of(name) not in shown] == []
 
 
+def test_the_help_groups_every_command_by_its_job():
+    shown = CliRunner().invoke(main, ["--help"]).stdout
+    assert shown.index("Decide on an action:") < shown.index("  resolve ") < shown.index("Audit:")
+    assert [name for name in main.list_commands(None) if f"\n  {name} " not in shown] == []
+
+
 def test_installed_plugins_can_be_left_out():
     flags = {"handlers": "tests.cli.shop", "plugins": {"webhook": {}}, "entry_points": False}
     with pytest.raises(

@@ -10,19 +10,30 @@ from onceward.app import status
 from onceward.core.text import printable
 from onceward.errors import BadInput, OncewardError, SetupError
 
-_MODULE_OF = {
-    **dict.fromkeys(("run", "check"), "sidecar"),
+_BY_JOB = {
+    "Try it, and test a handler": ("demo", "drill", "probe", "lookup"),
+    "Run": ("run", "check", "send", "mcp", "wrap", "console"),
+    "See what happened": ("list", "show", "stalled", "breakers", "budgets"),
+    "Decide on an action": (
+        "approve",
+        "deny",
+        "resolve",
+        "retry",
+        "cancel",
+        "override",
+        "acknowledge",
+    ),
+    "Handle an incident": ("pause", "resume", "incident", "dead", "reopen"),
+    "Audit": ("scorecard", "reconcile", "export", "verify", "erase"),
+    "Look after the store and its keys": ("import", "migrate", "rekey", "keygen"),
+}
+_MODULE_OF = {name: name for names in _BY_JOB.values() for name in names} | {
     "import": "importing",
-    "migrate": "migrate",
+    "wrap": "mcp",
+    **dict.fromkeys(("run", "check"), "sidecar"),
     **dict.fromkeys(("list", "show"), "reading"),
-    **dict.fromkeys(("mcp", "wrap"), "mcp"),
-    "stalled": "stalled",
     **dict.fromkeys(("pause", "resume", "breakers"), "pauses"),
-    **dict.fromkeys(("approve", "deny", "override", "resolve"), "decisions"),
-    **dict.fromkeys(("acknowledge", "cancel", "retry"), "decisions"),
-    **{it: it for it in ("console", "dead", "demo", "drill", "erase", "export", "incident")},
-    **{it: it for it in ("budgets", "reconcile", "scorecard")},
-    **{it: it for it in ("keygen", "lookup", "probe", "rekey", "reopen", "send", "verify")},
+    **dict.fromkeys(_BY_JOB["Decide on an action"], "decisions"),
 }
 """Each command, and the module of `cli/commands/` that holds it."""
 
@@ -32,6 +43,17 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_OF)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _MODULE_OF))
+        for job, names in _BY_JOB.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(job):
+                formatter.write_dl(
+                    (name.ljust(width), it.get_short_help_str(limit=200))
+                    for name, it in commands.items()
+                    if it
+                )
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:

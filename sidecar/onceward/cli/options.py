@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from onceward.observe.logs import configure_logs
 from onceward.settings.load import flag_of, load_settings
-from onceward.settings.model import Settings
+from onceward.settings.model import Settings, by_section
 
 CONNECTION = (
     "config",
@@ -21,8 +21,26 @@ CONNECTION = (
     "data_dir",
     "data_key_file",
 )
+_USUAL = (*CONNECTION, "handlers", "plugins", "http")
 
 Command = Callable[..., Any]
+
+
+class WithAllSettings(click.Command):
+    """Its help lists the flags that most runs need, and then the others by subject."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = by_section()
+        title_of = {name: title for title in sections for name in sections[title]}
+        rows: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Options", *sections)}
+        for parameter in self.get_params(ctx):
+            name = (parameter.name or "").removeprefix("setting_")
+            title = "Options" if name in _USUAL else title_of.get(name, "Options")
+            if row := parameter.get_help_record(ctx):
+                rows[title].append(row)
+        for title in filter(rows.get, rows):
+            with formatter.section(title):
+                formatter.write_dl(rows[title])
 
 
 def with_settings(*shown: str) -> Callable[[Command], Command]:
@@ -41,7 +59,7 @@ def with_settings(*shown: str) -> Callable[[Command], Command]:
             configure_logs(settings)
             return command(settings=settings, **arguments)
 
-        names = dict.fromkeys([*CONNECTION, "handlers", "http", *Settings.model_fields])
+        names = dict.fromkeys([*_USUAL, *Settings.model_fields])
         decorated: Command = run
         for name in reversed(names):
             hidden = bool(shown) and name not in shown

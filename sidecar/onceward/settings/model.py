@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from onceward.secrets import Secret
 from onceward.settings.http import HttpSettings
@@ -72,3 +72,17 @@ class Settings(ObserveSettings, HttpSettings, WorkSettings, RedisSettings, Kafka
         if not self.embedded and "data_dir" in self.model_fields_set:
             raise ValueError("data_dir is for embedded mode; add --embedded, or leave it out")
         return self
+
+
+def by_section() -> dict[str, list[str]]:
+    """The names of the settings, as the manual and `onceward run --help` group them."""
+    models: dict[str, type[BaseModel]] = {
+        "Work": WorkSettings,
+        "HTTP": HttpSettings,
+        "Kafka": KafkaSettings,
+        "Redis": RedisSettings,
+        "Logs, traces and audit": ObserveSettings,
+    }
+    sections = {title: list(model.model_fields) for title, model in models.items()}
+    grouped = {name for names in sections.values() for name in names}
+    return {"General": [name for name in Settings.model_fields if name not in grouped], **sections}

@@ -76,11 +76,11 @@ def command(
         print_json({"dry_run": dry_run} | {str(name): counts[name] for name in _COUNTED})
     else:
         say(sample or "The file has no key.")
+        if dry_run:
+            say("This was a dry run, which changed nothing. A real run would give:")
         for name, label in _COUNTED.items():
             if counts[name] or name is Taken.IMPORTED:
                 say(f"{label}: {counts[name]:,}")
-        if dry_run:
-            say("This was a dry run, so nothing was imported.")
     raise SystemExit(status.REFUSED if counts[_BAD] or not sample else 0)
 
 

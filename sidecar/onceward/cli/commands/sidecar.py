@@ -8,13 +8,13 @@ import click
 
 from onceward.app import status
 from onceward.app.folder import require_usual_place
-from onceward.cli.options import CONNECTION, with_settings
+from onceward.cli.options import CONNECTION, WithAllSettings, with_settings
 from onceward.cli.output import json_option, print_json, print_table
 from onceward.errors import SetupError
 from onceward.settings.model import Settings
 
 
-@click.command("run")
+@click.command("run", cls=WithAllSettings)
 @click.option(
     "--input",
     "events",
@@ -26,8 +26,8 @@ def run_sidecar(settings: Settings, events: Path | None) -> None:
     """Run the sidecar.
 
     Each setting is also a variable (ONCEWARD_MAX_ATTEMPTS) and a key of the --config file
-    (max_attempts). With --input, the exit status is 1 after a bad line, and otherwise 3 if an
-    action has not ended.
+    (max_attempts). With --input, the exit status is 1 after a bad line or a failed action, and
+    otherwise 3 if an action has not ended.
     """
     from onceward.cli.process import run
 
