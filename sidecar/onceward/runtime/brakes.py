@@ -198,8 +198,8 @@ class Brakes:
 
     async def _acquire(self, permit: Permit, record: Record, timeout_ms: int) -> Brake | None:
         provider, scope, clock = permit.provider, record.scope, self._engine.clock
-        health = self._provider(provider)
-        given, hold_ms = health.limits, 2 * timeout_ms + self._engine.policy.lease_ms
+        own = self._provider(provider)
+        hold_ms = 2 * timeout_ms + self._engine.policy.lease_ms
         permit.holder = _holder(record)
         if name := breakers.in_front_of(self.halts, provider, scope):
             tried = provider if provider in self.halts.breakers else name
@@ -207,41 +207,37 @@ class Brakes:
                 until_ms = clock.now_ms() + self._engine.policy.lease_ms // 3
                 return breakers.holding(self.halts, provider, name, until_ms)
             permit.probe = tried
-        if not self._limits:
-            return None
 
-        own = _limit(provider, given.rate, given.burst, given.concurrency)
-        name = breakers.name_of(provider, scope)
-        scoped = _limit(name, given.scope_rate, given.scope_burst, given.scope_concurrency)
-        limits = own + (scoped if scope else [])
+        limits = self.limits_for(provider, scope)
         if not limits:
             return None
         wait = Wait("limit", limits[-1].name)
-        async with self._place(health, record, None if limits == own else scoped[0]) as until:
+        scoped = limits[-1] if wait.name != provider else None
+        async with self._place(own, record, scoped) as until:
             while wait_ms := await self._take(permit, limits, hold_ms):
                 by_rate = not any(limit.concurrency for limit in limits)
                 wait_s = wait_ms / 1000 if by_rate else min(wait_ms / 1000, _POLL_S)
                 if self.draining or clock.monotonic() + wait_s > until:
                     wait = replace(wait, until_ms=clock.now_ms() + max(wait_ms, _RETRY_LIMIT_MS))
                     return Brake("limit", provider, f"{provider} is at its limit", wait)
-                health.returned.clear()
-                await wait_for(health.returned, wait_s)
+                own.returned.clear()
+                await wait_for(own.returned, wait_s)
         if record.braked:
-            for_ramp = health.ramp.waiting(permit.seat) if permit.seat else 0
+            for_ramp = own.ramp.waiting(permit.seat) if permit.seat else 0
             self._call_next(wait, self._waiters[wait.name] + for_ramp)
         return None
 
     @asynccontextmanager
     async def _place(
-        self, health: _Provider, record: Record, scoped: Limit | None
+        self, own: _Provider, record: Record, scoped: Limit | None
     ) -> AsyncIterator[float]:
         """A place among those who ask for a permit. Yields the time until which it may wait."""
         now = self._engine.clock.monotonic()
         if scoped is None:
             # They all wait for the same thing, so one asks at a time. Each scope, or each type that
             # has none, has one action in that line, so a flood does not fill it.
-            turn = health.turns.setdefault(record.scope or record.type, asyncio.Lock())
-            async with turn, health.line:
+            turn = own.turns.setdefault(record.scope or record.type, asyncio.Lock())
+            async with turn, own.line:
                 yield now + _PROVIDER_WAIT_S
             return
         self._waiters[scoped.name] += 1
@@ -328,7 +324,7 @@ class Brakes:
         return self._providers[name]
 
     def limits_for(self, provider: str, scope: str) -> list[Limit]:
-        """What a request that is no send must keep to, if it is to count."""
+        """What a request must keep to: the provider's limit, and then the scope's."""
         given, name = self._limits_of(provider), breakers.name_of(provider, scope)
         scoped = _limit(name, given.scope_rate, given.scope_burst, given.scope_concurrency)
         return _limit(provider, given.rate, given.burst, given.concurrency) + scoped * bool(scope)

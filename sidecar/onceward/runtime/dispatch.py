@@ -95,5 +95,5 @@ class Dispatch:
             at_ms = lease.engine.clock.latest_ms()
             lease.commit_eventually(partial(sends.take_ending, self.intent.step, self.mark, at_ms))
 
-        lease.engine.leave_running(ended, lease.id)
+        lease.stuck.leave_running(ended, lease)
         ended.add_done_callback(report)

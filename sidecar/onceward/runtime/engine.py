@@ -22,6 +22,7 @@ from onceward.runtime.keyrules import KeyRules, Rename
 from onceward.runtime.names import resolve
 from onceward.runtime.paging import load
 from onceward.runtime.pinned import Pinned, update_fact
+from onceward.runtime.stuck import StuckWork
 from onceward.runtime.telemetry import Observer, Observers, log
 from onceward.store.protocol import Position, Store
 from onceward.store.records import Encoder, Unreadable, unpack
@@ -60,18 +61,12 @@ class Engine:
         self.submit = self.committer.submit
         self.budgets = Budgets(store, self.clock, self.committer, self.key_rules)
         self.observer.add(self.budgets)
-        self.left_running: dict[asyncio.Future[None], str] = {}
-        """The ending of each task or thread that has outlived its attempt, with its action."""
         self.outlived = False
         """The process goes on after a stop, and so does a thread that is still sending."""
 
     @property
     def policy(self) -> Policy:
         return self.key_rules.policy
-
-    def leave_running(self, ending: asyncio.Future[None], action_id: str) -> None:
-        self.left_running[ending] = action_id
-        ending.add_done_callback(lambda _: self.left_running.pop(ending, None))
 
     async def records(self, ids: Sequence[str]) -> list[Record | None]:
         found = [unpack(stored) if stored else None for stored in await self.store.load(ids)]
@@ -173,8 +168,9 @@ class Lease:
     abandoned = False
     """The sidecar is exiting, and waits no longer."""
 
-    def __init__(self, engine: Engine, record: Record) -> None:
+    def __init__(self, engine: Engine, record: Record, stuck: StuckWork) -> None:
         self.engine = engine
+        self.stuck = stuck
         self.record = record
         """As of this worker's last commit."""
         self.id = record.id

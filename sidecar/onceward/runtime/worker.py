@@ -59,7 +59,6 @@ class Worker:
         self._isolation = Isolation(self.scheduler, engine.policy.lease_ms / 1000)
         self.stuck = StuckWork(engine.observer, concurrency)
         self.tasks: dict[Lease, asyncio.Task[None]] = {}
-        self._left_behind: dict[Lease, asyncio.Task[None]] = {}
         self._has_abandoned = False
 
     def start(
@@ -69,7 +68,7 @@ class Worker:
 
         With a `program`, its attempt has begun in the commit that admitted it.
         """
-        lease = Lease(self._engine, record)
+        lease = Lease(self._engine, record, self.stuck)
         lease.abandoned = self._has_abandoned
         self._engine.committer.leased[record.id] = record
         work = self._serve(lease, program, intended)
@@ -119,18 +118,12 @@ class Worker:
                 task.cancel()
             if is_overdue or (attempt.is_late() if attempt else task.cancelling()):
                 late[task] = lease
-        ids = {task: lease.id for task, lease in late.items()}
-        for stuck in self.stuck.look(self._engine.left_running | ids):
-            if stuck in late:
-                self._leave_behind(late[stuck])
-
-    def _leave_behind(self, lease: Lease) -> None:
-        if attempt := self._attempts.get(lease):
-            attempt.give_up()
-        lease.lost = True
-        task = self._left_behind[lease] = self.tasks[lease]
-        self._engine.leave_running(task, lease.id)
-        self._release(lease)
+        for lease in self.stuck.look(late):
+            if attempt := self._attempts.get(lease):
+                attempt.give_up()
+            lease.lost = True
+            self.stuck.leave_running(self.tasks[lease], lease)
+            self._release(lease)
 
     def _release(self, lease: Lease) -> None:
         del self.tasks[lease]
@@ -140,15 +133,19 @@ class Worker:
             self.scheduler.release(lease.lane)
 
     async def drain(self) -> None:
-        # A task that was cancelled before it began never takes itself off the list.
-        while running := [task for task in self.tasks.values() if not task.done()]:
+        while self.tasks:
             # The timeout is for a task that is left behind meanwhile.
-            await asyncio.wait(running, timeout=self._engine.policy.lease_ms / 3000)
+            await asyncio.wait(self.tasks.values(), timeout=self._engine.policy.lease_ms / 3000)
 
     def abandon(self) -> None:
         """Each task begins before it is cancelled, so that it can take back an unsent intent."""
         self._has_abandoned = True
-        for lease, task in (self.tasks | self._left_behind).items():
+        left = {
+            lease: it
+            for it, lease in self.stuck.left_running.items()
+            if isinstance(it, asyncio.Task)
+        }
+        for lease, task in (self.tasks | left).items():
             lease.abandoned = True
             self._loop.call_soon(task.cancel)
 
@@ -171,7 +168,7 @@ class Worker:
         except Exception:
             log.exception("the worker failed", action=lease.id)
         finally:
-            if not self._left_behind.pop(lease, None):
+            if lease in self.tasks:  # Else it was left behind, and has given its slot back.
                 self._release(lease)
 
     async def _prepare(self, lease: Lease) -> Program | None:

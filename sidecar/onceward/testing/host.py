@@ -146,7 +146,7 @@ class Host:
             if node.worker and node.worker.tasks:
                 await node.worker.drain()
                 continue
-            if left_running := node.engine.left_running:  # They run in real time.
+            if node.worker and (left_running := node.worker.stuck.left_running):  # In real time.
                 await asyncio.wait(left_running, timeout=_LEFT_RUNNING_S)
                 left_running.clear()
                 continue
