@@ -14,9 +14,9 @@ from aiokafka import AIOKafkaConsumer
 from onceward.cli.main import main
 from onceward.runtime import sending
 from onceward.runtime.attempt import Attempt
-from onceward.runtime.dispatch import Dispatch
 from onceward.runtime.gate import Reviewer
 from onceward.runtime.relay import Relay
+from onceward.runtime.sending import Dispatch
 from onceward.runtime.telemetry import Observers
 from onceward.runtime.worker import Worker
 from onceward.transport.kafka import KafkaPublisher

@@ -121,13 +121,13 @@ async def test_what_was_sent_before_the_validator_or_in_a_scope_counts(fleet, ba
 
 
 def test_only_a_model_that_can_change_a_key_is_asked_for_it():
-    def can_rename(model):
+    def may_change(model):
         async def run(ctx, payload: model): ...
 
-        return handler("t", key="order")(run)._renamer.can_rename
+        return handler("t", key="order")(run)._key_validators.may_change
 
-    assert not can_rename(keyed(str, note=(Lower, ""), urgent=(bool, False)))
-    assert can_rename(keyed(Lower, note=(Lower, "")))
+    assert not may_change(keyed(str, note=(Lower, ""), urgent=(bool, False)))
+    assert may_change(keyed(Lower, note=(Lower, "")))
 
 
 @pytest.mark.parametrize("consequence", ["high", "low"])
@@ -154,7 +154,7 @@ async def test_an_alias_holds_no_key_and_is_restored_with_no_receipt_or_index(fl
     naming = await worker.engine.key_rules.get("t")
     id = naming.of_key(worker.engine.policy.namespace, "private", None).current.id
     (stored,) = await worker.engine.store.load([id])
-    change = recovery._void(record_entry(stored, 1), False, 1, 2, worker.engine.policy)
+    change = recovery._change_to(record_entry(stored, 1), False, 1, 2, worker.engine.policy)
     assert "rivate" not in repr(change.record)
     write = write_of(change)
     assert (write.events, write.index_add, write.due_ms) == ((), (), None)

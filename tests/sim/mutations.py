@@ -28,8 +28,6 @@ reconciliation = _in("core/rules/reconciliation.py")
 change = _in("core/change.py")
 attempt = _in("runtime/attempt.py")
 admit = _in("runtime/admit.py")
-declared = _in("runtime/declared.py")
-dispatch = _in("runtime/dispatch.py")
 brakes = _in("runtime/brakes.py")
 breakers = _in("core/breakers.py")
 ramp = _in("core/ramp.py")
@@ -39,7 +37,6 @@ relay = _in("runtime/relay.py")
 handover = _in("store/redis/outbox.py")
 sending = _in("runtime/sending.py")
 attempts = _in("core/rules/attempts.py")
-replay = _in("core/rules/replay.py")
 worker = _in("runtime/worker.py")
 budgets = _in("core/rules/budgets.py")
 waits = _in("core/rules/waits.py")
@@ -56,12 +53,12 @@ recovery = _in("store/journal/recovery.py")
 writer = _in("store/journal/writer.py")
 
 MUTATIONS = [
-    dispatch(
+    sending(
         "R1",
         "the deadline starts after the intent's commit",
         "        engine, effect = lease.engine, self.effect\n",
         "        engine, effect = lease.engine, self.effect\n"
-        "        self.deadline = sending.Deadline(engine.clock, self.intent.terms.timeout_ms)\n",
+        "        self.deadline = Deadline(engine.clock, self.intent.terms.timeout_ms)\n",
     ),
     attempt(
         "R1",
@@ -78,7 +75,7 @@ MUTATIONS = [
         "        self._program = self._intended = None\n",
         "",
     ),
-    declared(
+    sending(
         "R2",
         "an unconfirmed intent takes back that of another delivery",
         "mark = self._process, next(self._numbers)",
@@ -148,13 +145,13 @@ MUTATIONS = [
         "if step.open and record.state in (State.UNKNOWN, State.RECONCILING):",
         "if False:",
     ),
-    replay(
+    attempts(
         "R6",
         "a rejected step is sent again on replay",
         " or (known.rejection is not None and not known.open)",
         "",
     ),
-    replay(
+    attempts(
         "R6",
         "a renamed step is no divergence",
         "if step.name not in performed and not step.void:",
@@ -397,7 +394,7 @@ MUTATIONS = [
     attempts(
         "R15", "a lookup can kill sidecars without end", "record.unfinished_reads += 1", "pass"
     ),
-    dispatch(
+    sending(
         "R17", "a stuck send is taken to have ended", 'be stopped", running=True)', 'be stopped")'
     ),
     breakers("R20", "one scope opens the provider's breaker", "_SCOPES = 3", "_SCOPES = 1"),

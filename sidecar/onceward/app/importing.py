@@ -21,7 +21,7 @@ from onceward.core.rules.imports import Taken
 from onceward.core.rules.operator import Decision, require_author
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog
-from onceward.plugins.renaming import Renamer
+from onceward.plugins.validated import KeyValidators
 from onceward.runtime.committer import MAX_BATCH
 from onceward.runtime.engine import Engine
 from onceward.runtime.keyrules import ActionType
@@ -43,8 +43,8 @@ class Imported(Struct, frozen=True, gc=False):
 
 
 class Importer:
-    def __init__(self, engine: Engine, naming: Naming, renamer: Renamer | None) -> None:
-        self._engine, self._renamer, self._type = engine, renamer, naming.rule.type
+    def __init__(self, engine: Engine, naming: Naming, validators: KeyValidators | None) -> None:
+        self._engine, self._key_validators, self._type = engine, validators, naming.rule.type
         own = [it for it in naming.rules if it.type.partition("#")[0] == self._type]
         self._rule: KeyRule = own[-1] if own else naming.rule
         """The latest that this name of the type has had."""
@@ -127,11 +127,11 @@ class Importer:
         namespace = self._engine.policy.namespace
         names = [naming.of_event(namespace, values, attributes, "", "")]
         fields = {it: values[it] for it in (*rule.key, *rule.scope)}
-        if self._renamer and (seen := self._renamer.renamed_alone(fields)):
+        if self._key_validators and (seen := self._key_validators.apply_to(fields)):
             with suppress(BadInput):
                 other = naming.of_event(namespace, values | seen, attributes, "", "")
                 if other.current != names[0].current:
-                    spelled = self._renamer.renamed_alone(seen) == seen
+                    spelled = self._key_validators.apply_to(seen) == seen
                     names.append(other if spelled else other.apart())
         return names
 
@@ -171,8 +171,10 @@ async def importer_for(settings: Settings, type: str, *, dry: bool) -> AsyncIter
             )
             await engine.key_rules.pin(described, outlines=[handler._outline])
         naming = await engine.key_rules.get(type)
-        renamer = handler and Renamer(handler._payload, (*handler._rule.key, *handler._rule.scope))
-        return Importer(engine, naming, renamer if renamer and renamer.can_rename else None)
+        validators = handler._key_validators if handler else None
+        return Importer(
+            engine, naming, validators if validators and validators.may_change else None
+        )
 
     nowhere = SqliteStore(None)
     await nowhere.open()

@@ -55,4 +55,4 @@ def _is_guest(handler: Handler) -> bool:
 
 
 def _name(handler: Handler, payload: dict[str, Any]) -> object:
-    return handler.type, handler._renamer._values(payload)
+    return handler.type, handler._key_validators._values(payload)

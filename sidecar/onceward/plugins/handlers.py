@@ -13,8 +13,8 @@ from onceward.core.identity import Former, KeyRule
 from onceward.core.record import UNDO_SUFFIX
 from onceward.outline import Outline, form_of, is_composite, outline_of
 from onceward.plugins.effects import Effect, Request, Result, annotations_of, is_async, only_step
-from onceward.plugins.renaming import Renamer
 from onceward.plugins.signals import Duration, require_type
+from onceward.plugins.validated import KeyValidators
 from onceward.shapes import Shape, fields_of, json_key, path_to
 
 Value = TypeVar("Value")
@@ -95,7 +95,7 @@ class Handler:
         self._doc = self.__doc__ = inspect.getdoc(function) or ""
         self._rule = rule
         self._payload, self._result = shapes
-        self._renamer = Renamer(self._payload, (*rule.key, *rule.scope))
+        self._key_validators = KeyValidators(self._payload, (*rule.key, *rule.scope))
         self._depends_on = depends_on
         self._policy = policy
         self._uses = tuple(uses)
@@ -113,8 +113,8 @@ class Handler:
             return {}
 
     @cached_property
-    def _scope_renamer(self) -> Renamer:
-        return Renamer(self._payload, self._rule.scope)
+    def _scope_validators(self) -> KeyValidators:
+        return KeyValidators(self._payload, self._rule.scope)
 
     @cached_property
     def _outline(self) -> Outline:

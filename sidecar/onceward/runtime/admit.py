@@ -23,9 +23,9 @@ from onceward.errors import BadInput, OncewardError, StoreFull
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.arrivals import Arrival, Checker
 from onceward.runtime.committer import Job
-from onceward.runtime.dispatch import Dispatch
 from onceward.runtime.engine import Engine
 from onceward.runtime.program import Program
+from onceward.runtime.sending import Dispatch
 from onceward.runtime.stops import Stopping
 from onceward.runtime.worker import Worker
 from onceward.transport.message import Event

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from onceward.core.change import MAX_STEPS, Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
 from onceward.core.record import Record, Send, SendStatus, Step
-from onceward.core.rules import approvals, attempts, budgets, replay, sends
+from onceward.core.rules import approvals, attempts, budgets, sends
 from onceward.core.rules.budgets import Claim, Refusal
 from onceward.core.states import State
 from onceward.errors import BadInput, Unavailable
@@ -23,10 +23,10 @@ from onceward.runtime import sending
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.calls import Background
 from onceward.runtime.committer import Rule
-from onceward.runtime.dispatch import STUCK, UNCONFIRMED, Dispatch
 from onceward.runtime.engine import Lease
 from onceward.runtime.gate import MAX_FACT_ROUNDS, Gate
 from onceward.runtime.program import Program, UnreadablePayload, same_request, shape_returned_by
+from onceward.runtime.sending import STUCK, UNCONFIRMED, Dispatch
 from onceward.runtime.telemetry import log
 from onceward.secrets import describe, scrub
 
@@ -51,7 +51,7 @@ def _replayed(effect: Effect[Any, Any], step: Step) -> Any:
     try:
         return effect._result.load(step.result)
     except BadInput as error:
-        raise replay.Diverged(f"the result of {step.name!r} does not fit: {error}") from None
+        raise attempts.Diverged(f"the result of {step.name!r} does not fit: {error}") from None
 
 
 def _rejection_for(it: Refusal) -> Rejected:
@@ -168,7 +168,7 @@ class Attempt:
         return "the sidecar stopped" if self._lease.abandoned else describe(error)
 
     def _unless_diverged(self, ending: Callable[..., None], outcome: Any, change: Change) -> None:
-        if skipped := replay.skipped(change.require_lease(self._fence).steps, self._performed):
+        if skipped := attempts.skipped(change.require_lease(self._fence).steps, self._performed):
             attempts.diverge(change, self._fence, skipped)
         else:
             ending(change, self._fence, outcome)
@@ -239,7 +239,7 @@ class Attempt:
         except (LeaseLost, Unavailable, sending.Abandoned):
             self._over = True
             raise AttemptOver from None
-        except replay.Diverged as error:
+        except attempts.Diverged as error:
             await self._end(attempts.diverge, str(error))
         except BaseException as error:
             if intended and not intended.ended:
@@ -259,11 +259,11 @@ class Attempt:
         if not isinstance(name, str) or not 0 < len(name) <= 200:
             raise ValueError("a step's name must be a string of 1 to 200 characters")
         if name in self._performed:
-            raise replay.Diverged(f"the step {name!r} was performed twice; use step=")
+            raise attempts.Diverged(f"the step {name!r} was performed twice; use step=")
         self._performed.add(name)
         raw = effect._request.dump(request)
         if effect._undoes is None:  # An undo's is a request and a result, each within its limit.
-            replay.within_limit(raw, "the request of", name)
+            attempts.within_limit(raw, "the request of", name)
 
         record = self._lease.record
         if record.remembered and (refusal := budgets.stored_refusal(record, name)):
@@ -271,18 +271,18 @@ class Attempt:
         if known := record.step(name):
             same = known.effect == effect.name and same_request(effect, known.request, raw)
             is_its_effect = self._program.effect_of(known) is effect
-            if replay.is_settled(known, same, is_its_effect):
+            if attempts.is_settled(known, same, is_its_effect):
                 return known
-        if why := replay.skipped(record.steps, self._performed):
-            raise replay.Diverged(why)
+        if why := attempts.skipped(record.steps, self._performed):
+            raise attempts.Diverged(why)
         if known is None:
-            replay.check_room(record, name)
-            replay.check_size(record, self._unsaved, raw)
+            attempts.check_room(record, name)
+            attempts.check_size(record, self._unsaved, raw)
         return sends.SendIntent(name, effect.name, effect.provider, effect._terms, raw, origin)
 
     async def _raise_for(self, name: str, reply: sends.Reply) -> NoReturn:
         if reply.status is SendStatus.APPLIED:
-            raise replay.Diverged(f"{name!r} was applied, but {reply.reason}")
+            raise attempts.Diverged(f"{name!r} was applied, but {reply.reason}")
         if reply.status is SendStatus.REJECTED:
             rejection = await self._commit(lambda change: self._rejection(change, name))
             if rejection is not None:
@@ -388,8 +388,8 @@ class Attempt:
             try:
                 value = compute()
                 value = await value if inspect.isawaitable(value) else value
-                raw = replay.within_limit(shape.dump(value), "the value", name)
-                replay.check_size(self._lease.record, self._unsaved, raw)
+                raw = attempts.within_limit(shape.dump(value), "the value", name)
+                attempts.check_size(self._lease.record, self._unsaved, raw)
                 self._unsaved[name] = raw
             except BaseException:
                 self._recalled -= {name}  # The handler may try again.

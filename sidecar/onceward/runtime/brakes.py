@@ -84,7 +84,7 @@ class Brakes:
         self._providers: dict[str, _Provider] = {}
         self._waiters: Counter[str] = Counter()
         self._tasks: dict[asyncio.Task[Any], None] = {}
-        self.draining = False
+        self.draining = self._closed = False
 
     async def refresh(self) -> None:
         self._adopt(await self._engine.halts())
@@ -100,6 +100,8 @@ class Brakes:
                 await self.refresh()
 
     def close(self) -> None:
+        """Sends that are cancelled afterwards start no task, and their permits lapse."""
+        self._closed = True
         for task in self._tasks:
             task.cancel()
 
@@ -312,6 +314,9 @@ class Brakes:
                 self._provider(name).returned.set()
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+        if self._closed:
+            work.close()
+            return
         task = asyncio.create_task(work)
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)

@@ -18,7 +18,7 @@ from onceward.errors import BadInput
 from onceward.runtime.budgets import Budgets
 from onceward.runtime.clock import Clock, Timeouts
 from onceward.runtime.committer import MAX_BATCH, Committed, Committer, Rule
-from onceward.runtime.keyrules import KeyRules, Rename
+from onceward.runtime.keyrules import KeyRules, Validate
 from onceward.runtime.names import resolve
 from onceward.runtime.paging import load
 from onceward.runtime.pinned import Pinned, update_fact
@@ -94,7 +94,7 @@ class Engine:
         except RulesChanged:
             return await self.take_name(names, action)
 
-    async def _alias_stored(self, naming: Naming, rename: Rename | None) -> None:
+    async def _alias_stored(self, naming: Naming, validate: Validate | None) -> None:
         """Give each stored action of a type the name that its repeat would have today.
 
         An action that changes its state meanwhile can slip past the walk. So those that have moved
@@ -108,7 +108,9 @@ class Engine:
             began_ms, again = self.clock.now_ms() - LONGEST_COMMIT_MS, not since_ms
             async for page in self.pages(*lists, since_ms=since_ms):
                 records = (await load(self.store, [at.id for at in page])).records
-                wanted = [(name, it) for it in records if (name := self._new(naming, it, rename))]
+                wanted = [
+                    (name, it) for it in records if (name := self._alias_for(naming, it, validate))
+                ]
                 taken, _ = await resolve(self.store, [name.id for name, _ in wanted])
                 free = [(Names(name, ()), it) for name, it in wanted if name.id not in taken]
                 again |= bool(await asyncio.gather(*[self.take_name(*it) for it in free]))
@@ -116,18 +118,18 @@ class Engine:
                 return
             since_ms = max(1, began_ms)
 
-    def _new(self, naming: Naming, record: Record, rename: Rename | None) -> Name | None:
-        """With `rename`, only an action that has sent gets one. The others take theirs to run."""
+    def _alias_for(self, naming: Naming, record: Record, validate: Validate | None) -> Name | None:
+        """With `validate`, only an action that has sent gets one. The others take theirs to run."""
         if record.type not in naming.types or record.kind != "action" or not record.key:
             return None
         with suppress(BadInput):  # No event can have that key today.
             namespace = self.policy.namespace
             fields = (
-                rename(naming.fields_of(namespace, record)) if rename and record.steps else None
+                validate(naming.fields_of(namespace, record)) if validate and record.steps else None
             )
             names = naming.of_action(namespace, record, fields)
-            if names.current.id != record.id and (fields or not rename):
-                return (names.apart() if rename else names).current
+            if names.current.id != record.id and (fields or not validate):
+                return (names.apart() if validate else names).current
         return None
 
     async def pages(self, *indexes: str, since_ms: int = 0) -> AsyncIterator[list[Position]]:

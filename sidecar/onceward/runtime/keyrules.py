@@ -32,7 +32,7 @@ from onceward.shapes import Shape
 from onceward.store.protocol import Fact, Store
 
 T = TypeVar("T")
-Rename = Callable[[dict[str, Any]], dict[str, Any] | None]
+Validate = Callable[[dict[str, Any]], dict[str, Any] | None]
 """From stored key and scope fields to those that the handler would see."""
 
 FACT = "rules"
@@ -94,7 +94,7 @@ class KeyRules:
         pinned: Pinned,
         clock: Clock,
         policy: Policy,
-        alias_stored: Callable[[Naming, Rename | None], Awaitable[None]],
+        alias_stored: Callable[[Naming, Validate | None], Awaitable[None]],
     ) -> None:
         self._alias_stored = alias_stored
         self._aliasing = asyncio.Lock()
@@ -160,17 +160,17 @@ class KeyRules:
             await self._update(lambda rules: rules.types.setdefault(type, _inherit(fact)))
         return await self.ready(type)
 
-    async def ready(self, type: str, rename: Rename | None = None) -> Naming:
+    async def ready(self, type: str, validate: Validate | None = None) -> Naming:
         """As this process knows it. Whoever finds that aliases are lacking stores them first."""
 
         def lacks(it: Naming) -> bool:
-            return it.lacks_aliases or (rename is not None and it.validated < it.renamings)
+            return it.lacks_aliases or (validate is not None and it.validated < it.renamings)
 
         while lacks(self._known[type]):
             async with self._aliasing:
                 await self._pinned.refresh()
                 if lacks(naming := self._known[type]):
-                    by = None if naming.lacks_aliases else rename
+                    by = None if naming.lacks_aliases else validate
                     await self._alias_stored(naming, by)
                     await self._update(
                         partial(_note_aliased, naming, "validated" if by else "aliased")

@@ -24,7 +24,7 @@ from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.effects import ANYTHING, Effect
 from onceward.plugins.handlers import Context
-from onceward.plugins.renaming import Renamer
+from onceward.plugins.validated import KeyValidators
 from onceward.shapes import Shape
 
 _shape_of: Callable[[Any], Shape[Any]] = lru_cache(maxsize=256)(Shape)
@@ -82,20 +82,20 @@ class Program:
             unsaved[DEFAULTS] = self.defaults
         return self.handler._function(ctx, payload)
 
-    def renamed(self) -> tuple[dict[str, Any], bool] | None:
-        """What `Renamer.renamed` gives, for an action that has yet to send."""
-        return None if self._record.steps else self._validated(self.handler._renamer)
+    def validated_fields(self) -> tuple[dict[str, Any], bool] | None:
+        """What `KeyValidators.fields_in` gives, for an action that has yet to send."""
+        return None if self._record.steps else self._validated(self.handler._key_validators)
 
     def scope_fields(self) -> dict[str, Any] | None:
         """As validators give them to a version that has yet to send. None if they have no text."""
-        renamer = self.handler._scope_renamer
-        if not (renamer.can_rename and all(step.void for step in self._record.steps)):
+        validators = self.handler._scope_validators
+        if not (validators.may_change and all(step.void for step in self._record.steps)):
             return {}
-        if validated := self._validated(renamer):
+        if validated := self._validated(validators):
             return validated[0]
         return {} if self._load_error else None  # With that error, the handler does not run.
 
-    def _validated(self, renamer: Renamer) -> tuple[dict[str, Any], bool] | None:
+    def _validated(self, validators: KeyValidators) -> tuple[dict[str, Any], bool] | None:
         if self._record.kind != "action":
             return None
         try:
@@ -103,7 +103,7 @@ class Program:
         except Exception as error:  # The handler must not run without its name.
             self._load_error = error
             return None
-        return renamer.renamed(payload, self._record.payload)
+        return validators.fields_in(payload, self._record.payload)
 
     def payload(self) -> Any:
         """A copy of its own for each caller."""

@@ -1,4 +1,8 @@
-"""One send: started only before its deadline, and classified by what it proves (R1, R2, R17)."""
+"""One send's way from its permit, through its intent, to its stored reply (R1, R2, R7, R17).
+
+`send` calls the effect, but only before its deadline, and classifies the outcome by what it proves.
+`Dispatch` holds the permit around that, and has the reply stored.
+"""
 
 import asyncio
 import inspect
@@ -6,23 +10,31 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
+from zlib import crc32
 
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
-from onceward.core.change import MAX_DELAY_MS
-from onceward.core.record import SendStatus
-from onceward.core.rules.sends import Reply
+from onceward.core.change import MAX_DELAY_MS, Change
+from onceward.core.record import Fence, Send, SendStatus
+from onceward.core.rules import attempts, sends
+from onceward.core.rules.sends import Reply, SendIntent
 from onceward.errors import BadInput
 from onceward.plugins import resources
 from onceward.plugins.effects import ANYTHING, Effect, Sending, sending
+from onceward.plugins.handlers import Handler
 from onceward.plugins.signals import Accepted, NotApplied, Rejected
 from onceward.runtime import calls
+from onceward.runtime.brakes import Brakes, Permit
 from onceward.runtime.calls import Background
 from onceward.runtime.clock import Clock
-from onceward.runtime.engine import Lease
+from onceward.runtime.engine import Engine, Lease
+from onceward.runtime.program import Program
 from onceward.secrets import describe, scrub
+
+T = TypeVar("T")
 
 UNFIT = "does not fit the declared type"
 _DEFINITE = (SendStatus.APPLIED, SendStatus.REFUSED, SendStatus.REJECTED)
@@ -197,3 +209,150 @@ def _read_back(effect: Effect[Any, Any], value: Any, stored: bytes) -> tuple[Any
         return shape.load(stored), ""
     except Exception as error:
         return None, f"{UNFIT}: {scrub(str(error))}"
+
+
+UNCONFIRMED = never_started("its intent was not confirmed")
+STUCK = Reply(SendStatus.AMBIGUOUS, reason="its code could not be stopped", running=True)
+
+
+class Dispatch:
+    """It holds a permit, which `leave` or `report` gives back."""
+
+    send: Send
+    deadline: Deadline
+    started = False
+    """The effect has been called."""
+    ended = False
+
+    def __init__(
+        self,
+        brakes: Brakes,
+        permit: Permit,
+        effect: Effect[Any, Any],
+        intent: SendIntent,
+        mark: Fence,
+    ) -> None:
+        """`mark` is the fence that its stored send has."""
+        self._brakes = brakes
+        self.permit = permit
+        self.effect = effect
+        self.intent = intent
+        self.mark = mark
+
+    def intend(self, clock: Clock, rule: Callable[..., T], given: object, change: Change) -> T:
+        """The rule that records the intent. Each run of it starts the deadline anew."""
+        self.deadline = Deadline(clock, self.intent.terms.timeout_ms)
+        return rule(change, self.mark, self.intent, given)
+
+    async def run(self, lease: Lease, key: str, arguments: tuple[Any, ...]) -> Reply:
+        """Send, once the intent is durable, and have the reply stored."""
+        engine, effect = lease.engine, self.effect
+        lapsed = lease.lost or engine.clock.latest_ms() >= lease.record.stamp.lease_until_ms
+        if lapsed or lease.abandoned:
+            why = "its worker lost the lease" if lapsed else "the sidecar stopped"
+            self.report(lease, unsent := never_started(why))
+            return unsent
+        background, self.started = Background(effect._send), True
+        try:
+            with engine.observer.span("send", lease.record, step=self.intent.step, key=key):
+                reply = await send(
+                    effect, key, arguments, self.send.number, self.deadline, lease, background
+                )
+        except BaseException as error:
+            if isinstance(error, Abandoned) and engine.outlived:
+                self.report(lease, STUCK)
+            self.leave()
+            background.close()
+            raise
+        self.report(lease, reply)
+        if reply.running and not background.lost_track:
+            self._await_ending(lease, background)
+        else:
+            background.close()
+        return reply
+
+    def leave(self, reply: Reply | None = None) -> None:
+        if not self.ended:
+            self.ended = True
+            self._brakes.leave(self.permit, reply if self.started else None)
+
+    def report(self, lease: Lease, reply: Reply) -> None:
+        self.leave(reply)
+        step = self.intent.step
+        lease.commit_eventually(partial(sends.take_reply, lease.fence, step, self.mark, reply))
+
+    def _await_ending(self, lease: Lease, background: Background) -> None:
+        """No worker waits for what a send left running. Its ending is evidence, like a reply."""
+        ended = background.outlive()
+
+        def report(_: object) -> None:
+            at_ms = lease.engine.clock.latest_ms()
+            lease.commit_eventually(partial(sends.take_ending, self.intent.step, self.mark, at_ms))
+
+        lease.stuck.leave_running(ended, lease)
+        ended.add_done_callback(report)
+
+
+def _needs_more_first(handler: Handler, effect: Effect[Any, Any]) -> bool:
+    """Asked for each action, since a check or a budget can be declared after the start."""
+    return bool(
+        handler._depends_on
+        or handler._policy
+        or handler._key_validators.may_change
+        or handler._payload.runs_code_to_dump
+        or effect._request.runs_code_to_dump
+        or effect._check
+        or effect._budgets
+    )
+
+
+class FirstIntents:
+    """Lets a declared action's first intent share the commit that admits it (R1).
+
+    A declared action does nothing but perform one effect with its payload. So its intent is known
+    without running its handler, and the action needs two commits where another needs three. A
+    duplicate's write is refused with its intent, so it still sends nothing, and an effect that
+    kills the process still does so under a stored lease, where it is counted.
+
+    This is only a short cut to the same stored step. An action takes the usual way if its intent
+    would have to wait, or would need the store or any of the user's code: behind a gate, a budget,
+    a limit or a brake, or with a key that its validators can change. So does every later attempt.
+    """
+
+    def __init__(self, engine: Engine, brakes: Brakes, me: str) -> None:
+        self._engine = engine
+        self._brakes = brakes
+        self._process = -1 - crc32(me.encode())
+        self._numbers = count()
+
+    def intend(self, change: Change, program: Program) -> Dispatch | None:
+        """Add the intent to the change that admits and leases an action, if it can be sent now."""
+        effect, engine = program.handler._step, self._engine
+        if effect is None or _needs_more_first(program.handler, effect):
+            return None
+        # An intent that is not confirmed is taken back, and in an outage those would pile up.
+        if engine.committer.is_failing:
+            return None
+        permit = self._brakes.enter_at_once(change.record, effect)
+        if permit is None:
+            return None
+        try:
+            payload = program.payload()
+            request = attempts.within_limit(effect._request.dump(payload), "the request", "")
+            named = effect.name, effect.name, effect.provider
+            intent = sends.SendIntent(*named, effect._terms, request, program.origin(effect))
+        except Exception:  # Its first attempt meets the same, and tells of it.
+            self._brakes.leave(permit, None)
+            return None
+        mark = self._process, next(self._numbers)
+        it = Dispatch(self._brakes, permit, effect, intent, mark)
+        it.send = it.intend(engine.clock, sends.intend_at_admission, program.defaults, change)
+        return it
+
+    def take_back(self, unsent: Dispatch) -> None:
+        """The store may have this intent, although it gave no answer. Only ours has its mark."""
+        mark = unsent.mark
+        refute = partial(sends.take_reply, mark, unsent.intent.step, mark, UNCONFIRMED)
+        self._engine.committer.submit_until_stored(
+            unsent.permit.action_id, lambda change: refute(change) if change.after else None
+        )

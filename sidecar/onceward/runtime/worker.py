@@ -15,15 +15,13 @@ from onceward.errors import BadInput, Unavailable
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.attempt import Attempt
 from onceward.runtime.brakes import Brakes
-from onceward.runtime.declared import FirstIntents
-from onceward.runtime.dispatch import Dispatch
 from onceward.runtime.engine import Engine, Lease
 from onceward.runtime.gate import Gate, Reviewer
-from onceward.runtime.isolation import Isolation
 from onceward.runtime.program import Program
 from onceward.runtime.reconciler import Reconciler
 from onceward.runtime.sampler import Sampler
 from onceward.runtime.scheduler import Scheduler
+from onceward.runtime.sending import Dispatch, FirstIntents
 from onceward.runtime.stuck import StuckWork
 from onceward.runtime.telemetry import log
 from onceward.store.protocol import Stored, shard_of
@@ -156,7 +154,9 @@ class Worker:
             program = program or await self._prepare(lease)
             if program is None:
                 return
-            if program.handler._renamer.can_rename and not await self._take_name(lease, program):
+            if program.handler._key_validators.may_change and not await self._take_name(
+                lease, program
+            ):
                 return
             attempt = self._attempts[lease] = Attempt(self._gate, self._brakes, lease, program)
             with self._engine.observer.span("attempt", lease.record):
@@ -229,10 +229,10 @@ class Worker:
                 reason = "its handler reads its scope as one that its proposer may not use"
                 await lease.commit(lambda change: attempts.reject(change, lease.fence, reason))
                 return False
-        if not (renamed := program.renamed()):
+        if not (validated := program.validated_fields()):
             return True
-        engine, record, (fields, spelled) = self._engine, lease.record, renamed
-        naming = await engine.key_rules.ready(record.type, program.handler._renamer.renamed_alone)
+        engine, record, (fields, spelled) = self._engine, lease.record, validated
+        naming = await engine.key_rules.ready(record.type, program.handler._key_validators.apply_to)
         try:
             names = naming.of_action(engine.policy.namespace, record, fields)
         except BadInput:  # Such as a blank, which names nothing.
@@ -243,5 +243,52 @@ class Worker:
             names = apart
         owner = lease.id if names.current.id == lease.id else await engine.take_name(names, record)
         if owner != lease.id:
-            await lease.commit(lambda change: attempts.give_way(change, lease.fence, owner))
+            await lease.commit(lambda change: attempts.end_as_repeat(change, lease.fence, owner))
         return owner == lease.id
+
+
+class Isolation:
+    """Runs one suspect at a time, while its worker runs nothing else (R20).
+
+    `core.rules.suspects` says which actions are suspects. One that waits here keeps its lease, but
+    has no slot and has not begun, so it is not blamed if another ends the process. Suspects and
+    other actions have the worker by turns, so that neither waits for all of the others.
+    """
+
+    def __init__(self, scheduler: Scheduler, turn_s: float) -> None:
+        self._scheduler = scheduler
+        self._turn_s = turn_s
+        self._turn_ends_at = 0.0
+        self._suspects: set[Lease] = set()
+        self._line = asyncio.Lock()
+        self._running: Lease | None = None
+
+    async def enter(self, lease: Lease) -> None:
+        """Give back the action's slot, and wait until it can run alone."""
+        scheduler, loop = self._scheduler, asyncio.get_running_loop()
+        self._suspects.add(lease)
+        scheduler.release(lease.lane)
+        await self._line.acquire()
+        self._running = lease
+        if scheduler.closed and loop.time() >= self._turn_ends_at:
+            scheduler.open()
+            await scheduler.wait_until(lambda: False, self._turn_s)
+        if not (scheduler.closed or lease.lost):
+            scheduler.closed = True
+            # An action of many slow steps must not keep the whole worker waiting.
+            await scheduler.wait_until(scheduler.is_idle, 2 * self._turn_s)
+            self._turn_ends_at = loop.time() + self._turn_s
+        if scheduler.stopped or lease.lost:
+            raise LeaseLost
+
+    def leave(self, lease: Lease) -> bool:
+        """False if the action never entered, and so still has its slot."""
+        if lease not in self._suspects:
+            return False
+        self._suspects.remove(lease)
+        if self._running is lease:
+            self._running = None
+            self._line.release()
+        if not self._suspects:
+            self._scheduler.open()
+        return True

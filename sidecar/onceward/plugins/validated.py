@@ -25,7 +25,9 @@ _READ_BY_OUTLINE = {
 }
 
 
-class Renamer:
+class KeyValidators:
+    """What a payload's model does to some key and scope fields."""
+
     def __init__(self, shape: Shape[Any], fields: tuple[str, ...]) -> None:
         self._shape = shape
         declared = (fields_of(shape.core_schema) or {}).items()
@@ -33,9 +35,9 @@ class Renamer:
         self._validators: dict[str, SchemaValidator] = {}
         naming = [path[0][0] for path in self._paths.values()]
         others = [node for name, node in declared if name not in naming]
-        self.can_rename = bool(fields) and _own_code(shape.core_schema) > _own_code(others)
+        self.may_change = bool(fields) and _own_code(shape.core_schema) > _own_code(others)
 
-    def renamed(self, payload: Any, raw: bytes) -> tuple[dict[str, Any], bool] | None:
+    def fields_in(self, payload: Any, raw: bytes) -> tuple[dict[str, Any], bool] | None:
         """The fields of a validated payload as JSON, and whether an event could spell them so.
 
         It could not where a validator adds a prefix, say, since that event would get a second one.
@@ -53,7 +55,7 @@ class Renamer:
                 return fields, True
         return None if None in known.values() else (known, False)
 
-    def renamed_alone(self, fields: dict[str, Any]) -> dict[str, Any] | None:
+    def apply_to(self, fields: dict[str, Any]) -> dict[str, Any] | None:
         """An action that has ended has no payload, so only each field's own validators can run."""
         if fields_of(self._shape.core_schema) is None:
             return None
