@@ -132,7 +132,7 @@ class Importer:
                 other = naming.of_event(namespace, values | seen, attributes, "", "")
                 if other.current != names[0].current:
                     spelled = self._key_validators.apply_to(seen) == seen
-                    names.append(other if spelled else other.apart())
+                    names.append(other if spelled else other.validated_only())
         return names
 
 

@@ -37,7 +37,7 @@ class Blame(Struct, frozen=True):
     """The provider answered no other scope meanwhile."""
 
 
-class _Row(Struct, gc=False):
+class _Streak(Struct, gc=False):
     failures: int = 0
     answered_at: float = float("-inf")
     """When the latest send that was answered began."""
@@ -46,7 +46,7 @@ class _Row(Struct, gc=False):
         self.failures, self.answered_at = 0, max(self.answered_at, began_at)
 
     def fail(self, began_at: float) -> bool:
-        """Timeouts report last. One that a later send has outdone says nothing about now."""
+        """Count a failure, unless a later send was answered first, as happens with timeouts."""
         counts = began_at >= self.answered_at
         self.failures += counts
         return counts
@@ -56,20 +56,20 @@ class Tally:
     """One sidecar's count of the failures in a row at one provider, in all and by scope."""
 
     def __init__(self) -> None:
-        self._all = _Row()
+        self._all = _Streak()
         self._failing: dict[str, str] = {}
-        self._by_scope: dict[str, _Row] = {}
+        self._by_scope: dict[str, _Streak] = {}
 
     def answer(self, scope: str, began_at: float) -> None:
         self._all.answer(began_at)
         self._failing.clear()
-        self._row_of(scope).answer(began_at)
+        self._streak_of(scope).answer(began_at)
 
     def fail(self, scope: str, action_id: str, began_at: float, limit: int) -> Blame | None:
         if self._all.fail(began_at):
             self._failing[scope] = action_id
-        row = self._row_of(scope)
-        is_over = row.fail(began_at) and row.failures >= limit
+        streak = self._streak_of(scope)
+        is_over = streak.fail(began_at) and streak.failures >= limit
         silent, unscoped = self._all.failures >= limit, is_over and not scope
         if silent and (len(self._failing) >= _OUTAGE_SCOPES or unscoped):
             scopes = {scope: id for scope, id in self._failing.items() if scope}
@@ -77,16 +77,16 @@ class Tally:
             self._by_scope.clear()
             return Blame(scopes, provider=True)
         if is_over and scope:
-            row.failures = 0
+            streak.failures = 0
             return Blame({scope: action_id}, silent=silent)
         return None
 
-    def _row_of(self, scope: str) -> _Row:
-        rows = self._by_scope
-        rows[scope] = row = rows.pop(scope, None) or _Row()
-        if len(rows) > _COUNTED_SCOPES:
-            del rows[next(iter(rows))]
-        return row
+    def _streak_of(self, scope: str) -> _Streak:
+        streaks = self._by_scope
+        streaks[scope] = streak = streaks.pop(scope, None) or _Streak()
+        if len(streaks) > _COUNTED_SCOPES:
+            del streaks[next(iter(streaks))]
+        return streak
 
 
 def name_of(provider: str, scope: str) -> str:

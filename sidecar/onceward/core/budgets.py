@@ -11,7 +11,7 @@ from onceward.core.identity import digest
 FOR_EVER_MS = 2**46
 """The window of a budget that has no `per`."""
 MAX_DIGITS = 30
-"""Of an amount, on either side of the point."""
+"""The digits that an amount can have on each side of the point."""
 _EXACT = Context(prec=4 * MAX_DIGITS)
 
 Ticket = tuple[int, int, str]
@@ -50,7 +50,7 @@ class Reservation(_Stored, frozen=True):
     ticket: Ticket
     amount: Decimal
     created_ms: int
-    """That of its action, whose id may be used again."""
+    """When its action was created, since that action's id may be used again."""
     at_ms: int
 
 
@@ -66,14 +66,14 @@ class Balance(_Stored, frozen=True):
     per_ms: int = FOR_EVER_MS
     type: str = ""
     scope: str = ""
-    """A digest."""
+    """The digest of the scope."""
     shortest_ms: int = FOR_EVER_MS
     longest_ms: int = 0
     """Of the windows that it was asked for. They decide how finely and how long it remembers."""
     spent: tuple[tuple[int, Decimal], ...] = ()
     """(time, amount), oldest first. Each amount was applied no later than its time."""
     reserved: dict[str, tuple[Reservation, ...]] = {}
-    """By action."""
+    """The reservations, by the id of their action."""
 
     def spent_within(self, per_ms: int, now_ms: int) -> Decimal:
         return total([amount for at_ms, amount in self.spent if at_ms >= now_ms - per_ms])

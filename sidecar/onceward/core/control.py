@@ -1,8 +1,13 @@
-"""The `data` of control events. A mistyped field is refused, so it cannot turn a no to a yes."""
+"""The `data` of control events, and how a signed one or a person's decision counts once (R14).
+
+A mistyped field is refused, so it cannot turn a no to a yes.
+"""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+
+from onceward.errors import BadInput
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Text = Annotated[str, Meta(max_length=1000)]
@@ -67,3 +72,20 @@ CONTROL_EVENTS: dict[str, type[Struct]] = {
     "onceward.callback": CallbackData,
     "onceward.incident": IncidentData,
 }
+
+
+Taken = tuple[tuple[str, str], ...]
+
+DECISION = "decision"
+"""Stands for the delivery where the nonce is the digest of a decision."""
+_KEPT = 200
+
+
+def take_once(taken: Taken, nonce: str, via: str) -> Taken | None:
+    """Add a signature to those taken. None means that this very delivery was already taken."""
+    for seen, seen_via in taken:
+        if seen == nonce:
+            if seen_via == via:
+                return None
+            raise BadInput("unauthorized", f"replayed: this signed event was taken at {seen_via}")
+    return (*taken[-_KEPT:], (nonce, via))

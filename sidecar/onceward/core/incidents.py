@@ -4,8 +4,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onceward.core.control import Taken
 from onceward.core.record import Hold, RepairRequest
-from onceward.core.rules.signatures import Taken
 from onceward.errors import BadInput
 
 MAX_OPEN_INCIDENTS = 50

@@ -104,7 +104,7 @@ def keyed_space(rule: KeyRule) -> str:
 
 
 def under_each_name(known: Mapping[str, Naming], naming: Naming) -> dict[str, Naming]:
-    """A name of the type has only its lane and its payload's outline to itself."""
+    """The naming for each of the type's names, which differ only in lane and outline."""
     space, found = naming.rules[-1].type, {}
     for type in naming.types:
         own = known.get(type, naming)
@@ -208,7 +208,7 @@ def _undeclared(handler: KeyRule, stored: KeyRule, is_own: bool) -> str:
 
 
 def _require_attributes(type: str, old: KeyRule, new: KeyRule) -> None:
-    """An event need not have the attribute once a field does its work."""
+    """Refuse to replace a key or scope attribute by a field, since new events would lack it."""
     lost = {
         "actionkey": not old.key and new.key and old.consequence == "high",
         "actionscope": not old.scope and new.scope and old.scoped,
@@ -218,7 +218,7 @@ def _require_attributes(type: str, old: KeyRule, new: KeyRule) -> None:
 
 
 def _require_fields(handler: KeyRule, naming: Naming, is_latest: bool) -> None:
-    """An old release cannot be asked for the fields of a rule that came after it."""
+    """Refuse a payload that lacks a former rule's fields, unless it is an old release's."""
     today: dict[str, str] = {}
     for field in handler.fields or (*handler.key, *handler.scope):
         if (other := today.setdefault(_today(field, naming.renamed), field)) != field:

@@ -63,8 +63,8 @@ class Names(Struct, frozen=True, gc=False):
     def ids(self) -> tuple[str, ...]:
         return tuple([name.id for name in self.candidates])
 
-    def apart(self) -> "Names":
-        """The same name at an id that no event has, for one that only a validator can give."""
+    def validated_only(self) -> "Names":
+        """These names under ids that no event can have, for a key that only a validator gives."""
         current, *others = [
             replace(it, id=digest("validated", it.id)[:24])
             for it in (self.current, *self.candidates)
@@ -124,11 +124,11 @@ class Naming(Struct, frozen=True, kw_only=True):
     low_until_ms: int = 0
     """When it stopped being low-consequence. An action from before may have been forgotten."""
     renamings: int = 0
-    """How often its stored actions have come to need aliases."""
+    """How often a change of rules has given its stored actions new names."""
     aliased: int = 0
-    """For how many of those times they have them."""
+    """For how many of those changes the aliases have been stored."""
     validated: int = -1
-    """For how many they have the names that the handler's validators give."""
+    """The same, for the names that the handler's validators give."""
     space: str = ""
     """What stands for the type in a new action's id, if that is not its name.
 
@@ -151,7 +151,7 @@ class Naming(Struct, frozen=True, kw_only=True):
 
     @property
     def lacks_aliases(self) -> bool:
-        """Until it has them, a repeat could look like a new action, so nothing is named."""
+        """Until its aliases are stored a repeat could look new, so no event is admitted."""
         return self.aliased < self.renamings
 
     def changed_to(self, rule: KeyRule, space: str = "") -> "Naming":
@@ -294,7 +294,7 @@ class Naming(Struct, frozen=True, kw_only=True):
         return scope | self._fields(rule.key, record.key, "the key")
 
     def _rule_of(self, namespace: str, record: Record) -> KeyRule:
-        """The one that named an action."""
+        """The rule under which a stored action got its id."""
         for rule in self.former:
             if action_id(namespace, rule.type, record.scope, record.key) == record.id:
                 return rule
@@ -433,12 +433,12 @@ class Spellings(Struct, frozen=True):
 
 
 def distinct(values: Sequence[T]) -> tuple[T, ...]:
-    """They need not be hashable."""
+    """The values in order, without repeats. They need not be hashable."""
     return tuple([it for n, it in enumerate(values) if it not in values[:n]])
 
 
 def _name(namespace: str, rule: KeyRule, payload: Any, key: Any, scope: str) -> Name:
-    """The payload is in this rule's spelling."""
+    """The name under one rule, for a payload that the rule has normalized."""
     text = fields_text(payload, rule.key, "key") if rule.key else key_text(key, "the key")
     if rule.scope:
         scope = fields_text(payload, rule.scope, "scope")
@@ -454,7 +454,7 @@ def _number(text: str) -> Any:
 
 
 def _bare(rule: KeyRule) -> KeyRule:
-    """Only what goes into a name."""
+    """The rule without the options that have no part in an action's name."""
     return KeyRule(type=rule.type, key=rule.key, scope=rule.scope, forms=rule.forms)
 
 

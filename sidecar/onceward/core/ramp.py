@@ -24,7 +24,7 @@ _NEVER = float("-inf")
 
 
 def follow(window: "Window", provider: str, before: Halts, after: Halts, now: float) -> None:
-    """Where all sends are or were held back, they would come at once, so the window shuts."""
+    """Shut the window around a pause or an outage, after which all sends would come at once."""
     old, new = (
         {name for name, own in it.scopes.items() if own.provider == provider}
         for it in (before, after)
@@ -79,7 +79,7 @@ class Window:
         return self._setbacks < _SETBACKS and now - self._first_answer_at < _CAREFUL_S
 
     def needs_no_permit(self, share: int) -> bool:
-        """While it gets answers. After a setback, a permit would only try what has failed."""
+        """Whether the window alone will do. After a setback, a permit would only fail too."""
         return self.size >= share or bool(self._setbacks)
 
     def answer(self, began_at: float, now: float) -> None:

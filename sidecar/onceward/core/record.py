@@ -67,7 +67,7 @@ class SendStatus(IntEnum):
 class Send(_Stored, frozen=True):
     number: int
     fence: Fence
-    """Of its lease. An intent that shared admission's commit has a negative mark instead."""
+    """The fence of its lease, or a negative mark if its intent shared admission's commit."""
     at_ms: int
     deadline_ms: int
     status: SendStatus = SendStatus.IN_FLIGHT
@@ -264,7 +264,7 @@ class Quarantine(_Stored, frozen=True):
     review_again: bool = False
     """Something changed during a review, so the next one is due at once."""
     origin: str = ""
-    """As that of a step."""
+    """The module that declares the held effect."""
 
 
 class Release(_Stored, frozen=True):
@@ -355,7 +355,7 @@ class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, 
     brake: str = ""
     """The provider to which it could not send."""
     braked: int = 0
-    """How often that has happened since its last send."""
+    """How often it has been postponed since its last send."""
 
     approvals: tuple[Approval, ...] = ()
     quarantine: Quarantine | None = None

@@ -100,7 +100,7 @@ class Handler:
         self._policy = policy
         self._uses = tuple(uses)
         self._step = only_step(function)
-        """Of a declared action: all that it does is to perform this effect with its payload."""
+        """The one effect that a declared action performs with its payload, or None."""
 
     def __repr__(self) -> str:
         return f"{self._function.__module__}:{self._function.__qualname__}"

@@ -119,7 +119,7 @@ class Engine:
             since_ms = max(1, began_ms)
 
     def _alias_for(self, naming: Naming, record: Record, validate: Validate | None) -> Name | None:
-        """With `validate`, only an action that has sent gets one. The others take theirs to run."""
+        """With `validate`, only an action that has sent needs one. Others get it when they run."""
         if record.type not in naming.types or record.kind != "action" or not record.key:
             return None
         with suppress(BadInput):  # No event can have that key today.
@@ -129,7 +129,7 @@ class Engine:
             )
             names = naming.of_action(namespace, record, fields)
             if names.current.id != record.id and (fields or not validate):
-                return (names.apart() if validate else names).current
+                return (names.validated_only() if validate else names).current
         return None
 
     async def pages(self, *indexes: str, since_ms: int = 0) -> AsyncIterator[list[Position]]:

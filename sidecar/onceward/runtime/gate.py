@@ -79,7 +79,7 @@ class Gate:
         return clearance, known
 
     async def _facts(self, shard: int, names: tuple[str, ...]) -> list[Fact]:
-        """Those who ask before a read begins share it, so none gets an answer older than itself."""
+        """Callers share a read that has yet to begin, so no answer is older than its request."""
 
         async def read() -> list[Fact]:
             del self._reads[shard, names]
@@ -227,7 +227,7 @@ class Reviewer:
     async def _check_again(
         self, record: Record, program: Program, clearance: Clearance, reviews: list[Review]
     ) -> tuple[Clearance, list[Review]]:
-        """What a check held, only that check can clear."""
+        """Run the effect's check again, since nothing else can clear a hold that it raised."""
         held = record.quarantine
         assert held
         if not any(review.hold.by_check for review in reviews):

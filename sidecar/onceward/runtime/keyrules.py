@@ -131,7 +131,7 @@ class KeyRules:
         return [it for it in lanes if lanes[it] == lanes[type]]
 
     def concealed(self, type: str) -> tuple[str, ...]:
-        """An old pod that restarts in a rollout does not undo what this one's handler conceals."""
+        """What the store or this process conceals, so that an old pod cannot undo the latter."""
         naming = self._known.get(type)
         return (naming.rule.conceal if naming else ()) + self._own_conceal.get(type, ())
 
@@ -147,7 +147,7 @@ class KeyRules:
         return self._shapes.get(name)
 
     async def get(self, type: str) -> Naming:
-        """As the store has it now. A type that any sidecar ever served stays known."""
+        """The store's current naming of a type, which any sidecar may once have served."""
         await self._pinned.refresh()
         if type not in self._known:
             (fact,) = await self._store.facts(0, [_TYPE + type])
@@ -161,7 +161,7 @@ class KeyRules:
         return await self.ready(type)
 
     async def ready(self, type: str, validate: Validate | None = None) -> Naming:
-        """As this process knows it. Whoever finds that aliases are lacking stores them first."""
+        """A type's naming as this process knows it, once any missing aliases are stored."""
 
         def lacks(it: Naming) -> bool:
             return it.lacks_aliases or (validate is not None and it.validated < it.renamings)

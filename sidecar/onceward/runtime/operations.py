@@ -10,14 +10,13 @@ from msgspec.structs import replace
 
 from onceward.core import breakers, incidents, indexes, jsonvalue, pauses
 from onceward.core.change import Change
-from onceward.core.control import CallbackData, IncidentData
+from onceward.core.control import CallbackData, IncidentData, take_once
 from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
 from onceward.core.reach import EVERYWHERE, Reach
 from onceward.core.record import Record, RepairRequest, Step, Wait
 from onceward.core.rules import endings, operator, sends, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
-from onceward.core.rules.signatures import take_once
 from onceward.core.rules.staleness import why_stale
 from onceward.core.states import State
 from onceward.errors import BadInput, NotRecorded, OncewardError, Unavailable, before_writing

@@ -48,7 +48,7 @@ class _Line(Struct):
     moved_at: float
 
     def sends_away(self, place: int, now: float) -> bool:
-        """A line that stands still keeps only a few workers from the other senders."""
+        """A line that stands still holds only a few slots, so that other senders get the rest."""
         return place >= _WAITERS and now - self.moved_at > _STANDSTILL_S
 
 

@@ -44,7 +44,7 @@ class Waker(Observer):
         self._wanted: dict[Wait, int] = {}
         """How many actions of a list to wake, since there are permits for them."""
         self._joined: dict[Wait, set[str]] = {}
-        """What it has put on a limit's list. Only whoever put the first there watches a list."""
+        """The actions that this process put on each limit's list. It watches those they lead."""
         self._followed: dict[str, None] = {}
         """The actions whose progress others may be waiting for."""
         self._work = asyncio.Event()
@@ -144,7 +144,7 @@ class Waker(Observer):
             await wake_all(engine, wait)
 
     async def _try_first(self, wait: Wait, from_ms: int) -> None:
-        """Only a send can find out whether there is a permit, or whether a provider is back."""
+        """Wake a list's first action, whose send finds out whether the way is clear."""
         engine = self._engine
         first = await engine.store.scan(indexes.wait_list(wait)[0], limit=_HEAD)
         for record in (await load(engine.store, [it.id for it in first])).records[:1]:

@@ -222,7 +222,7 @@ class Worker:
         return None
 
     async def _take_name(self, lease: Lease, program: Program) -> bool:
-        """Take the name that the handler sees. If another action has it, this one ends."""
+        """Claim the key as the handler's validators give it. If it is taken, this action ends."""
         if SCOPES in lease.record.remembered:
             naming = await self._engine.key_rules.ready(lease.record.type)
             if not keeps_to_scopes(lease.record, naming, program.scope_fields()):
@@ -237,10 +237,10 @@ class Worker:
             names = naming.of_action(engine.policy.namespace, record, fields)
         except BadInput:  # Such as a blank, which names nothing.
             return True
-        # An action that sent before its handler had these validators has only the name apart.
-        apart = names.apart()
-        if not spelled or await engine.locate(apart) != apart.current.id:
-            names = apart
+        # An action that sent before its handler had these validators has only this other name.
+        separate = names.validated_only()
+        if not spelled or await engine.locate(separate) != separate.current.id:
+            names = separate
         owner = lease.id if names.current.id == lease.id else await engine.take_name(names, record)
         if owner != lease.id:
             await lease.commit(lambda change: attempts.end_as_repeat(change, lease.fence, owner))

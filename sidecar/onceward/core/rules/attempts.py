@@ -124,7 +124,7 @@ def _choose_duty(change: Change, predecessor: Record | None) -> Duty:
 
 
 def _stay_stalled(change: Change) -> None:
-    """It is claimed only for its expiry, or after a recovery."""
+    """A stalled action is claimed only for its expiry, or after a recovery."""
     record = change.record
     if record.stop:
         endings.end(change, record.stop.state, record.stop.reason)

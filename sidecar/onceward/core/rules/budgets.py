@@ -57,7 +57,7 @@ _REFUSED = "\0over budget:"
 
 
 class OnBalance(partial[T]):
-    """A rule for a balance. To any other rule, that id is no action."""
+    """Marks a rule as one for a balance. Other rules are not given a balance's record."""
 
 
 class Claim(Struct, frozen=True):
@@ -141,7 +141,7 @@ def adopt(change: Change, step_name: str, ticket: Ticket) -> None:
 
 
 def fate(record: Record, reservation: Reservation, policy: Policy, now_ms: int) -> Fate:
-    """The record may be an old copy, which then leaves more undecided."""
+    """What became of a reservation. An old copy of the record can only leave it undecided."""
     ticket, stamp = reservation.ticket, record.stamp
     step = next(
         (it for it in record.steps if _key_start(record, it.name) == reservation.step), None
@@ -224,7 +224,7 @@ def _covering(balance: Balance, per_ms: int) -> Balance:
 
 
 def add(action_id: str, reservation: Reservation, per_ms: int, change: Change) -> None:
-    """Reserve whatever the limit says."""
+    """Reserve without checking the limit."""
     if change.after is None:
         # The journal tells the lives of an id apart by this time, so the store must agree with it.
         change.not_after_ms = change.now_ms + change.policy.max_skew_ms
@@ -277,7 +277,7 @@ def settle(
 def _spend(
     balance: Balance, amount: Decimal, at_ms: int, now_ms: int
 ) -> tuple[tuple[int, Decimal], ...]:
-    """Amounts only ever move to a later time, where they count for longer."""
+    """Add to what is spent. Merged amounts take the later time, so none expires early."""
     spent = [it for it in balance.spent if it[0] >= now_ms - balance.longest_ms]
     slot_ms = max(1, balance.shortest_ms // _SLOTS)
     if spent and at_ms // slot_ms <= spent[-1][0] // slot_ms:
@@ -301,7 +301,7 @@ def retire(change: Change) -> None:
 
 
 def erase(scope: str, change: Change) -> None:
-    """The name may be a customer's. The amounts stay, so that erasure frees no money."""
+    """Drop the name, which may be a customer's. The amounts stay, so no money is freed."""
     if (balance := _balance(change)).scope == scope_digest(scope):
         change.record.balance = replace(balance, name="", scope="")
 

@@ -36,7 +36,7 @@ def route(change: Change, reason: str = "", delay_ms: int = 0, who: str = "") ->
 
 
 def _give_up(change: Change, reason: str) -> None:
-    """Our own failure is no outcome, so it does not use up a high-consequence key (R19)."""
+    """A high-consequence action stalls instead of failing, so it can still be retried (R19)."""
     record = change.record
     if not record.high_consequence:
         end(change, State.FAILED, f"gave up after {record.failures} attempts: {reason}")
@@ -192,7 +192,7 @@ def owes_a_lookup(record: Record) -> bool:
 
 
 def _begin_lookups(change: Change) -> None:
-    """At the ending. A step keeps its request only while a lookup needs it."""
+    """Plan the lookups after the ending. A step keeps its request only for those."""
     record = change.record
     for step in record.steps:
         if step.needs_late_lookup or step.sample:

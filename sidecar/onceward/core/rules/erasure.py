@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from onceward.core.change import Change, clip
+from onceward.core.control import DECISION
 from onceward.core.history import action_secret, history_of, pack_entry, split
 from onceward.core.record import Record
 from onceward.core.rules import endings
 from onceward.core.rules.operator import Decision, require_author
-from onceward.core.rules.signatures import DECISION
 from onceward.core.states import State
 
 

@@ -11,11 +11,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.core.change import Change, Policy, clip
+from onceward.core.control import DECISION, take_once
 from onceward.core.history import history_of
 from onceward.core.identity import digest
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.rules import approvals, endings, gate, reconciliation, samples, sends
-from onceward.core.rules.signatures import DECISION, take_once
 from onceward.core.rules.staleness import Subject, why_stale
 from onceward.core.states import State
 from onceward.core.text import iso

@@ -73,7 +73,7 @@ class Lag(Struct, frozen=True):
 
 
 def confirmed_by(change: Change) -> Confirmed | None:
-    """What a lookup has found is no fair sample of it, so only the provider's own word counts."""
+    """The effect that a reply or callback confirms here. One that a lookup found is biased."""
     was = change.before.open_step if change.before else None
     if not (was and was.terms.lookup and was.terms.proves_absence and was.request):
         return None
@@ -85,7 +85,7 @@ def confirmed_by(change: Change) -> Confirmed | None:
 
 
 def next_sample_at(due_ms: int, now_ms: int) -> int:
-    """After a sample. Time without traffic is saved up, for the first few of the next burst."""
+    """When the next sample is due. After a quiet time, the first few are due at once."""
     return max(due_ms, now_ms - (FIRST_SAMPLES - 1) * SAMPLE_EVERY_MS) + SAMPLE_EVERY_MS
 
 
@@ -119,7 +119,7 @@ def _overdue_at(policy: Policy, step: Step, sample: Sample) -> int:
 
 
 def kept_until(policy: Policy, step: Step, sample: Sample) -> int:
-    """It serves effects that are sent up to one budget later, and those may wait for another."""
+    """A sample serves effects sent within one `reconcile_budget`, which may wait one more."""
     return (
         _overdue_at(policy, step, sample) + step.terms.timeout_ms + 2 * policy.reconcile_budget_ms
     )
@@ -237,7 +237,7 @@ def choose(policy: Policy, doubted: Step, samples: Sequence[Control]) -> Choice:
 
 
 def found_late(record: Record, doubted: Step) -> tuple[Control, Sample] | None:
-    """An effect in doubt that shows after it was missing for too long is a measurement too."""
+    """An effect in doubt that showed up past its `settle`, as a sample of the lookup's lag."""
     terms, deadline_ms = doubted.terms, doubted.sends[-1].deadline_ms
     accepted = terms.callback_within_ms or doubted.sends[-1].status is SendStatus.ACCEPTED
     unbounded = accepted or doubted.running or not terms.proves_absence
@@ -248,7 +248,7 @@ def found_late(record: Record, doubted: Step) -> tuple[Control, Sample] | None:
 
 
 def worst_lag_ms(policy: Policy, lags: list[Lag]) -> int:
-    """Of one lookup under its type's names. That of a name that is no longer used halves too."""
+    """The worst lag of one lookup over its type's names. An unused name's lag decays."""
     latest_ms = max([it.observed_at_ms for it in lags], default=0)
     budget_ms = policy.reconcile_budget_ms
     halved = [(it.observed_ms or 0) >> (latest_ms - it.observed_at_ms) // budget_ms for it in lags]
@@ -256,7 +256,7 @@ def worst_lag_ms(policy: Policy, lags: list[Lag]) -> int:
 
 
 def bound_for(doubted: Step, observed_ms: int) -> int:
-    """A provider that has broken its declared bound is in trouble, which may yet grow."""
+    """The lag to allow for. It is doubled past the declared `settle`, since it may yet grow."""
     return 2 * observed_ms if observed_ms > doubted.terms.settle_ms else observed_ms
 
 
