@@ -36,6 +36,3 @@ The templates for adding the sidecar to a pod. In a chart that depends on this o
   valueFrom:
     secretKeyRef: {{ toJson .Values.agent.token }}
 {{- end -}}
-
-{{/* The agent container's lifecycle, in which Onceward needs nothing. */}}
-{{- define "onceward.agentLifecycle" }}{}{{ end -}}
