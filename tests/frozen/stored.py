@@ -1,6 +1,6 @@
 """A namespace with an action in every state, and how to save and restore each kind of store.
 
-`python -m tests.frozen.stored FOLDER` writes the fixtures of the current format, once.
+Steps store the module of their effect, so the shop's effects must stay in this module.
 """
 
 import asyncio
@@ -8,11 +8,8 @@ import base64
 import gzip
 import json
 import sqlite3
-import sys
-import tempfile
 import uuid
-from contextlib import ExitStack, asynccontextmanager, closing
-from os import environ
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import redis
@@ -29,8 +26,6 @@ from onceward.store.journal.protocols import Part
 from onceward.transport.kafka import ensure_topics
 from onceward.transport.kafka.journal import KafkaLog
 from onceward.transport.message import Event
-from tests.support.kafka_server import KafkaServer
-from tests.support.redis_server import RedisServer
 
 KINDS = ("sqlite", "redis", "journal")
 YEARS = 9 * 365 * 86400
@@ -133,7 +128,7 @@ async def until(sidecar, key, state):
     return record
 
 
-async def _fill(sidecar):
+async def fill(sidecar):
     node, engine = sidecar.node, sidecar.engine
     await node.operations.report_incident(incident("open"), "monitor")
     await node.operations.cancel_by_name("shop.charge", "canceled", "canceled", "agent", "")
@@ -163,11 +158,16 @@ def _retire_now(change):
     change.retire = "tombstone"
 
 
+def fixture(format, name):
+    path = Path(__file__).parent / f"format{format}/{name}.json.gz"
+    return json.loads(gzip.decompress(path.read_bytes()))
+
+
 def _text(value):
     return base64.b64encode(value).decode()
 
 
-async def _save(kind, settings):
+async def save(kind, settings):
     if kind == "sqlite":
         with closing(sqlite3.connect(settings.data_dir / "store.sqlite")) as live:
             live.execute("VACUUM INTO ?", [str(copy := settings.data_dir / "copy")])
@@ -198,21 +198,3 @@ async def restore(kind, settings, saved):
         for name, values in saved.items():
             await log.append(Part[name], [base64.b64decode(value) for value in values])
         await log.close()
-
-
-async def _write(folder, kind, kafka):
-    with tempfile.TemporaryDirectory() as data, RedisServer() as server:
-        shop = Shop()
-        settings = settings_of(kind, Path(data), kafka, server.url, shutdown_timeout=1)
-        async with running(settings, shop) as sidecar:
-            await _fill(sidecar)
-            fixture = {"ledger": shop.ledger, "store": await _save(kind, settings)}
-    with gzip.GzipFile(folder / f"{kind}.json.gz", "xb", mtime=0) as file:
-        file.write(json.dumps(fixture).encode())
-
-
-if __name__ == "__main__":
-    with ExitStack() as stack:
-        broker = environ.get("ONCEWARD_TEST_KAFKA") or stack.enter_context(KafkaServer()).bootstrap
-        for kind in KINDS:
-            asyncio.run(_write(Path(sys.argv[1]), kind, broker))

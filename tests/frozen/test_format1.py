@@ -1,10 +1,8 @@
 """Stores that were written in format 1 open, whole, and their work is finished."""
 
 import asyncio
-import gzip
 import json
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -24,9 +22,7 @@ from tests.frozen.stored import DECISION, STATES, Shop, event, running, until
 
 
 def fixture(kind):
-    return json.loads(
-        gzip.decompress((Path(__file__).parent / f"format1/{kind}.json.gz").read_bytes())
-    )
+    return stored.fixture(1, kind)
 
 
 async def finish_the_work(kind, folder, *servers, **more):
@@ -45,32 +41,40 @@ async def finish_the_work(kind, folder, *servers, **more):
     assert story == ["admitted", "running", "remembered", "intent", "reply", "failed"]
 
     async with running(settings, shop) as sidecar:
-        node, operations = sidecar.node, sidecar.node.operations
         assert any([await retention.index_marks(sidecar.engine) for _ in range(3)])
-        for key in STATES:
-            assert (await node.admitter.admit(event(key), "again")).answer == "duplicate"
-        late = Event("late", "/fixture", "shop.note", {"order": "unarrived"})
-        assert (await node.admitter.admit(late, "at last")).record.state is State.CANCELED
-        asking = records["awaiting_approval"]
-        digest = approvals.awaited(asking).digest
-        await operations.decide(asking.id, DECISION, Answer(True, digest))
-        await operations.report_incident(stored.incident("closed"), "monitor")
-        await operations.resolve(records["unknown"].id, DECISION, "applied", result={})
-        key = external_key(records["reconciling"].id, "text")
-        await operations.report(Callback(key, "applied", result=b"{}"), "psp")
-        finished = [key for key in STATES if not records[key].terminal]
-        for key in finished:
-            await until(sidecar, key, "succeeded")
-        async with asyncio.timeout(90):
-            while (await sidecar.engine.store.depth([])).outbox:
-                await asyncio.sleep(0.05)
+        finished = await finish_each_state(sidecar, records)
 
     sent = [*finished, "succeeded", "retired", "unpublished", "unverifiable"]
     assert Counter(order for _, order in shop.ledger) == Counter(sent)
-    receipts = [it for it in await published(settings) if it["type"] == "onceward.receipt"]
-    assert sorted(it["data"]["action"]["key"] for it in receipts) == sorted(
-        [*finished, "unpublished", "unarrived"]
-    )
+    assert await receipts(settings) == sorted([*finished, "unpublished", "unarrived"])
+
+
+async def finish_each_state(sidecar, records):
+    """Returns the keys that were unfinished."""
+    node, operations = sidecar.node, sidecar.node.operations
+    for key in STATES:
+        assert (await node.admitter.admit(event(key), "again")).answer == "duplicate"
+    late = Event("late", "/fixture", "shop.note", {"order": "unarrived"})
+    assert (await node.admitter.admit(late, "at last")).record.state is State.CANCELED
+    asking = records["awaiting_approval"]
+    digest = approvals.awaited(asking).digest
+    await operations.decide(asking.id, DECISION, Answer(True, digest))
+    await operations.report_incident(stored.incident("closed"), "monitor")
+    await operations.resolve(records["unknown"].id, DECISION, "applied", result={})
+    key = external_key(records["reconciling"].id, "text")
+    await operations.report(Callback(key, "applied", result=b"{}"), "psp")
+    finished = [key for key in STATES if not records[key].terminal]
+    for key in finished:
+        await until(sidecar, key, "succeeded")
+    async with asyncio.timeout(90):
+        while (await sidecar.engine.store.depth([])).outbox:
+            await asyncio.sleep(0.05)
+    return finished
+
+
+async def receipts(settings):
+    events = await published(settings)
+    return sorted(it["data"]["action"]["key"] for it in events if it["type"] == "onceward.receipt")
 
 
 async def published(settings):
