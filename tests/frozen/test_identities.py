@@ -1,10 +1,14 @@
 """If one of these changes, a repeat of a stored action is sent to its provider again."""
 
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
+import yaml
 
 from onceward.core import identity, jsonvalue
+from onceward.plugins.catalog import load
+from onceward.plugins.configured import Configuration
 
 
 @pytest.mark.parametrize(
@@ -61,3 +65,25 @@ def test_keys_as_text(value, text):
 def test_a_payloads_fingerprint():
     payload = jsonvalue.loads('{"b": [1.50, 1e30, null, "注"], "a": 18446744073709551617}')
     assert jsonvalue.fingerprint(payload).hex() == "4e30147aed603bd7f19fb203c1b8a814"
+
+
+def test_the_keys_scopes_lanes_and_steps_of_the_ready_made_handlers():
+    """A key and a scope are parts of an id, and a step's name is a part of its external key."""
+    sections = yaml.safe_load(Path(__file__).with_name("plugins.yaml").read_text())
+    catalog = load(["onceward_handlers.entries"], Configuration(sections), installed=False)
+    assert {
+        type: (it._rule.key, it._rule.scope, it._rule.lane, *catalog._effects[type])
+        for type, it in catalog.handlers.items()
+    }.items() >= {
+        "calendar.event.book": (("reference",), (), "", "booking"),
+        "contacts.contact.save": (("reference",), ("contact",), "", "card"),
+        "email.message.send": (("reference",), (), "", "message"),
+        "my.call": (("ticket",), (), "", "request"),
+        "my.form": (("ticket",), (), "account", "submit"),
+        "my.hook": (("invoice",), (), "", "deliver"),
+        "my.steps": (("order",), (), "", "debit"),
+        "my_tool": (("reference",), (), "", "call"),
+        "sms.message.send": (("reference",), (), "", "message"),
+        "stripe.payment.create": (("reference",), (), "", "payment"),
+        "stripe.refund.create": (("reference",), (), "", "refund"),
+    }.items()

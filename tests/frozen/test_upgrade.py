@@ -1,12 +1,9 @@
 """Upgrades from the release that wrote format 1, with real processes of both on one store."""
 
 import asyncio
-import io
 import json
 import signal
 import sqlite3
-import subprocess
-import tarfile
 from contextlib import ExitStack, closing
 
 import pytest
@@ -14,15 +11,15 @@ import pytest
 from onceward.app.backend import connect
 from onceward.settings.load import load_settings
 from onceward.transport.signing import SigningKey
+from tests.frozen.releases import FORMAT_1, check_out
 from tests.infra.load import Load
 from tests.support.provider import Act, Hold
 from tests.support.redis_server import RedisCluster, RedisSentinel, RedisServer
-from tests.support.sidecars import ROOT, Fleet
+from tests.support.sidecars import Fleet
 from tests.support.sidecars_topics import order
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "876f464"
 SERVERS = {"single": RedisServer, "sentinel": RedisSentinel, "cluster": RedisCluster}
 LONG_TIMERS = {"backoff": 3600, "max_backoff": 3600}
 
@@ -30,16 +27,7 @@ LONG_TIMERS = {"backoff": 3600, "max_backoff": 3600}
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """The folder from which the release is imported."""
-    done = subprocess.run(["git", "archive", RELEASE, "sidecar"], cwd=ROOT, capture_output=True)
-    if done.returncode:
-        pytest.fail(
-            f"These tests run the commit {RELEASE}, so they need the project's git history. In a "
-            f"shallow clone, run `git fetch --unshallow`. Git said: {done.stderr.decode()}"
-        )
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "sidecar"
+    return check_out(FORMAT_1, tmp_path_factory.mktemp("release"), "sidecar") / "sidecar"
 
 
 class Upgrade:
