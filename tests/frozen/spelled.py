@@ -97,7 +97,7 @@ async def _write(file):
             await asyncio.sleep(2)
             assert sorted(shop.ledger) == sorted({*ids.values()} - {ids["waiting"]})
             await sidecar.engine.submit(ids["retired"], stored._retire_now)
-            fixture = {"ids": ids, "store": await stored._save("sqlite", settings)}
+            fixture = {"ids": ids, "store": await stored.save("sqlite", settings)}
     with gzip.GzipFile(file, "xb", mtime=0) as out:
         out.write(json.dumps(fixture).encode())
 
