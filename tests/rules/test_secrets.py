@@ -5,6 +5,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from onceward import NotApplied, Secret
+from onceward.client import Client
+from onceward.settings.security import read_password
 from tests.rules.test_handlers import outcome, performing
 
 TOKEN = "hunter2+ab/cd=="
@@ -29,3 +31,7 @@ async def test_an_escaped_secret_is_blanked_out(bank, secret, quoted):
 def test_a_secret_file_is_read_however_it_was_saved(tmp_path, encoding):
     (file := tmp_path / "secret").write_text(TWO_LINES + "\n", encoding, newline="\r\n")
     assert TypeAdapter(Secret).validate_python({"file": str(file)}).get_secret_value() == TWO_LINES
+    file.write_text(TOKEN + "\n", encoding, newline="\r\n")
+    assert read_password("redis_password_file", file) == TOKEN
+    with Client(token_file=file) as client:
+        assert client._to.headers() == {"authorization": f"Bearer {TOKEN}"}

@@ -12,8 +12,8 @@ from onceward.console.app import build_console
 from onceward.core import indexes
 from onceward.core.control import IncidentData
 from onceward.core.identity import compensation_id, external_key
+from onceward.core.indexes import MARKS
 from onceward.core.ledger import Brief, lines_of
-from onceward.core.marks import MARKS
 from onceward.core.reach import Reach
 from onceward.core.record import Wait
 from onceward.core.rules import endings, erasure
@@ -92,7 +92,7 @@ async def test_the_usual_action_is_in_no_index_of_a_mark(shelf):
 
 async def test_what_was_stored_without_marks_gets_them_once(shelf, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(indexes, "unusual", lambda _: [])
+        patch.setattr(indexes, "unusual_marks", lambda _: [])
         await stock(shelf)
     assert await retention.index_marks(shelf.engine)
     assert await shelf.keys(only="duplicate") == []

@@ -25,7 +25,7 @@ from onceward.plugins.validated import KeyValidators
 from onceward.runtime.committer import MAX_BATCH
 from onceward.runtime.engine import Engine
 from onceward.runtime.keyrules import ActionType
-from onceward.runtime.names import resolve
+from onceward.runtime.paging import resolve
 from onceward.settings.model import Settings
 from onceward.store.sqlite import SqliteStore
 from onceward.transport.keyfile import KeyRow

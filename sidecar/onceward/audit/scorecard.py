@@ -15,7 +15,7 @@ from onceward.audit.stored import action_ids, in_pages, state_indexes
 from onceward.core import indexes
 from onceward.core.history import Entry, history_of
 from onceward.core.identity import Kind
-from onceward.core.marks import group_of
+from onceward.core.indexes import group_of
 from onceward.core.record import Record, Step
 from onceward.core.states import TERMINAL, State
 from onceward.core.text import iso

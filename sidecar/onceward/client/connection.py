@@ -1,5 +1,6 @@
 """Which sidecar to call, and as whom."""
 
+import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
@@ -62,7 +63,8 @@ class Connection:
         token = self._token or ""
         if self._token_file:
             try:
-                token = Path(self._token_file).expanduser().read_text("utf-8-sig", "replace")
+                raw = Path(self._token_file).expanduser().read_bytes()
+                token = raw.decode(json.detect_encoding(raw), "replace")
             except (OSError, RuntimeError) as error:  # The second is for an unknown `~user`.
                 cause = getattr(error, "strerror", error)
                 raise SetupError(f"cannot read the token in {self._token_file}: {cause}") from None

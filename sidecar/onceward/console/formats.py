@@ -12,8 +12,8 @@ from markupsafe import Markup
 
 from onceward.audit.periods import DAY_MS, Period
 from onceward.core.history import Entry
+from onceward.core.indexes import is_partial
 from onceward.core.ledger import UNREAD, Linked, lines_of, title_of
-from onceward.core.marks import is_partial
 from onceward.core.record import Record, SendStatus, Step
 from onceward.core.text import iso, printable, span
 from onceward.core.view import belief_was_erased, tombstone_summary

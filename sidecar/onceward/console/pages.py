@@ -11,7 +11,7 @@ from onceward.console import formats
 from onceward.console.formats import runs
 from onceward.console.visit import Visit, whole_number
 from onceward.core.history import history_of
-from onceward.core.marks import MARKS
+from onceward.core.indexes import MARKS
 from onceward.core.rules import approvals, operator, reconciliation
 from onceward.core.states import TERMINAL, State
 from onceward.core.text import iso

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Policy
 from onceward.core.notices import kinds, needs_of
-from onceward.core.outbox import notice_of
+from onceward.core.outbox import state_event_of
 from onceward.core.record import Record
 from onceward.core.text import printable
 
@@ -21,7 +21,7 @@ def about(record: Record, policy: Policy) -> dict[str, Any]:
     """The action as it is now, with no more than its published events show."""
     if "key" in record.conceal:
         record = replace(record, key="", scope="")
-    event = notice_of(record, policy, 0, "")
+    event = state_event_of(record, policy, 0, "")
     return {
         "action": to_builtins(event.data.action),
         "state": record.state.value,

@@ -1,4 +1,4 @@
-"""The events that Onceward publishes: one receipt for an ending, notices of state, and history."""
+"""The events that Onceward publishes: one receipt for an ending, changes of state, and history."""
 
 from collections.abc import Iterator
 from typing import Generic, Literal, TypeVar
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Policy
 from onceward.core.history import Chained, action_secret, canonical, chain_of, keyed
-from onceward.core.marks import is_partial
+from onceward.core.indexes import is_partial
 from onceward.core.record import Record
 from onceward.core.states import State
 from onceward.core.text import iso
@@ -133,7 +133,7 @@ def payload_digest(record: Record, own: bytes) -> str:
     return keyed(own, record.fingerprint) if record.fingerprint else ""
 
 
-def notice_of(
+def state_event_of(
     record: Record, policy: Policy, now_ms: int, alarm: str, secret: bytes = b""
 ) -> Envelope[Notice]:
     shown = _concealed(record, action_secret(secret, record.id)) if record.conceal else record

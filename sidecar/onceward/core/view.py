@@ -8,8 +8,8 @@ from msgspec import Raw, Struct
 from onceward.core.change import Policy
 from onceward.core.history import history_of
 from onceward.core.identity import Kind, external_key
+from onceward.core.indexes import is_partial
 from onceward.core.ledger import UNREAD, Linked, undos_of
-from onceward.core.marks import is_partial
 from onceward.core.record import EffectState, Hold, Record, Step
 from onceward.core.rules import approvals, reconciliation
 from onceward.core.states import State

@@ -38,7 +38,7 @@ from onceward.core.rules.budgets import OnBalance
 from onceward.errors import BadInput, OncewardError, StoreFull, Unavailable
 from onceward.runtime.clock import Clock
 from onceward.runtime.keyrules import KeyRules
-from onceward.runtime.names import resolve
+from onceward.runtime.paging import resolve
 from onceward.runtime.pinned import Pinned
 from onceward.runtime.telemetry import Observer, log
 from onceward.store.protocol import Outcome, Store, Stored, Verdict, Write, shard_of

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from msgspec import Struct, field
 
 from onceward.core import indexes
-from onceward.core.marks import GROUPS, MARKS, Mark, marks_of
+from onceward.core.indexes import GROUPS, MARKS, Mark, marks_of
 from onceward.core.record import Record
 from onceward.core.states import TERMINAL, State
 from onceward.store.protocol import Store

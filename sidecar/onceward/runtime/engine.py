@@ -19,8 +19,7 @@ from onceward.runtime.budgets import Budgets
 from onceward.runtime.clock import Clock, Timeouts
 from onceward.runtime.committer import MAX_BATCH, Committed, Committer, Rule
 from onceward.runtime.keyrules import KeyRules, Validate
-from onceward.runtime.names import resolve
-from onceward.runtime.paging import load
+from onceward.runtime.paging import load, resolve
 from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.stuck import StuckWork
 from onceward.runtime.telemetry import Observer, Observers, log

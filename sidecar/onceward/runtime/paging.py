@@ -1,8 +1,9 @@
-"""Walking several indexes as one list, a page at a time, with a bound on what a page reads."""
+"""Reading many records, with a bound on what is read: by index, by id, or by any of their names."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 
 from msgspec import Struct
@@ -179,3 +180,38 @@ def _read_cursor(cursor: str, source: str) -> Position | None:
     if parts is None or parts[1] != source:
         raise BadInput("refused", "this cursor is not from this search; start at its first page")
     return Position(int(parts[2]), parts[3])
+
+
+async def resolve(
+    store: Store, ids: Iterable[str], keep_bytes: int = 0
+) -> tuple[dict[str, str], dict[str, Stored | None]]:
+    """The action's id for each id that leads to one, and what was read, as far as it fits.
+
+    An unreadable record counts as an action, so that its name is never taken for a free one.
+    """
+    actions: dict[str, str] = {}
+    read: dict[str, Stored | None] = dict.fromkeys(ids)
+    aliases: dict[str, list[Record]] = {}
+    async for piece in load_in_pieces(store, list(read)):
+        for stored in filter(None, piece):
+            read[stored.id], actions[stored.id] = stored, stored.id
+            with suppress(Unreadable):
+                if not stored.parts and (record := unpack(stored)).alias_of:
+                    aliases.setdefault(record.alias_of, []).append(record)
+                    del actions[stored.id]
+            if stored.parts and (keep_bytes := keep_bytes - _size(stored)) < 0:
+                del read[stored.id]
+    async for piece in load_in_pieces(store, list(aliases)):
+        for stored in filter(None, piece):
+            named = aliases[stored.id]
+            with suppress(Unreadable):
+                action = unpack(stored)
+                named = [it for it in named if stands_for(it, action)]
+            actions |= {it.id: stored.id for it in named}
+            if (keep_bytes := keep_bytes - _size(stored)) >= 0:
+                read.setdefault(stored.id, stored)
+    return actions, read
+
+
+def _size(stored: Stored) -> int:
+    return sum(map(len, stored.parts.values()))

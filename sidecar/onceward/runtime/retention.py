@@ -4,7 +4,7 @@ import asyncio
 
 from onceward.core import indexes
 from onceward.core.change import Change
-from onceward.core.marks import unusual
+from onceward.core.indexes import unusual_marks
 from onceward.core.rules import endings
 from onceward.core.states import TERMINAL, State
 from onceward.runtime.engine import LONGEST_COMMIT_MS, Engine
@@ -34,7 +34,7 @@ async def index_marks(engine: Engine) -> bool:
     types = [it.rule.type for it in await engine.key_rules.types()]
     async for page in engine.pages(*[indexes.by_state(at, it) for it in types for at in State]):
         async for record in load_each(store, [it.id for it in page]):
-            if unusual(record) and not record.tombstone:
+            if unusual_marks(record) and not record.tombstone:
                 write = write_of(Change(record.id, record, engine.clock.now_ms(), engine.policy))
                 write.index_add = tuple(indexes.indexes_of(record).items())
                 (outcome,) = await store.commit(shard_of(record.id, store.shards), [write])

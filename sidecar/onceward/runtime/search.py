@@ -17,7 +17,7 @@ from onceward.core.identity import (
     external_key,
     is_action_id,
 )
-from onceward.core.marks import Mark, marks_of
+from onceward.core.indexes import Mark, marks_of
 from onceward.core.naming import Naming, Spellings
 from onceward.core.reach import EVERYWHERE, Reach
 from onceward.core.record import UNDO_SUFFIX, Record

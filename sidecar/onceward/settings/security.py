@@ -1,5 +1,6 @@
 """Passwords, certificates, and telling this machine from others."""
 
+import json
 import ssl
 from ipaddress import ip_address
 from pathlib import Path
@@ -17,7 +18,8 @@ def is_loopback(host: str) -> bool:
 def read_password(setting: str, path: Path) -> str:
     # The path is not quoted, in case someone put the password itself in the setting.
     try:
-        password = path.read_text(encoding="utf-8-sig").rstrip("\r\n")
+        raw = path.read_bytes()
+        password = raw.decode(json.detect_encoding(raw)).rstrip("\r\n")
     except OSError as error:
         problem = error.strerror
     except UnicodeError:

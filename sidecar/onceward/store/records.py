@@ -341,7 +341,7 @@ def _events_of(change: Change, secret: bytes) -> tuple[OutboxEvent, ...]:
             receipt = outbox.receipt_of(record, change.policy, secret)
             events.append(OutboxEvent(change.id, "receipt", _json(receipt)))
         else:
-            notice = outbox.notice_of(record, change.policy, change.now_ms, alarm, secret)
+            notice = outbox.state_event_of(record, change.policy, change.now_ms, alarm, secret)
             events.append(OutboxEvent(change.id, "state", _json(notice)))
     return tuple(events)
 

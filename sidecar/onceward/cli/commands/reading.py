@@ -23,8 +23,8 @@ from onceward.cli.output import json_option, print_json, print_table, say
 from onceward.core.change import Policy
 from onceward.core.history import history_of
 from onceward.core.identity import MAX_KEY_CHARS
+from onceward.core.indexes import MARKS
 from onceward.core.ledger import Linked, lines_of, title_of
-from onceward.core.marks import MARKS
 from onceward.core.narration import narrate
 from onceward.core.record import Record
 from onceward.core.states import State
