@@ -10,6 +10,7 @@ from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+from tests.support import warm
 from tests.support.ports import free_port
 from tests.support.sidecars_topics import Topics
 
@@ -20,11 +21,14 @@ PATIENCE_S = 90
 def wait_for(condition, what="a condition", timeout_s=PATIENCE_S):
     """The first true value of `condition()`. `what` may be a function, called on failure."""
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
+        if (now := time.monotonic()) > deadline:
             raise TimeoutError(f"Waited {timeout_s} s for {what() if callable(what) else what}")
-        time.sleep(0.05)
-    return value
+        # A costly condition must leave the processor to what it waits for.
+        time.sleep(min(max(0.05, 2 * (now - began)), 0.5))
 
 
 def is_gone(pid):
@@ -176,15 +180,8 @@ class Fleet:
 
     def command(self, *arguments, input=None, **settings):
         """Run `onceward ARGUMENTS` to its end, and return the `CompletedProcess`."""
-        return subprocess.run(
-            [sys.executable, "-m", "onceward", *map(str, arguments)],
-            env=environment(self.settings | settings, self.env),
-            cwd=ROOT,
-            input=input or "",
-            capture_output=True,
-            encoding="utf-8",
-            timeout=PATIENCE_S,
-        )
+        env = environment(self.settings | settings, self.env)
+        return warm.run([*map(str, arguments)], env, input or "", PATIENCE_S)
 
     def until(self, condition, what="a condition", timeout_s=PATIENCE_S):
         """As `wait_for`, with the sidecars' logs in the error."""
