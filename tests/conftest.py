@@ -3,6 +3,7 @@
 import importlib
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,30 @@ pytest_plugins = [
     for path in sorted(Path(__file__).with_name("support").glob("*_fixtures.py"))
 ]
 
+# Parallel workers take these first, so that none is left alone with a long file at the end.
+LONGEST = (
+    "tests/frozen/test_upgrade.py",
+    "tests/sim/test_simulation.py",
+    "tests/infra/",
+    "tests/rules/test_aliases.py",
+    "tests/handlers/",
+    "tests/transport/",
+    "tests/store/",
+    "tests/e2e/",
+    "tests/testing/",
+)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """Start one broker for all the parallel workers, which inherit its address."""
+    if os.environ.get("ONCEWARD_TEST_KAFKA") or "not servers" in config.option.markexpr:
+        return
+    with suppress(pytest.skip.Exception, pytest.fail.Exception):  # Its tests say what is missing.
+        server = KafkaServer(heap_mb=1536)
+        config.add_cleanup(server.__exit__)
+        os.environ["ONCEWARD_TEST_KAFKA"] = server.start().bootstrap
+
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
@@ -24,6 +49,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if servers.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.servers)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: [not item.nodeid.startswith(it) for it in LONGEST])
 
 
 @pytest.fixture(scope="session")
