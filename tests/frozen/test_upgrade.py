@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 SERVERS = {"single": RedisServer, "sentinel": RedisSentinel, "cluster": RedisCluster}
 LONG_TIMERS = {"backoff": 3600, "max_backoff": 3600}
+QUICK_STOP = {"shutdown_timeout": 4}  # A sidecar that the store refuses uses all of it.
 
 
 @pytest.fixture(scope="session")
@@ -144,6 +145,7 @@ def deploy(release, kafka, namespace, tmp_path, provider, start_redis):
 )
 def test_a_rolling_upgrade(deploy, store, servers):
     it = deploy(store, servers)
+    it.old.settings |= QUICK_STOP
     old = it.leave_work()
     it.send(it.old, "writeonly-1")
     it.old.until(lambda: it.hold.arrived, "a send in flight")
@@ -172,7 +174,7 @@ def test_a_rolling_upgrade(deploy, store, servers):
 def test_an_upgrade_under_load_loses_and_repeats_nothing(deploy, store):
     it = deploy(store)
     it.provider.lose = 0.2
-    old = it.old.start(name="old", max_attempts=100)
+    old = it.old.start(name="old", max_attempts=100, **QUICK_STOP)
     with Load(it.new, it.provider) as load:
         load.start(["lookup", "ordered"])
         it.new.start(max_attempts=100)
