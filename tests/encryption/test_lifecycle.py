@@ -217,6 +217,10 @@ async def test_the_key_changes_under_a_running_sidecar(site, monkeypatch):
 
 async def test_a_wrong_or_missing_key_changes_nothing(site):
     await fill(site, site.settings)
+    if site.kind == "journal":  # Its files are compared, and Redis writes each expiry to them.
+        with site.redis.client() as client:
+            for key in client.scan_iter():
+                client.persist(key)
     for _ in range(2 if site.kind == "journal" else 1):
         before = await content(site)
         site.keys(NEW)
