@@ -72,6 +72,12 @@ class Action(Struct, frozen=True, kw_only=True):
     """With `repeats`, it sent nothing because that other action has its key."""
     correlation: str = field(default="", name="correlationid")
     """The action's. `submit` gives its own back, if it had one."""
+    duplicates: int = 0
+    """The objects that providers hold beyond the first of each effect."""
+    undos: dict[str, State] = {}
+    """By step, the state of the undo of an applied effect."""
+    erased: bool = False
+    """Its key, scope, results, reason and belief were erased."""
 
     @property
     def ended(self) -> bool:

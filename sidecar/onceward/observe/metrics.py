@@ -20,6 +20,7 @@ from onceward.core.states import TERMINAL, TRANSITIONS, State
 from onceward.errors import Unavailable
 from onceward.observe.counting import Counting, Instruments, Names
 from onceward.observe.watchdog import Watchdog
+from onceward.runtime.counts import from_indexes
 from onceward.runtime.engine import Engine
 from onceward.runtime.node import Node
 from onceward.runtime.operations import Operations
@@ -39,11 +40,14 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
     names = [indexes.by_state(state, rule.type) for rule, state in cells]
     *sizes, alarms = await store.count([*names, indexes.ALARMS])
 
+    # An undo that succeeded is no success of its type. One that has stalled must still alert.
+    ended = await from_indexes(store, [it.type for it in rules], list(TERMINAL), None)
+
     counts: Counter[tuple[str, ...]] = Counter()
     ages_ms: dict[tuple[str, ...], int] = {}
     for (rule, state), index, size in zip(cells, names, sizes, strict=True):
         labels = types[rule.type], rule.consequence, state.value
-        counts[labels] += size
+        counts[labels] += ended.cells["action", rule.type, state] if state in TERMINAL else size
         if state in TRANSITIONS:
             oldest = await store.scan(index, limit=1) if size else []
             ages_ms[labels] = max([ages_ms.get(labels, 0), *(now_ms - it.score for it in oldest)])
