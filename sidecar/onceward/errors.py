@@ -1,6 +1,6 @@
 """Errors that Onceward reports to people. Each message names the cause and the remedy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 __all__ = ["BadInput", "OncewardError", "SetupError", "Unavailable"]
@@ -48,12 +48,17 @@ class NotRecorded(Unavailable):
 
 
 @contextmanager
-def before_writing() -> Iterator[None]:
-    """Around what a decision only reads."""
+def before_writing(has_begun: Callable[[], object] = lambda: False) -> Iterator[None]:
+    """Around what a decision only reads, or around all of it with a test of whether it wrote."""
     try:
         yield
     except Unavailable as error:
-        raise NotRecorded(str(error)) from None
+        cause = error.cause if isinstance(error, NotRecorded) else str(error)
+        if not has_begun():
+            raise NotRecorded(cause) from None
+        if isinstance(error, NotRecorded):  # That is true only of its latest part.
+            raise Unavailable(cause) from None
+        raise
 
 
 def missing_extra(extra: str, what: str) -> SetupError:

@@ -24,6 +24,13 @@ async def charge(key: str, order: Order) -> dict:
     return {"charge": order.order}
 
 
+if os.environ.get("SHOP_LOOKUP"):
+
+    @charge.lookup
+    async def find_charges(key: str, order: Order) -> list[dict]:
+        return [{"charge": order.order}]
+
+
 @handler("shop.charge", key="order", depends_on=["psp"])
 async def charge_order(ctx: Context, order: Order) -> dict:
     if order.fate == "large":

@@ -48,7 +48,7 @@ def test_each_way_to_settle_an_unknown(shop):
     )
     assert "is pending" in applied.stdout
     assert "is pending" in absent.stdout or "may still take effect" in absent.stderr
-    assert "is reconciling" in recheck.stdout
+    assert "has no lookup" in recheck.stderr
     assert "is unverifiable" in unverifiable.stdout
 
 

@@ -18,6 +18,10 @@ def test_every_unknown_action_is_rechecked_once_and_nothing_is_sent(shop, monkey
     assert "no type is named" in shop(*EVERY, "--type", "shop.chrage", *WHY).stderr
     assert shop(*EVERY, "--scope", "other", *WHY).stdout == "Rechecked 0 of 0.\n"
 
+    assert "Left out 3 whose effect has no lookup" in shop(*EVERY, *WHY).stderr
+
+    shop.env["SHOP_LOOKUP"] = "deployed"
+    shop.run()
     told = shop(*EVERY, "--type", "shop.charge", "--json", *WHY)
     assert (told.exit_code, json.loads(told.stdout)) == (0, {"rechecked": 3, "refused": {}})
     for key in "ABC":

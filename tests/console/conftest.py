@@ -31,22 +31,26 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=QUIET_FLAGS)
 
 
-@pytest.fixture
-def visit(browser, desk):
-    """Opens a page in a new browser profile, signed in through the form unless `name` is None."""
-    contexts = []
+@pytest.fixture(scope="module")
+def idle_tabs(browser):
+    """Each has a profile of its own. They are reused, since a new one takes about a second."""
+    return []
 
-    def open_page(name, path="/", **options):
-        contexts.append(context := browser.new_context(**options))
-        context.set_default_timeout(PATIENCE_S * 1000)
-        page = context.new_page()
-        page.goto(desk.url + path)
+
+@pytest.fixture
+def visit(browser, idle_tabs, desk):
+    """Opens a page with no cookie but that of a new session, and with none if `name` is None."""
+    tabs = []
+
+    def open_page(name, path="/", viewport=None):
+        tabs.append(page := idle_tabs.pop() if idle_tabs else browser.new_context().new_page())
+        page.context.set_default_timeout(PATIENCE_S * 1000)
+        page.context.clear_cookies()
+        page.set_viewport_size(viewport or {"width": 1280, "height": 720})
         if name:
-            page.get_by_label("Token").fill(TOKENS[name])
-            page.get_by_role("button", name="Sign in").click()
-            expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+            page.request.post(f"{desk.url}/sign-in", form={"token": TOKENS[name]}, max_redirects=0)
+        page.goto(desk.url + path)
         return page
 
     yield open_page
-    for context in contexts:
-        context.close()
+    idle_tabs += tabs

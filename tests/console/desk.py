@@ -2,9 +2,15 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
+import structlog
+from click.testing import CliRunner
+
+from onceward.cli.main import main
 from onceward.core.identity import action_id
 from tests.support.provider import Act
+from tests.support.sidecars import environment
 from tests.support.sidecars_topics import event
 
 ROLES = {
@@ -70,9 +76,17 @@ class Desk:
         return self.until(self.lost(*given, **more), "unknown")
 
     def command(self, *arguments):
-        done = self.fleet.command(*arguments)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return self.run(*arguments).stdout
+
+    def run(self, *arguments, status=0, **settings):
+        """In this process, to save its start, but in a thread, since Playwright has the loop."""
+        env = environment(self.fleet.settings | settings)
+        with ThreadPoolExecutor() as pool:
+            words = [*map(str, arguments)]
+            done = pool.submit(CliRunner().invoke, main, words, env=env, catch_exceptions=False)
+        structlog.reset_defaults()
+        assert done.result().exit_code == status, done.result().stderr
+        return done.result()
 
     def history(self, id):
         return json.loads(self.command("show", id, "--json"))["history"]

@@ -108,7 +108,7 @@ def test_a_result_that_is_wrong_can_be_corrected_without_a_second_send(desk, vis
     decision = ("resolve", action["id"], "--applied", "--result", '{"void": 1}', "--why", "seen")
     assert desk.fleet.command(*decision, handlers=None, plugins=None).returncode == 0
     desk.fleet.until(lambda: "does not fit" in desk.view(action["id"])["reason"])
-    page.goto(page.url)
+    page.goto(f"{desk.url}/actions/{action['id']}")
     page.get_by_text("Correct the result of transfer").click()
     page.get_by_label("Result").fill('{"id": 7}')
     submit(page, "correct-1", "Correct and retry", "with its id")

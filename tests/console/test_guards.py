@@ -12,6 +12,7 @@ import pytest
 from starlette.requests import Request
 
 from onceward.app import serving
+from onceward.console.drafts import Draft, seal, unseal
 from onceward.console.sessions import LIFETIME_S, Sessions
 from onceward.console.visit import read_form, status_of
 from onceward.errors import BadInput
@@ -31,7 +32,7 @@ def csrf_of(desk, name):
 
 def post(desk, name, path, **fields):
     fields = {"csrf": csrf_of(desk, name), "why": "a reason"} | fields
-    return desk.http.post(desk.url + path, headers=bearer(name), data=fields)
+    return desk.http.post(desk.url + path, headers=bearer(name), data=fields, follow_redirects=True)
 
 
 @pytest.fixture(scope="module")
@@ -107,11 +108,12 @@ def test_a_credential_for_some_types_reads_no_pause_of_another(desk):
 
 @pytest.mark.parametrize(("provider", "warned"), [("bank", False), ("bnak", True)])
 def test_a_pause_of_a_misspelt_provider_is_refused_unless_forced(desk, provider, warned):
-    answer = post(desk, "on-call", "/pause", target="provider", provider=provider)
+    fields = {"target": "provider", "provider": provider, "revision": 1}
+    answer = post(desk, "on-call", "/pause", **fields)
     assert ("Did you mean &#39;bank&#39;?" in answer.text) == warned
     if warned:
-        assert "Nothing is paused" in get(desk, "on-call", "/pauses").text
-        post(desk, "on-call", "/pause", target="provider", provider=provider, force="yes")
+        assert f"<h2>provider:{provider} " not in get(desk, "on-call", "/pauses").text
+        post(desk, "on-call", "/pause", **fields, force="yes")
     cards = get(desk, "on-call", "/pauses").text.split("<section")
     desk.command("resume", "--provider", provider, "--why", "it was a test")
     (card,) = [it for it in cards if f"<h2>provider:{provider} " in it]
@@ -171,6 +173,13 @@ def test_a_session_ends_with_its_lifetime_or_its_token_and_cannot_be_edited():
         assert not sessions().of_cookie(edited)
 
 
+def test_a_draft_is_read_only_with_its_credentials_key():
+    draft = Draft("/pause", [("why", "ñ <b>")], 409, "it changed")
+    cookie = seal(draft, "ann")
+    assert unseal(cookie, "ann") == draft
+    assert not any([unseal(cookie, "bo"), unseal("A" + cookie, "ann"), unseal("é.é", "ann")])
+
+
 @contextmanager
 def alone(settings):
     settings = {"http": f"127.0.0.1:{free_port()}"} | settings
@@ -189,7 +198,7 @@ def test_alone_it_makes_its_own_tokens_and_needs_no_kafka(desk, untouched):
         http.timeout = PATIENCE_S
         assert http.get(url).status_code == 401
         page = http.post(f"{url}sign-in", data={"token": token}, follow_redirects=True).text
-        assert untouched[0]["key"] in page
+        assert untouched[0]["key"] in http.get(url, params={"limit": 500}).text
         assert "dead letters could not be read" in page
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE_S) == 0

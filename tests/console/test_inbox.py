@@ -1,5 +1,8 @@
 """Dead letters, pauses, causes and budgets in Chromium, judged by the provider's ledger."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
 import pytest
 from playwright.sync_api import expect
 
@@ -7,23 +10,21 @@ from onceward.core.identity import action_id
 from tests.console.desk import new_key
 from tests.console.test_decisions import submit
 from tests.support.provider import Act
+from tests.support.sidecars import PATIENCE_S
 from tests.support.sidecars_topics import Event, event
 
 
 def tap_twice(page, form):
-    """Post a form twice at once, from a tab without the content policy that forbids it."""
-    context = page.context.browser.new_context(
-        bypass_csp=True, storage_state=page.context.storage_state()
-    )
-    fields = form.evaluate("it => [it.action, [...new FormData(it)]]")
-    (other := context.new_page()).goto(page.url)
-    statuses = other.evaluate(
-        """([url, fields]) => Promise.all([1, 2].map(async () =>
-            (await fetch(url, {method: 'POST', body: new URLSearchParams(fields)})).status))""",
-        fields,
-    )
-    context.close()
-    return statuses
+    """Post a form twice at once, with the page's session."""
+    url, fields = form.evaluate("it => [it.action, Object.fromEntries(new FormData(it))]")
+    cookies = {it["name"]: it["value"] for it in page.context.cookies()}
+
+    def tap(_):
+        with httpx2.Client(trust_env=False, cookies=cookies, timeout=PATIENCE_S) as http:
+            return http.post(url, data=fields, follow_redirects=True).status_code
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(tap, range(2)))
 
 
 def refuse(desk, sent, text):

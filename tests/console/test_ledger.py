@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.desk import new_key
+from onceward.client import Client
+from tests.console.desk import TOKENS, bearer, new_key
 from tests.support.provider import Act
 
 TYPE, SCOPE = "shop.checkout", "c-ledger"
@@ -37,14 +38,24 @@ def shop(desk):
     }
     neighbour = desk.propose(TYPE, "Theirs-1x", customer="c-neighbour", note="no stock")
     desk.until(ids["canceled"], "awaiting_approval")
-    desk.command("cancel", ids["canceled"], "--why", "not wanted")
+    cancel = ("cancel", ids["canceled"], "--why", "not wanted", "--by", "on-call", "--json")
+    cancel += (
+        "--revision",
+        desk.view(ids["canceled"])["revision"],
+    )
+    url, headers = f"{desk.sidecar.url}/v1/changes?id={ids['canceled']}", bearer("audit")
+    with desk.http.stream("GET", url, headers=headers) as stream:
+        desk.command(*cancel)
+        streamed = stream.read().decode()
     for fate, state in FATES.items():
         desk.until(ids[fate], state)
     undos = {ids["no stock"]: "succeeded", ids["canceled"]: "succeeded", neighbour: "succeeded"}
     for id, state in (undos | {ids["no refund"]: "failed"}).items():
         desk.fleet.until(lambda id=id, state=state: desk.view(id).get("undos") == {"pay": state})
     desk.command("acknowledge", ids["client retries"], "--why", "refunded by hand")
-    return SimpleNamespace(keys=keys, ids=ids, neighbour=neighbour)
+    return SimpleNamespace(
+        keys=keys, ids=ids, neighbour=neighbour, cancel=cancel, streamed=streamed
+    )
 
 
 def ledger(desk, kind, scope=SCOPE):
@@ -122,7 +133,7 @@ def test_the_overview_counts_undos_apart_and_its_links_keep_the_period(
 
 
 def test_the_command_line_and_the_api_say_the_same(desk, shop):
-    listed = desk.fleet.command("list", "--scope", SCOPE)
+    listed = desk.run("list", "--scope", SCOPE)
     paid = ledger(desk, "lookup")
     for fate, key in shop.keys.items():
         (row,) = [it for it in listed.stdout.splitlines() if it.startswith(shop.ids[fate])]
@@ -134,6 +145,24 @@ def test_the_command_line_and_the_api_say_the_same(desk, shop):
     assert counts["apart"]["undo"][TYPE]["succeeded"] == ledger(desk, "dedup", None).total()
     twice = desk.view(shop.ids["client retries"])
     assert (twice["alarms"], twice["duplicates"]) == ([], 1)
+
+
+def test_the_client_a_stream_a_decision_and_the_gauge_tell_undos_apart(desk, shop):
+    with Client(desk.sidecar.url, token=TOKENS["audit"]) as client:
+        twice, undone = (client.get(shop.ids[it]) for it in ("client retries", "no stock"))
+    assert (twice.duplicates, twice.erased, undone.undos) == (1, False, {"pay": "succeeded"})
+    url, headers = f"{desk.sidecar.url}/v1", bearer("on-call")
+    stream = desk.http.get(f"{url}/changes?id={undone.id}", headers=headers)
+    assert '"undos":{"pay":"succeeded"}' in stream.text
+    assert '"undos":{"pay":' in shop.streamed
+    assert json.loads(desk.command(*shop.cancel))["undos"] == {"pay": "succeeded"}
+    again = {"reason": "not wanted", "revision": shop.cancel[-1]}
+    answer = desk.http.post(
+        f"{url}/actions/{shop.ids['canceled']}/cancel", json=again, headers=headers
+    )
+    assert answer.json()["undos"] == {"pay": "succeeded"}
+    line = f'onceward_actions{{consequence="high",state="succeeded",type="{TYPE}"}} 2.0'
+    assert line in desk.http.get(f"{desk.sidecar.url}/metrics").text
 
 
 def test_a_near_miss_is_offered_and_a_dead_letter_is_pointed_to(desk, visit, shop):
@@ -154,7 +183,7 @@ def test_a_near_miss_is_offered_and_a_dead_letter_is_pointed_to(desk, visit, sho
     desk.fleet.until(lambda: any(refused.encode() in (it.value or b"") for it in dead))
     search(f'"{refused.upper()}".').get_by_role("link", name=refused).click()
     assert "/dead/" in page.url
-    assert "Dead letter " in desk.fleet.command("list", refused).stderr
+    assert "Dead letter " in desk.run("list", refused).stderr
 
     page = visit("ledger")
     expect(search(key.lower())).to_contain_text("Did you mean this one?")

@@ -1,7 +1,7 @@
 """The routes for agents: propose, read and cancel."""
 
 import asyncio
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import msgspec
 from msgspec.structs import replace
@@ -23,14 +23,12 @@ from onceward.api.tools import definitions, payload_schema
 from onceward.api.watch import Follower, Seen
 from onceward.core import jsonvalue
 from onceward.core.control import Cancel
-from onceward.core.ledger import undo_ids
 from onceward.core.record import Record
 from onceward.core.rules import operator
 from onceward.core.states import State
 from onceward.core.view import ActionView
 from onceward.errors import Unavailable
 from onceward.runtime.operations import as_name, as_named
-from onceward.runtime.paging import load_linked
 from onceward.transport.cloudevents import complete, decode_http
 from onceward.transport.message import Event
 
@@ -50,7 +48,7 @@ async def propose_action(call: Call, query: Waiting) -> Response:
     sidecar, event = call.api.sidecar, await _read_event(call)
     call.request.scope[CORRELATION] = event.attributes.get("correlationid", "")
     if event.type == "onceward.cancel":
-        return call.show(await _cancel_by_name(call, event), 202)
+        return await call.show(await _cancel_by_name(call, event), 202)
     if event.type.startswith("onceward."):
         raise Denied(403, "of the control events, an agent can send only onceward.cancel")
     call.caller.require_type(event.type)
@@ -66,8 +64,7 @@ async def propose_action(call: Call, query: Waiting) -> Response:
         admitted = await sidecar.node.admitter.admit(event, "http", proposer=call.caller.name)
         record = as_named(admitted.record, event.type)
         seen = await _wait(call, follower, record, query) if follower else call.seen(record)
-    seen = await _with_undos(call, seen)
-    response = call.show(seen, 200 if query.wait and seen.record.terminal else 202)
+    response = await call.show(seen, 200 if query.wait and seen.record.terminal else 202)
     response.headers["location"] = f"/v1/actions/{record.id}"
     response.headers["onceward-answer"] = admitted.answer.value
     return response
@@ -93,7 +90,9 @@ async def cancel_action(call: Call, body: Cancellation) -> Response:
     if call.caller.may(operator.COMMANDS[operator.Cancel].permission):
         return await call.decide(operator.Cancel(), body.reason, body.revision)
     record = await call.record(call.request.path_params["id"])
-    return call.show(await call.operations.cancel_by_id(record.id, call.caller.name, body.reason))
+    return await call.show(
+        await call.operations.cancel_by_id(record.id, call.caller.name, body.reason)
+    )
 
 
 @route("GET", "/v1/types", "read", {200: Types}, tenants=True)
@@ -145,17 +144,7 @@ async def _read(call: Call, record: Record, query: Waiting) -> Response:
     if query.wait and not _is_answer(record, query):
         with call.api.watch.seat() as follower:
             seen = await _wait(call, follower, record, query)
-    return call.show(await _with_undos(call, seen))
-
-
-async def _with_undos(call: Call, seen: Seen) -> Seen:
-    """The action is durable, so an outage now only leaves them out."""
-    if seen.record.links and undo_ids(seen.record):
-        with suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(1):
-                linked = await load_linked(call.engine.store, [seen.record])
-                return Seen(seen.record, seen.policy, linked)
-    return seen
+    return await call.show(seen)
 
 
 async def _wait(call: Call, follower: Follower, record: Record, query: Waiting) -> Seen:

@@ -32,7 +32,7 @@ async def stream_changes(call: Call, query: Following) -> ASGIApp:
     watch = call.api.watch
     if query.type:
         call.caller.require_type(query.type)
-    first = call.seen(await call.record(query.id)) if query.id else None
+    first = await call.with_undos(call.seen(await call.record(query.id))) if query.id else None
 
     def wants(entry: Entry) -> bool:
         type, caller = entry.handler_type, call.caller

@@ -25,6 +25,7 @@ from onceward.core import jsonvalue
 from onceward.core.record import Record
 from onceward.core.rules.operator import Command, Decision
 from onceward.errors import BadInput, Unavailable, before_writing
+from onceward.runtime.paging import undos_at_hand
 from onceward.transport.cloudevents import MAX_EVENT_BYTES
 
 MAX_BODY_BYTES = MAX_EVENT_BYTES
@@ -73,13 +74,18 @@ class Call:
         with before_writing():
             record = await self.record(self.request.path_params["id"])
         decision = Decision(self.caller.name, why, revision)
-        return self.show(await self.operations.decide(record.id, decision, command))
+        return await self.show(await self.operations.decide(record.id, decision, command))
 
     def seen(self, record: Record) -> Seen:
         return Seen(record, self.engine.policy)
 
-    def show(self, action: Record | Seen, status: int = 200) -> Response:
+    async def with_undos(self, seen: Seen) -> Seen:
+        linked = await undos_at_hand(self.engine.store, [seen.record])
+        return Seen(seen.record, seen.policy, linked) if linked else seen
+
+    async def show(self, action: Record | Seen, status: int = 200) -> Response:
         seen = action if isinstance(action, Seen) else self.seen(action)
+        seen = await self.with_undos(seen)
         if (own := self.request.scope.get(CORRELATION)) and own != seen.record.correlation:
             seen = Seen(replace(seen.record, correlation=own), seen.policy, seen.linked)
         return Response(seen.json, status, media_type="application/json")

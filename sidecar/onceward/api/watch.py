@@ -18,6 +18,7 @@ from onceward.core.record import Record
 from onceward.core.view import view_of
 from onceward.errors import Unavailable
 from onceward.runtime.engine import Engine
+from onceward.runtime.paging import undos_at_hand
 from onceward.runtime.telemetry import log
 from onceward.store.protocol import Stored
 from onceward.store.records import Unreadable, unpack
@@ -153,7 +154,7 @@ class Watch:
                 for id in ids:
                     del self._stale[id]
                 try:
-                    self._hand_out(await self._engine.store.load(ids))
+                    await self._hand_out(await self._engine.store.load(ids))
                     await asyncio.sleep(0)  # SQLite never yields, and readers must get a turn.
                 except Exception as error:
                     if not isinstance(error, Unavailable):
@@ -161,17 +162,19 @@ class Watch:
                     await asyncio.sleep(_RETRY_S)
                     self._look_at_everything()
 
-    def _hand_out(self, found: list[Stored | None]) -> None:
-        entries = []
+    async def _hand_out(self, found: list[Stored | None]) -> None:
+        records, entries = [], []
         for stored in filter(None, found):
             with suppress(Unreadable):  # The worker raises the alarm. It must hold up no other.
-                record = unpack(stored)
-                seen = Seen(record, self._engine.policy)
-                for follower in self._by_id.get(record.id, ()):
-                    follower.wake(seen)
-                if EVERYTHING in self._by_id:
-                    about = record.type, record.handler_type, record.scope
-                    entries.append(Entry(action_event(seen.json), *about))
+                records.append(unpack(stored))
+        linked = await undos_at_hand(self._engine.store, records)
+        for record in records:
+            seen = Seen(record, self._engine.policy, linked)
+            for follower in self._by_id.get(record.id, ()):
+                follower.wake(seen)
+            if EVERYTHING in self._by_id:
+                about = record.type, record.handler_type, record.scope
+                entries.append(Entry(action_event(seen.json), *about))
         self._announce(entries)
 
     def _announce(self, entries: list[Entry]) -> None:

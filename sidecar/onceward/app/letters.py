@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -163,12 +163,13 @@ async def decide(
     """
     require_author(decision)
     ids = list(dict.fromkeys(ids))
+    has_begun = False
     for at in range(0, len(ids), _AT_ONCE):
-        async with _locked(backend, some := ids[at : at + _AT_ONCE]):
-            mark = Mark(kind, decision.by, clip(decision.why), backend.engine.clock.now_ms())
-            with nullcontext() if at else before_writing():
-                found = await backend.dead.get(some)
-            refusals = await _decide(backend, some, {it.id: it for it in found}, mark)
+        with before_writing(lambda: has_begun):  # noqa: B023
+            async with _locked(backend, some := ids[at : at + _AT_ONCE]):
+                mark = Mark(kind, decision.by, clip(decision.why), backend.engine.clock.now_ms())
+                found, has_begun = await backend.dead.get(some), True
+                refusals = await _decide(backend, some, {it.id: it for it in found}, mark)
         for id in some:
             yield id, refusals.get(id)
 

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import getpass
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import Any
 
 import click
@@ -17,9 +17,10 @@ from onceward.core.identity import action_of, key_text
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision
 from onceward.core.view import explain, view_of
-from onceward.errors import BadInput, SetupError
+from onceward.errors import BadInput, SetupError, before_writing
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.operations import as_name
+from onceward.runtime.paging import undos_at_hand
 from onceward.settings.model import Settings
 
 
@@ -30,7 +31,9 @@ def on_backend(work: Callable[..., Awaitable[None]]) -> Command:
     @functools.wraps(work)
     def run(settings: Settings, **arguments: Any) -> None:
         async def main() -> None:
-            async with connect(settings) as backend:
+            async with AsyncExitStack() as stack:
+                with before_writing() if "decision" in arguments else nullcontext():
+                    backend = await stack.enter_async_context(connect(settings))
                 await work(backend, **arguments)
 
         asyncio.run(main())
@@ -73,9 +76,10 @@ async def named_action(
     raise click.UsageError("name the action by its id or external key, or by --type and --key")
 
 
-def print_action(backend: Backend, record: Record, as_json: bool) -> None:
+async def print_action(backend: Backend, record: Record, as_json: bool) -> None:
     if as_json:
-        print_json(view_of(record, backend.engine.policy))
+        linked = await undos_at_hand(backend.engine.store, [record])
+        print_json(view_of(record, backend.engine.policy, linked))
     else:
         say(f"{record.id} is {record.state}. {explain(record, backend.engine.policy).summary}")
 

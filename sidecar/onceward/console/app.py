@@ -1,8 +1,8 @@
 """The console as an ASGI application: its routes, and the checks that stand before them all.
 
-A form changes something only through a decision that counts once however often it is sent. One
-that is taken leads on to a page. Any other answer keeps what was typed, and is given at the form's
-own address: a reload sends the form again, and opening that address leads to the form's page.
+A form changes something only through a decision that counts once however often it is sent. Taken
+or not, it leads back to its page, which a reload only reads. One that was not taken comes along as
+a draft, so that nothing typed is lost.
 """
 
 import re
@@ -18,8 +18,9 @@ from starlette.routing import Route
 from onceward.access import Denied, check_origin
 from onceward.app.backend import Backend
 from onceward.console import budgets, decisions, inbox, letters, lookups, pages, pauses, stalled
+from onceward.console.drafts import Draft
 from onceward.console.offers import Offers
-from onceward.console.sessions import LIFETIME_S, Session, Sessions
+from onceward.console.sessions import Session, Sessions
 from onceward.console.visit import Visit, read_form, status_of
 from onceward.errors import BadInput, NotRecorded, OncewardError, before_writing
 from onceward.runtime.telemetry import log
@@ -61,7 +62,7 @@ def build_console(backend: Backend) -> Starlette:
             route("POST", "/resume", pauses.resume),
             route("GET", "/dead", letters.listing),
             route("GET", "/dead/{id}", letters.show),
-            route("POST", "/dead/{verb}", letters.decide_ticked),
+            route("POST", "/dead/{verb}", letters.decide),
             route("POST", "/dead/{id}/{verb}", letters.decide),
             route("POST", "/sign-in", console.sign_in, public=True),
             route("POST", "/sign-out", console.sign_out, tenants=True, store=False),
@@ -98,16 +99,16 @@ class _Console:
             try:
                 response = await self._guarded(visit, view, public, tenants, store)
             except BadInput as refusal:
-                response = _trouble(visit, status_of(refusal), str(refusal))
+                response = _refused(visit, refusal)
             except NotRecorded as error:
-                response = _trouble(visit, 503, error.cause)
+                response = _failed(visit, 503, error.cause)
             except OncewardError as error:
-                response = _trouble(visit, 503, str(error), in_doubt=True)
+                response = _failed(visit, 503, str(error), in_doubt=True)
             except ClientDisconnect:
                 response = Response(status_code=400)
             except Exception as error:
                 log.error("a console page failed", path=path, exc_info=error)
-                response = _trouble(
+                response = _failed(
                     visit, 500, "the console failed, and its log has the cause", in_doubt=True
                 )
             response.headers.update(HEADERS)
@@ -123,7 +124,7 @@ class _Console:
     ) -> Response:
         request = visit.request
         self._sessions.access.check_host(request.headers)
-        posted = request.method == "POST"
+        posted = visit.posted
         if posted:  # A link from a pager or a ticket may lead to any page that only reads.
             check_origin(request.headers)
             visit.form = await read_form(request)
@@ -132,12 +133,17 @@ class _Console:
         visit.session = self._session(request)
         if visit.session is None:
             late = Denied(401, "your session has ended, so nothing was done; sign in again")
-            then = visit.here().removeprefix(visit.url("")) if store or not posted else "/"
+            here = visit.here(draft=visit.asked("draft")).removeprefix(visit.url(""))
+            then = here if store or not posted else "/"
             return visit.page("sign_in", late if posted else None, then=then, status=401)
         visit.caller.require_served(tenants)
         if posted and not visit.session.made_form(visit.typed("csrf")):
             reason = "this form is not from your session, but was opened before you last signed in"
-            return _trouble(visit, 403, reason, again=True)
+            return _failed(visit, 403, reason)
+        if not posted:
+            visit.restore_draft()
+            if visit.draft and visit.draft.unsent:
+                return visit.page("unsent")
         if store and (posted or visit.caller.may("operate")):
             engine = self._backend.engine
             with before_writing() if posted else nullcontext():
@@ -164,16 +170,7 @@ class _Console:
             return visit.page("sign_in", refusal, then=then)
         # With 307 the browser takes the form that was interrupted to its own address again.
         response = RedirectResponse(visit.url(then), 307 if visit.fields else 303)
-        headers = visit.request.headers
-        response.set_cookie(
-            self._sessions.cookie_name,
-            cookie,
-            max_age=LIFETIME_S,
-            path=visit.url("/"),
-            httponly=True,
-            samesite="lax",
-            secure=headers.get("origin", "").startswith("https:"),
-        )
+        visit.set_cookie(response, self._sessions.cookie_name, cookie, "/")
         return response
 
     async def sign_out(self, visit: Visit) -> Response:
@@ -190,9 +187,18 @@ def _asset(name: str, media_type: str) -> View:
     return serve
 
 
-def _trouble(
-    visit: Visit, status: int, reason: str, *, in_doubt: bool = False, again: bool = False
-) -> Response:
-    if visit.session and visit.fields and (again or status >= 500):
-        return visit.page("unsent", status=status, reason=reason, in_doubt=in_doubt)
+def _refused(visit: Visit, refusal: BadInput) -> Response:
+    """A form's page cannot show the refusal if that page is itself missing or forbidden."""
+    status, reason = status_of(refusal), str(refusal)
+    if visit.posted and visit.session and visit.fields and status not in (401, 403, 404):
+        draft = Draft(visit.path, visit.fields, status, reason)
+        if response := visit.lead_back(draft):
+            return response
     return visit.page("trouble", status=status, code=status, reason=reason)
+
+
+def _failed(visit: Visit, status: int, reason: str, *, in_doubt: bool = False) -> Response:
+    if not (visit.posted and visit.session and visit.fields):
+        return visit.page("trouble", status=status, code=status, reason=reason)
+    visit.draft = Draft(visit.path, visit.fields, status, reason, True, in_doubt)
+    return visit.lead_back(visit.draft) or visit.page("unsent")

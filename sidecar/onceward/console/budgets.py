@@ -4,8 +4,7 @@ from decimal import Decimal
 
 from starlette.responses import Response
 
-from onceward.console.pages import PAGE
-from onceward.console.visit import Visit, whole_number
+from onceward.console.visit import PAGE, Visit, whole_number
 from onceward.core.budgets import Usage, total
 from onceward.runtime.paging import MAX_PAGE, load
 

@@ -7,9 +7,7 @@ from typing import get_args
 
 from starlette.responses import Response
 
-from onceward.console import pages
 from onceward.console.visit import Visit, whole_number
-from onceward.core.change import MAX_TEXT_CHARS
 from onceward.core.identity import is_action_id
 from onceward.core.record import Record
 from onceward.core.rules.operator import (
@@ -18,7 +16,6 @@ from onceward.core.rules.operator import (
     Answer,
     Cancel,
     Command,
-    Decision,
     Finding,
     Override,
     Resolve,
@@ -32,15 +29,6 @@ from onceward.runtime.operations import resolution
 from onceward.runtime.paging import MAX_PAGE
 
 _FOLLOW_S = (0.05, 0.1, 0.15, 0.3, 0.4, 0.5, 0.5)
-
-
-def _decision(visit: Visit, revision: int | None = None) -> Decision:
-    why = visit.typed("why").replace("\r\n", "\n")
-    if not why:
-        raise BadInput("invalid_payload", "say why; the history keeps it")
-    if len(why) > MAX_TEXT_CHARS:
-        raise BadInput("too_large", f"a reason can have {MAX_TEXT_CHARS} characters")
-    return Decision(visit.caller.name, why, revision)
 
 
 def _resolution(visit: Visit, record: Record) -> Resolve:
@@ -75,14 +63,11 @@ async def decide(visit: Visit) -> Response:
     visit.caller.require(COMMANDS[command].permission)
     with before_writing():
         record = await visit.record(visit.request.path_params["id"])
-    try:
-        revision = whole_number(visit.typed("revision"), "the revision")
-        decision = _decision(visit, revision)
-        record = await visit.backend.operations.decide(record.id, decision, parse(visit, record))
-    except BadInput as refusal:
-        return await pages.action(visit, refusal)
+    revision = whole_number(visit.typed("revision"), "the revision")
+    decision = visit.decision(revision)
+    record = await visit.backend.operations.decide(record.id, decision, parse(visit, record))
     await _follow(visit, record)
-    return visit.redirect(f"/actions/{record.id}", seen=revision)
+    return visit.done(seen=revision)
 
 
 async def _follow(visit: Visit, record: Record) -> None:
@@ -107,8 +92,9 @@ async def _decide_ticked(visit: Visit, field: str, command: Command, doing: str)
     visit.caller.require(COMMANDS[type(command)].permission)
     chosen = [it.partition(":") for it in dict.fromkeys(visit.form.getlist(field))]
     if not 1 <= len(chosen) <= MAX_PAGE:
-        raise BadInput("invalid_payload", f"go back and tick from 1 to {MAX_PAGE} actions")
-    decisions = {id: _decision(visit, whole_number(it, "a revision")) for id, _, it in chosen}
+        state = "stalled" if isinstance(command, Retry) else "unknown"
+        raise BadInput("invalid_payload", f"for {doing}, tick from 1 to {MAX_PAGE} {state} actions")
+    decisions = {id: visit.decision(whole_number(it, "a revision")) for id, _, it in chosen}
     with before_writing():
         found = await visit.backend.engine.records([*filter(is_action_id, decisions)])
     records = [it for it in found if it and visit.search.sees(it)]

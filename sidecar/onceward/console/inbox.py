@@ -6,8 +6,7 @@ from starlette.responses import Response
 
 from onceward.app.letters import describe
 from onceward.console import lookups
-from onceward.console.pages import PAGE, _limit
-from onceward.console.visit import Visit
+from onceward.console.visit import PAGE, Visit
 from onceward.errors import SetupError, Unavailable
 from onceward.runtime.search import NEEDS
 from onceward.transport.message import DeadLetter, is_full
@@ -19,7 +18,7 @@ _LETTERS_SHOWN = 5
 async def show(visit: Visit) -> Response:
     need = next((it for it in NEEDS if it == visit.asked("need")), None)
     search = visit.search
-    page = await search.needing_a_person(need, cursor=visit.asked("cursor"), limit=_limit(visit))
+    page = await search.needing_a_person(need, cursor=visit.asked("cursor"), limit=visit.limit)
     letters, dead_trouble = await _oldest_letters(visit)
     return visit.page(
         "inbox",

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onceward.core.record import Record, Step
-from onceward.core.rules import operator, reconciliation
+from onceward.core.rules import operator
 from onceward.core.states import State
 from onceward.outline import Outline
 from onceward.runtime import results
 from onceward.runtime.engine import Engine
-from onceward.runtime.keyrules import ActionType, EffectType
+from onceward.runtime.keyrules import ActionType
+from onceward.runtime.operations import can_recheck
 
 
 @dataclass(frozen=True)
@@ -17,23 +18,15 @@ class Offers:
     engine: Engine
     types: Sequence[ActionType]
 
-    def _effect(self, record: Record, step: Step) -> EffectType | None:
-        return self.engine.key_rules.effect_of(self.types, record, step)
-
     def result_outline(self, record: Record, step: Step | None) -> Outline | None:
-        effect = step and self._effect(record, step)
+        effect = step and self.engine.key_rules.effect_of(self.types, record, step)
         return effect.result if effect else None
 
     def result_fields(self, record: Record, step: Step) -> list[results.Field]:
         return results.fields_of(self.result_outline(record, step))
 
     def recheck(self, record: Record) -> bool:
-        """It runs a lookup, which a deploy may have added, or a poll, or else the handler."""
-        step = record.open_step
-        if step is None or step.terms.lookup or step.polled:
-            return True
-        effect = self._effect(record, step)
-        return bool(effect and (effect.lookup or record.reason == reconciliation.missing(step)))
+        return can_recheck(self.engine, self.types, record)
 
     def tick(self, record: Record) -> bool:
         """Whether a list may offer it for a recheck or a retry."""

@@ -9,7 +9,7 @@ from onceward.audit.periods import Period
 from onceward.audit.scorecard import scorecard, tables
 from onceward.console import formats
 from onceward.console.formats import runs
-from onceward.console.visit import Visit, whole_number
+from onceward.console.visit import Visit
 from onceward.core.history import history_of
 from onceward.core.indexes import MARKS
 from onceward.core.rules import approvals, operator, reconciliation
@@ -22,7 +22,6 @@ from onceward.runtime.nearsearch import near
 from onceward.runtime.paging import MAX_EXAMINED, Page
 from onceward.runtime.search import Query
 
-PAGE = 50
 _HELD_SHOWN = 5
 _OPEN_WITH_ACTIONS = 20
 _CLOSED_SHOWN = 50
@@ -34,7 +33,7 @@ async def actions(visit: Visit) -> Response:
     show = partial(visit.page, "actions", types=types, states=list(State), marks=TITLES)
     try:
         query = _query(visit)
-        page = await search.find(query, cursor=asked("cursor"), limit=_limit(visit))
+        page = await search.find(query, cursor=asked("cursor"), limit=visit.limit)
     except BadInput as refusal:
         return show(refusal, page=Page([]), total=None, near=None)
     only_one = len(page.records) == 1 and not page.cursor
@@ -83,7 +82,7 @@ def _query(visit: Visit) -> Query:
     )
 
 
-async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
+async def action(visit: Visit) -> Response:
     record = await visit.record(visit.request.path_params["id"])
     policy, step = visit.backend.engine.policy, record.open_step
     history = history_of(record)
@@ -94,7 +93,6 @@ async def action(visit: Visit, refusal: BadInput | None = None) -> Response:
     seen = int(given) if given.isdecimal() and len(given) < 16 else len(history)
     return visit.page(
         "action",
-        refusal,
         record=record,
         told=explain(record, policy),
         news=history[seen:],
@@ -175,7 +173,3 @@ async def overview(visit: Visit) -> Response:
         succeeded=formats.stacked(succeeded, window, edges_ms),
         others=formats.stacked(others, window, edges_ms),
     )
-
-
-def _limit(visit: Visit) -> int:
-    return whole_number(visit.asked("limit") or str(PAGE), "limit")

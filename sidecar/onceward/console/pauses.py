@@ -3,14 +3,13 @@
 from starlette.responses import Response
 
 from onceward.access import Denied
-from onceward.console.decisions import _decision
 from onceward.console.visit import Visit, whole_number
 from onceward.core import pauses
-from onceward.errors import BadInput
+from onceward.errors import BadInput, before_writing
 from onceward.runtime.operations import pause_targets
 
 
-async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
+async def show(visit: Visit) -> Response:
     halts, types = await visit.halts(), await visit.search.types()
     known = await pause_targets(visit.backend.engine)
     breakers = [
@@ -20,7 +19,6 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
     ]
     return visit.page(
         "pauses",
-        refusal,
         halts=halts,
         breakers=breakers,
         types=types,
@@ -31,31 +29,27 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
 
 async def pause(visit: Visit) -> Response:
     visit.caller.require("operate")
-    try:
-        target = visit.typed("target")
-        if target == "provider":
-            if not 1 <= len(name := visit.typed("provider")) <= 200:
-                raise BadInput("invalid_payload", "name the provider, in up to 200 characters")
-            target = pauses.target(provider=name)
-        elif target not in [pauses.target(type=it) for it in (None, *await visit.search.types())]:
-            raise BadInput("invalid_payload", "choose what to pause")
-        _require_reach(visit, target)
-        force = bool(visit.typed("force"))
-        await visit.backend.operations.pause(target, _decision(visit), force=force)
-    except BadInput as refusal:
-        return await show(visit, refusal)
-    return visit.redirect("/pauses")
+    target = visit.typed("target")
+    with before_writing():
+        types = await visit.search.types()
+    if target == "provider":
+        if not 1 <= len(name := visit.typed("provider")) <= 200:
+            raise BadInput("invalid_payload", "name the provider, in up to 200 characters")
+        target = pauses.target(provider=name)
+    elif target not in [pauses.target(type=it) for it in (None, *types)]:
+        raise BadInput("invalid_payload", "choose what to pause")
+    _require_reach(visit, target)
+    decision = visit.decision(whole_number(visit.typed("revision"), "the revision"))
+    await visit.backend.operations.pause(target, decision, force=bool(visit.typed("force")))
+    return visit.done()
 
 
 async def resume(visit: Visit) -> Response:
     visit.caller.require("operate")
-    try:
-        _require_reach(visit, target := visit.typed("paused"))
-        revision = whole_number(visit.typed("revision"), "the revision")
-        await visit.backend.operations.resume(target, _decision(visit, revision))
-    except BadInput as refusal:
-        return await show(visit, refusal)
-    return visit.redirect("/pauses")
+    _require_reach(visit, target := visit.typed("paused"))
+    revision = whole_number(visit.typed("revision"), "the revision")
+    await visit.backend.operations.resume(target, visit.decision(revision))
+    return visit.done()
 
 
 def _in_reach(visit: Visit, target: str) -> bool:

@@ -21,6 +21,8 @@ LIFETIME_S = 12 * 3600
 class Session:
     caller: Caller
     csrf: str
+    draft_key: str
+    """The same for every session of a credential, so that a draft outlives a sign-in."""
 
     def made_form(self, csrf: str) -> bool:
         return _same(csrf, self.csrf)
@@ -51,13 +53,17 @@ class Sessions:
         for token in credential.tokens if credential else ():
             if _same(signature, self._sign(token, "session", claim)):
                 if self._wall() - int(rest.partition("~")[0]) < LIFETIME_S:
-                    return Session(self._identify(token), self._sign(token, "form", claim))
+                    return self._session(token, claim)
                 return None
         return None
 
     def of_bearer(self, token: str) -> Session:
         """For a proxy that signs people in and adds their token to each request."""
-        return Session(self._identify(token), self._sign(token, "form", ""))
+        return self._session(token, "")
+
+    def _session(self, token: str, claim: str) -> Session:
+        caller = self._identify(token)
+        return Session(caller, self._sign(token, "form", claim), self._sign(token, "draft", ""))
 
     def _identify(self, token: str) -> Caller:
         caller = self.access.identify(token)

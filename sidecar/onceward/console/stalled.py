@@ -2,20 +2,19 @@
 
 from itertools import islice
 
+from msgspec.structs import replace
 from starlette.responses import Response
 
-from onceward.console.decisions import _decision
-from onceward.console.pages import PAGE
-from onceward.console.visit import Visit, whole_number
+from onceward.console.visit import PAGE, Visit, whole_number
 from onceward.core.rules.operator import Retry
-from onceward.errors import BadInput, before_writing
+from onceward.errors import before_writing
 from onceward.runtime.causes import causes
 from onceward.runtime.paging import MAX_EXAMINED, Page, load
 
 _EXAMPLES = 3
 
 
-async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
+async def show(visit: Visit) -> Response:
     found, cut = await causes(visit.search, most=MAX_EXAMINED)
     start = whole_number(visit.asked("cursor") or "0", "the cursor")
     if chosen := visit.asked("cause"):
@@ -29,7 +28,6 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
     cursor = str(start + PAGE) if count > start + PAGE else ""
     return visit.page(
         "stalled",
-        refusal,
         causes=shown,
         examples=[] if chosen else records,
         page=await visit.search.to_show(Page(records if chosen else [], cursor)),
@@ -40,19 +38,15 @@ async def show(visit: Visit, refusal: BadInput | None = None) -> Response:
 async def retry(visit: Visit) -> Response:
     """Only what had stalled when the page was read, so a second tap retries nothing twice."""
     visit.caller.require("operate")
-    try:
-        until_ms = whole_number(visit.typed("until"), "the time")
-        _decision(visit)
-    except BadInput as refusal:
-        return await show(visit, refusal)
+    until_ms, decision = whole_number(visit.typed("until"), "the time"), visit.decision()
     with before_writing():
         found, _ = await causes(visit.search, most=MAX_EXAMINED)
     decisions = {
-        id: _decision(visit, it.revision)
+        id: replace(decision, revision=it.revision)
         for cause in found
         if cause.id == visit.typed("cause")
         for id, it in cause.actions.items()
         if it.since_ms <= until_ms
     }
     await visit.backend.operations.decide_each(decisions, Retry())
-    return visit.redirect("/stalled", retried="yes")
+    return visit.done(retried="yes")

@@ -13,18 +13,22 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from onceward.access import Caller, Denied
 from onceward.app.backend import Backend
 from onceward.app.serving import STATUSES, read_within
-from onceward.console import formats
+from onceward.console import drafts, formats
+from onceward.console.drafts import Draft
 from onceward.console.offers import Offers
-from onceward.console.sessions import Session
+from onceward.console.sessions import LIFETIME_S, Session
+from onceward.core.change import MAX_TEXT_CHARS
 from onceward.core.identity import external_key
 from onceward.core.narration import narrate
 from onceward.core.outbox import event_id
 from onceward.core.pauses import Halts
 from onceward.core.record import Record
+from onceward.core.rules.operator import Decision
 from onceward.errors import BadInput
 from onceward.runtime.search import Search, waiting_since_ms
 from onceward.runtime.tenantsearch import TenantSearch
 
+PAGE = 50
 MAX_FORM_BYTES = 1024 * 1024
 _MAX_FORM_FIELDS = 1000
 _FORM_PAGES = {"/pause": "/pauses", "/resume": "/pauses", "/stalled": "/stalled"}
@@ -40,6 +44,8 @@ class Visit:
     form: Form = field(default_factory=Form)
     offers: Offers | None = None
     """There for an operator, and for every form."""
+    draft: Draft | None = None
+    """The form that was not taken, if this page answers one."""
     _put_back: set[str] = field(default_factory=set)
 
     @property
@@ -54,6 +60,10 @@ class Visit:
         return Search(self.backend.engine, self.caller)
 
     @property
+    def posted(self) -> bool:
+        return self.request.method == "POST"
+
+    @property
     def now_ms(self) -> int:
         return self.backend.engine.clock.now_ms()
 
@@ -62,6 +72,18 @@ class Visit:
 
     def typed(self, name: str) -> str:
         return self.form.get(name, "").strip()
+
+    @property
+    def limit(self) -> int:
+        return whole_number(self.asked("limit") or str(PAGE), "limit")
+
+    def decision(self, revision: int | None = None) -> Decision:
+        why = self.typed("why").replace("\r\n", "\n")
+        if not why:
+            raise BadInput("invalid_payload", "say why; the history keeps it")
+        if len(why) > MAX_TEXT_CHARS:
+            raise BadInput("too_large", f"a reason can have {MAX_TEXT_CHARS} characters")
+        return Decision(self.caller.name, why, revision)
 
     @property
     def fields(self) -> list[tuple[str, str]]:
@@ -87,6 +109,11 @@ class Visit:
         return self.request.url.path.removeprefix(self.url(""))
 
     @property
+    def verb(self) -> str:
+        """The last word of the address to which the draft was sent."""
+        return self.draft.path.rpartition("/")[2] if self.draft else ""
+
+    @property
     def form_page(self) -> str:
         """The page of the form that is sent to this address."""
         return _FORM_PAGES.get(self.path) or self.path.rpartition("/")[0] or "/"
@@ -110,17 +137,48 @@ class Visit:
 
     def here(self, **changes: object) -> str:
         """This page with another query."""
-        return self.url(self.path, **{**self.request.query_params, **changes})
+        return self.url(self.path, **{**self.request.query_params, "draft": "", **changes})
 
     def redirect(self, path: str, **query: object) -> Response:
         return RedirectResponse(self.url(path, **query), 303)
 
+    def done(self, **query: object) -> Response:
+        """Lead on from a form that was taken. Its page's draft would then mislead."""
+        response, page = self.redirect(self.form_page, **query), self.form_page
+        response.delete_cookie(drafts.cookie_name(page), path=self.url(page))
+        return response
+
+    def lead_back(self, draft: Draft) -> Response | None:
+        """To the form's page. None if the draft is too large for a cookie."""
+        assert self.session
+        cookie, page = drafts.seal(draft, self.session.draft_key), self.form_page
+        if len(cookie) > drafts.MAX_COOKIE_BYTES:
+            return None
+        response = self.redirect(page, draft=cookie[-8:])
+        self.set_cookie(response, drafts.cookie_name(page), cookie, page)
+        return response
+
+    def restore_draft(self) -> None:
+        assert self.session
+        cookie = self.request.cookies.get(drafts.cookie_name(self.path), "")
+        if cookie and cookie[-8:] == self.asked("draft"):
+            self.draft = drafts.unseal(cookie, self.session.draft_key)
+            self.form = Form(self.draft.fields if self.draft else [])
+
+    def set_cookie(self, response: Response, name: str, value: str, path: str) -> None:
+        secure = self.request.headers.get("origin", "").startswith("https:")
+        response.set_cookie(
+            name, value, LIFETIME_S, path=self.url(path), secure=secure, httponly=True
+        )
+
     def page(self, template: str, refusal: BadInput | None = None, **values: Any) -> Response:
-        """With a refusal, the page shows it, and its forms keep what was typed."""
-        status = values.pop("status", status_of(refusal) if refusal else 200)
-        values["stale"] = refusal is not None and refusal.code == "conflict"
+        """With a refusal or a draft, the page shows why, and its forms keep what was typed."""
+        status, reason = (status_of(refusal), str(refusal)) if refusal else (200, "")
+        if self.draft:
+            status, reason = self.draft.status, "" if self.draft.unsent else self.draft.reason
+        status = values.pop("status", status)
         html = _templates().get_template(f"{template}.html")
-        text = html.render(visit=self, url=self.url, refusal=str(refusal or ""), **values)
+        text = html.render(visit=self, url=self.url, refusal=reason, **values)
         return HTMLResponse(text.encode(errors="backslashreplace"), status)
 
 

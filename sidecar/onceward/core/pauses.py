@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onceward.core.identity import digest
 from onceward.core.record import Wait
 from onceward.core.rules.attempts import Brake
 from onceward.core.rules.operator import Decision
@@ -15,6 +16,7 @@ FACT = "brakes"
 EVERYTHING = "all"
 _MAX_PER_TARGET = 20
 _MAX_WHY_CHARS = 200
+_MAX_TAKEN = 50
 
 
 class Pause(Struct, frozen=True, omit_defaults=True):
@@ -54,6 +56,8 @@ class Halts(Struct):
     """The open breakers of single scopes, by `breakers.name_of`."""
     silent: list[str] = []
     """The providers that have answered nobody since a scope's breaker opened."""
+    taken: list[str] = []
+    """Digests of the latest pauses that came with a revision, which each count once."""
 
 
 def read_halts(value: bytes) -> Halts:
@@ -69,6 +73,12 @@ def add(halts: Halts, target: str, decision: Decision, now_ms: int) -> None:
     standing = _standing(halts, target)
     if any(it.repeats(decision) for it in standing):
         return
+    if decision.revision is not None:
+        if (form := digest(repr((target, decision)))[:16]) in halts.taken:
+            raise BadInput(
+                "conflict", f"that pause was made, and has been lifted{_last_resume(halts, target)}"
+            )
+        halts.taken = [*halts.taken, form][-_MAX_TAKEN:]
     if len(standing) >= _MAX_PER_TARGET:
         raise BadInput("too_large", f"{target} has {_MAX_PER_TARGET} pauses, and takes no more")
     earlier = [it.at_ms + 1 for it in (*standing, halts.resumed.get(target)) if it]
@@ -103,8 +113,14 @@ def lift(halts: Halts, target: str, id: int, decision: Decision, now_ms: int) ->
         at_ms = max(now_ms, standing[-1].at_ms)
         halts.resumed[target] = Pause(decision.by, decision.why[:_MAX_WHY_CHARS], at_ms)
     elif not (last and last.repeats(decision) and id <= last.at_ms):
-        since = f"; {last.by} last resumed it: {last.why}" if last else ""
-        raise BadInput("conflict", f"that pause of {target} is not in force{since}")
+        raise BadInput(
+            "conflict", f"that pause of {target} is not in force{_last_resume(halts, target)}"
+        )
+
+
+def _last_resume(halts: Halts, target: str) -> str:
+    last = halts.resumed.get(target)
+    return f"; {last.by} last resumed it: {last.why}" if last else ""
 
 
 def _standing(halts: Halts, target: str) -> list[Pause]:

@@ -271,7 +271,7 @@ class ActionView(Struct, kw_only=True, omit_defaults=True):
     duplicates: int = 0
     """The objects that providers hold beyond the first of each effect."""
     undos: dict[str, State] = {}
-    """By step, the state of the undo of an applied effect. Streams and decisions leave it out."""
+    """By step, the state of the undo of an applied effect."""
 
 
 def name_of(record: Record) -> ActionName:

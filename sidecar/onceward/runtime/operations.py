@@ -15,7 +15,7 @@ from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
 from onceward.core.reach import EVERYWHERE, Reach
 from onceward.core.record import Record, RepairRequest, Step, Wait
-from onceward.core.rules import endings, operator, sends, waits
+from onceward.core.rules import endings, operator, reconciliation, sends, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.staleness import why_stale
 from onceward.core.states import State
@@ -24,6 +24,7 @@ from onceward.outline import Outline, shape_of
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine, no_action
+from onceward.runtime.keyrules import ActionType
 from onceward.runtime.paging import load
 from onceward.runtime.program import Program
 from onceward.runtime.stops import name_cancel
@@ -32,6 +33,7 @@ from onceward.runtime.waker import wake_all
 Signature = tuple[str, str]
 """(nonce, delivery) of the signed event that asks for an operation."""
 _MAX_LISTED = 10
+NO_LOOKUP = "its effect has no lookup, so a recheck can find nothing; look at the provider instead"
 
 
 class Operations:
@@ -90,10 +92,11 @@ class Operations:
         self, id: str, decision: Decision, command: Command, signature: Signature | None = None
     ) -> Record:
         with before_writing():
-            await self._check_result(id, decision, command)
+            await self._check(id, decision, command)
         return await self._apply(id, lambda it: operator.decide(it, decision, command), signature)
 
-    async def _check_result(self, id: str, decision: Decision, command: Command) -> None:
+    async def _check(self, id: str, decision: Decision, command: Command) -> None:
+        """What a rule cannot judge, since it depends on the handlers that are deployed."""
         if isinstance(command, Resolve) and command.finding == "applied":
             record = await self._engine.record(id)
             # Otherwise another step may be open, and the rule has the better answer.
@@ -101,6 +104,12 @@ class Operations:
             if current and (step := operator.step_meant(record, command.step)):
                 pinned = await self.result_outline(record, step)
                 self._require_fit(record, step, command.result, pinned)
+        elif isinstance(command, Resolve) and command.finding == "recheck":
+            record, rules = await self._engine.record(id), self._engine.key_rules
+            current = not why_stale(record, decision.revision, "action", self._engine.policy)
+            is_open = current and record.state is State.UNKNOWN
+            if is_open and not can_recheck(self._engine, await rules.types(), record):
+                raise BadInput("refused", NO_LOOKUP)
         elif isinstance(command, operator.Listed):
             record = await self._engine.record(id)
             if (step := record.step(command.step)) and not (step.matches or record.terminal):
@@ -125,9 +134,11 @@ class Operations:
                 errors[id] = error
 
         await asyncio.gather(*map(one, decisions))
-        for error in errors.values():
-            if isinstance(error, Unavailable):  # Of the whole, it is not known what was recorded.
-                raise Unavailable(error.cause if isinstance(error, NotRecorded) else str(error))
+        if outages := [it for it in errors.values() if isinstance(it, Unavailable)]:
+            unwritten = [it for it in outages if isinstance(it, NotRecorded)]
+            if len(unwritten) == len(outages) and len(errors) == len(decisions):
+                raise unwritten[0]
+            raise Unavailable(unwritten[0].cause if unwritten else str(outages[0]))
         return errors
 
     async def cancel(self, id: str, decision: Decision) -> Record:
@@ -137,7 +148,11 @@ class Operations:
         return await self.decide(id, decision, operator.Retry())
 
     async def resolve(self, id: str, decision: Decision, finding: Finding, **more: Any) -> Record:
-        return await self.decide(id, decision, resolution(finding, **more))
+        """For tests, which may recheck without a lookup to show that nothing else settles it."""
+        command = resolution(finding, **more)
+        if finding == "recheck":
+            return await self._apply(id, lambda it: operator.decide(it, decision, command))
+        return await self.decide(id, decision, command)
 
     async def report(
         self,
@@ -239,11 +254,16 @@ class Operations:
         await wake_all(self._engine, Wait("pause", target))
 
     async def _change_halts(self, rule: Callable[[pauses.Halts, int], None]) -> None:
+        may_be_written = False
+
         def update(value: bytes) -> bytes:
+            nonlocal may_be_written
             rule(halts := pauses.read_halts(value), self._engine.clock.now_ms())
+            may_be_written = True
             return encode_over(value, halts)
 
-        await self._engine.update_fact(pauses.FACT, update)
+        with before_writing(lambda: may_be_written):
+            await self._engine.update_fact(pauses.FACT, update)
 
     def _require_fit(
         self, record: Record, step: Step, result: bytes, pinned: Outline | None = None
@@ -275,12 +295,19 @@ class Operations:
 
         if not is_action_id(id):
             raise BadInput("not_found", "an action's id is 24 lower-case hex digits")
-        try:
+        with before_writing(lambda: may_be_written):
             return (await self._engine.submit(id, once))[1]
-        except Unavailable as error:
-            if may_be_written:
-                raise
-            raise NotRecorded(str(error)) from None
+
+
+def can_recheck(engine: Engine, types: Sequence[ActionType], record: Record) -> bool:
+    """It runs a lookup, which a deploy may have added, or a poll, or else the handler."""
+    step = record.open_step
+    if step is None or step.terms.lookup or step.polled:
+        return True
+    if step.running and step.terms.key_window_ms:  # That work may have ended, so it can be resent.
+        return True
+    effect = engine.key_rules.effect_of(types, record, step)
+    return bool(effect and (effect.lookup or record.reason == reconciliation.missing(step)))
 
 
 def _may_be_refuted(step: Step) -> bool:

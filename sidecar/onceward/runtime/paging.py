@@ -13,7 +13,7 @@ from onceward.core.ledger import Brief, Linked, made_for, undo_ids
 from onceward.core.naming import stands_for
 from onceward.core.reach import EVERYWHERE, Reach
 from onceward.core.record import Record
-from onceward.errors import BadInput
+from onceward.errors import BadInput, Unavailable
 from onceward.store.protocol import Position, Store, Stored, load_in_pieces
 from onceward.store.records import Unreadable, unpack
 
@@ -155,6 +155,15 @@ async def load_linked(store: Store, records: Sequence[Record], reach: Reach = EV
         async for it in load_each(store, ids)
         if it.id in undos or reach.sees(it)  # An undo has its action's type and scope.
     }
+
+
+async def undos_at_hand(store: Store, records: Sequence[Record]) -> Linked:
+    """For an answer whose actions are durable, so that an outage now only leaves the undos out."""
+    if undone := [it for it in records if it.links and undo_ids(it)]:
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(1):
+                return await load_linked(store, undone)
+    return {}
 
 
 def _unpacked(found: Sequence[Stored | None]) -> Page:

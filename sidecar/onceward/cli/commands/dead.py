@@ -12,6 +12,7 @@ from onceward.cli.output import json_option, print_json, print_table, progress, 
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision
 from onceward.core.text import iso
+from onceward.errors import before_writing
 from onceward.runtime.intake import via_of
 from onceward.transport.message import MarkKind
 
@@ -96,12 +97,13 @@ def _add_decision(name: str, kind: MarkKind, doing: str, done: str, help: str) -
         if bool(ids) == bool(every or code):
             raise click.UsageError("name the letters by id, or pass --all or --code")
         # Listed first, so that a letter that fails again is not met again.
-        chosen = list(dict.fromkeys(ids)) or [
-            it.id
-            async for page in letters.pages(backend.dead)
-            for it in page
-            if code in (None, it.code)
-        ]
+        with before_writing():
+            chosen = list(dict.fromkeys(ids)) or [
+                it.id
+                async for page in letters.pages(backend.dead)
+                for it in page
+                if code in (None, it.code)
+            ]
         refused = 0
         with progress(doing, len(chosen)) as advance:
             async for id, refusal in letters.decide(backend, chosen, kind, decision):

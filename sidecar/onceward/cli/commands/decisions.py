@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -40,7 +41,7 @@ from onceward.errors import BadInput, before_writing
 from onceward.outline import Outline
 from onceward.runtime import results
 from onceward.runtime.causes import cause_id
-from onceward.runtime.operations import Operations, stored_json
+from onceward.runtime.operations import NO_LOOKUP, Operations, stored_json
 from onceward.runtime.paging import MAX_PAGE
 from onceward.runtime.search import Query, Search
 
@@ -91,7 +92,7 @@ def _deciding(parse: Callable[..., Command]) -> Callable[..., Any]:
                 command = replace(command, result=_result(outline, flags["result"]))
         if isinstance(command, Answer) and not command.digest:
             command = _confirmed(record, command)
-        print_action(backend, await operations.decide(record.id, decision, command), as_json)
+        await print_action(backend, await operations.decide(record.id, decision, command), as_json)
 
     return run
 
@@ -117,16 +118,22 @@ async def _decide_all(
     search, cursor = Search(backend.engine), ""
     with progress(done.capitalize()) as advance:
         while True:
-            page = await search.find(replace(query, state=state), cursor=cursor, limit=MAX_PAGE)
+            with before_writing(lambda: met):  # noqa: B023
+                page = await search.find(replace(query, state=state), cursor=cursor, limit=MAX_PAGE)
             records = [it for it in page.records if cause is None or cause == cause_id(it)]
             as_read = {it.id: replace(decision, revision=it.entries) for it in records}
-            for id, error in (await backend.operations.decide_each(as_read, command)).items():
-                refused[id] = str(error)
+            with before_writing(lambda: True) if met else nullcontext():
+                errors = await backend.operations.decide_each(as_read, command)
+            refused |= {id: str(error) for id, error in errors.items()}
             refused |= dict.fromkeys(page.unreadable, "it is damaged, or from a newer Onceward")
             met += len(records) + len(page.unreadable)
             advance(len(records))
             if not (cursor := page.cursor):
                 break
+    if skipped := [id for id, reason in refused.items() if reason == NO_LOOKUP]:
+        say(f"Left out {len(skipped)} whose effect has no lookup.", err=True)
+        refused = {id: reason for id, reason in refused.items() if reason != NO_LOOKUP}
+        met -= len(skipped)
     if as_json:
         print_json({done: met - len(refused), "refused": refused})
     else:
