@@ -35,6 +35,7 @@ control = _in("runtime/control.py")
 intake = _in("runtime/intake.py")
 relay = _in("runtime/relay.py")
 handover = _in("store/redis/outbox.py")
+declared = _in("runtime/declared.py")
 sending = _in("runtime/sending.py")
 attempts = _in("core/rules/attempts.py")
 worker = _in("runtime/worker.py")
@@ -75,7 +76,7 @@ MUTATIONS = [
         "        self._program = self._intended = None\n",
         "",
     ),
-    sending(
+    declared(
         "R2",
         "an unconfirmed intent takes back that of another delivery",
         "mark = self._process, next(self._numbers)",

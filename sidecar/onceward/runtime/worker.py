@@ -15,13 +15,14 @@ from onceward.errors import BadInput, Unavailable
 from onceward.plugins.catalog import Catalog
 from onceward.runtime.attempt import Attempt
 from onceward.runtime.brakes import Brakes
+from onceward.runtime.declared import FirstIntents
 from onceward.runtime.engine import Engine, Lease
 from onceward.runtime.gate import Gate, Reviewer
 from onceward.runtime.program import Program
 from onceward.runtime.reconciler import Reconciler
 from onceward.runtime.sampler import Sampler
 from onceward.runtime.scheduler import Scheduler
-from onceward.runtime.sending import Dispatch, FirstIntents
+from onceward.runtime.sending import Dispatch
 from onceward.runtime.stuck import StuckWork
 from onceward.runtime.telemetry import log
 from onceward.store.protocol import Stored, shard_of
