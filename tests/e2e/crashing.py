@@ -69,16 +69,16 @@ def wrap(owner, name, *, before=None, after=None):
 
 def on_commits(wanted, count, then):
     """Call `then` as soon as the store has acknowledged such a change to `count` actions."""
-    original, seen = Observers.committed, set()
+    original, seen = Observers.all_committed, set()
 
-    def committed(self, change):
-        if wanted(change):
+    def committed(self, changes):
+        for change in filter(wanted, changes):
             seen.add(change.id)
             if len(seen) == count:
                 then()
-        original(self, change)
+        original(self, changes)
 
-    Observers.committed = committed
+    Observers.all_committed = committed
 
 
 def ended(change):

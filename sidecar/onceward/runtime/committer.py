@@ -40,7 +40,7 @@ from onceward.runtime.clock import Clock
 from onceward.runtime.keyrules import KeyRules
 from onceward.runtime.paging import resolve
 from onceward.runtime.pinned import Pinned
-from onceward.runtime.telemetry import Observer, log
+from onceward.runtime.telemetry import Observers, log
 from onceward.store.protocol import Outcome, Store, Stored, Verdict, Write, shard_of
 from onceward.store.records import Encoder, Unreadable, unpack
 
@@ -167,7 +167,7 @@ class Committer:
         pinned: Pinned,
         key_rules: KeyRules,
         encoder: Encoder,
-        observer: Observer,
+        observer: Observers,
     ) -> None:
         self._store = store
         self._clock = clock
@@ -355,8 +355,25 @@ class Committer:
         if Verdict.FULL in verdicts:
             for pending in (*later, *queued_after.values()):
                 pending.after_full = True
-        results = zip(writing, writes, outcomes, strict=True)
-        return [it for it, write, got in results if self._settle(it, write, got)] + later
+        stored, again = [], []
+        for pending, write, outcome in zip(writing, writes, outcomes, strict=True):
+            if outcome.verdict is Verdict.OK and not pending.dangling:
+                record = pending.change.record
+                record.stamp, record.parts = outcome.stamp, write.parts
+                stored.append(pending)
+            elif self._runs_again(pending, outcome):
+                again.append(pending)
+        self._report(stored)
+        return again + later
+
+    def _report(self, stored: list[_Pending]) -> None:
+        """Each stage goes over the whole batch, so that its code stays in the processor's cache."""
+        changes = [it.change for it in stored if it.change.record.is_action]
+        for change in changes:
+            self._remember(change.record)
+        self._observer.all_committed(changes)
+        for pending in stored:
+            pending.finish(pending.change.record)
 
     def _encode(self, batch: list[_Pending]) -> tuple[list[_Pending], list[Write]]:
         """A change that cannot be written fails alone, and not with all that share its commit."""
@@ -420,20 +437,13 @@ class Committer:
             change.retire = "delete"
         return change
 
-    def _settle(self, pending: _Pending, write: Write, outcome: Outcome) -> bool:
-        """Take the store's verdict. True if the rules must run again."""
+    def _runs_again(self, pending: _Pending, outcome: Outcome) -> bool:
+        """Take a verdict that has not stored the rules' change."""
         verdict = outcome.verdict
-        if verdict is Verdict.OK and pending.dangling:
+        if verdict is Verdict.OK:  # It deleted a dangling alias.
             self._learn(pending, None, None)
             return True
-        if verdict is Verdict.OK:
-            record = pending.change.record
-            record.stamp, record.parts = outcome.stamp, write.parts
-            if record.is_action:
-                self._remember(record)
-                self._observer.committed(pending.change)
-            pending.finish(record)
-        elif verdict is Verdict.FULL:
+        if verdict is Verdict.FULL:
             pending.fail(_full())
         # Every tombstone has the first version's stamp, so a stale write can match it.
         elif verdict in _CONSTRAINTS and not (outcome.current and outcome.current.tombstone):

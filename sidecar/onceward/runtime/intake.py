@@ -227,10 +227,12 @@ class Intake:
             self._left.clear()
         checker = self._admitter.checker
         crowded = behind or self._is_full() or (self._backlog and self._backlog.overload)
-        for n, message in enumerate(messages):
+        events = [self._decode(message) for message in messages]  # Two passes are faster than one.
+        for n, (message, event) in enumerate(zip(messages, events, strict=True)):
             item: _Item = None
             try:
-                event = self._decode(message)
+                if isinstance(event, Exception):
+                    raise event
                 if reading and going_back and reading.skips(message, event.type):
                     pass
                 elif event.type.startswith("onceward.") or message.topic == self._control_topic:
@@ -257,13 +259,16 @@ class Intake:
             items.append(item)
         return items, types, left
 
-    def _decode(self, message: Message) -> Event:
-        event, topic = decode(message), message.topic
+    def _decode(self, message: Message) -> Event | Exception:
+        try:
+            event, topic = decode(message), message.topic
+        except Exception as error:
+            return error
         # Whoever forges this header on the actions topic only limits itself.
         if topic == self._actions_topic and (origin := dict(message.headers).get(REDRIVEN_FROM)):
             topic = origin.decode(errors="replace")
             if topic not in self._reaches:
-                raise BadInput("unauthorized", f"kafka_intake has no topic {topic[:249]!r}")
+                return BadInput("unauthorized", f"kafka_intake has no topic {topic[:249]!r}")
         reach = self._reaches.get(topic)
         return msgspec.structs.replace(event, reach=reach) if reach else event
 

@@ -82,9 +82,10 @@ class Observers(Observer):
         if type(observer).span is not Observer.span:
             self._tracers.append(observer)
 
-    def committed(self, change: Change) -> None:
+    def all_committed(self, changes: Sequence[Change]) -> None:
         for observer in self._all:
-            observer.committed(change)
+            for change in changes:
+                observer.committed(change)
 
     def refused_write(self, action_id: str, constraint: str) -> None:
         for observer in self._all:
