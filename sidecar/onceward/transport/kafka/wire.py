@@ -29,17 +29,22 @@ UNSTABLE_OFFSET = 88
 """The error code with which `fetch_offset` is refused while a transaction is open."""
 
 
-def _declare(name: str, key: int, version: int, question: Schema, answer: Schema) -> Any:
-    """One version of a request, as a class that takes the values of `question`."""
-
+def _response(key: int, version: int, schema: Schema) -> Any:
     class Answer(Response):  # type: ignore[misc]
-        API_KEY, API_VERSION, SCHEMA = key, version, answer
+        API_KEY, API_VERSION, SCHEMA = key, version, schema
+
+    return Answer
+
+
+def _declare(name: str, question: Schema, answer: Any) -> Any:
+    """The request that gets this `_response`, as a class that takes the values of `question`."""
 
     class Question(RequestStruct):  # type: ignore[misc]
-        API_KEY, API_VERSION, SCHEMA, RESPONSE_TYPE = key, version, question, Answer
+        API_KEY, API_VERSION = answer.API_KEY, answer.API_VERSION
+        SCHEMA, RESPONSE_TYPE = question, answer
 
     class Declared(Request[Question]):  # type: ignore[misc]
-        API_KEY = key
+        API_KEY = answer.API_KEY
 
         def __init__(self, *values: Any) -> None:
             self._values = values
@@ -84,32 +89,29 @@ def _by_topic(partitions: CompactArray) -> CompactArray:
     return CompactArray(("topic", _COMPACT_TEXT), ("partitions", partitions), tagged_fields=())
 
 
+_MetadataResponse = _response(3, 8, _metadata(_TEXT, Array, ()))
 _METADATA_8 = _declare(
     "Metadata",
-    key=3,
-    version=8,
     question=Schema(("topics", Array(_TEXT)), *_METADATA_FLAGS),
-    answer=_metadata(_TEXT, Array, ()),
+    answer=_MetadataResponse,
 )
 _METADATA_10 = _declare(
     "Metadata",
-    key=3,
-    version=10,
     question=Schema(
         ("topics", CompactArray(*_ID, ("topic", _COMPACT_TEXT), tagged_fields=())),
         *_METADATA_FLAGS,
         tagged_fields=(),
     ),
-    answer=_metadata(_COMPACT_TEXT, CompactArray, _ID, tagged_fields=()),
+    answer=_response(3, 10, _metadata(_COMPACT_TEXT, CompactArray, _ID, tagged_fields=())),
 )
 _RESOURCE = ("kind", Int8), ("name", _TEXT)
 _CHANGES = Array(("name", _TEXT), ("operation", Int8), ("value", _TEXT))
 _ALTER_CONFIGS = _declare(
     "IncrementalAlterConfigs",
-    key=44,
-    version=0,
     question=Schema(("resources", Array(*_RESOURCE, ("changes", _CHANGES))), ("dry_run", Boolean)),
-    answer=Schema(_THROTTLE, ("results", Array(_ERROR, ("message", _TEXT), *_RESOURCE))),
+    answer=_response(
+        44, 0, Schema(_THROTTLE, ("results", Array(_ERROR, ("message", _TEXT), *_RESOURCE)))
+    ),
 )
 _OFFSETS = CompactArray(
     ("partition", Int32),
@@ -121,15 +123,15 @@ _OFFSETS = CompactArray(
 )
 _OFFSET_FETCH = _declare(
     "OffsetFetch",
-    key=9,
-    version=7,
     question=Schema(
         ("group", _COMPACT_TEXT),
         ("topics", _by_topic(CompactArray(Int32))),
         ("require_stable", Boolean),
         tagged_fields=(),
     ),
-    answer=Schema(_THROTTLE, ("topics", _by_topic(_OFFSETS)), _ERROR, tagged_fields=()),
+    answer=_response(
+        9, 7, Schema(_THROTTLE, ("topics", _by_topic(_OFFSETS)), _ERROR, tagged_fields=())
+    ),
 )
 
 
