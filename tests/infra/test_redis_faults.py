@@ -19,10 +19,13 @@ def test_redis_killed_and_restarted_under_fsync(deploy, own_redis):
 
 
 def test_each_scripts_reply_dropped_once(deploy, forgetful_redis, provider):
-    found = vars(store) | vars(restorable)
-    # Only the console, commands and `fsync` run these. The store's own tests drop their replies.
+    found = vars(restorable) | vars(
+        store
+    )  # Each has a `_READ_FACTS`, and a sidecar runs the latter.
+    # Only the console, commands, `fsync` and the repair of a lost store or journal run these.
     unused = {"_HISTOGRAM", "_ACCEPT_LOSS", "_OPEN", "_MIGRATE", "_PEEK_FACTS"}
-    unused |= {name for name in found if name.startswith(("_RESUME", "_HELD", "_DROP"))}
+    unused |= {"_LIST", "_FENCE", "_SETTLE", "_MOVED_TO"}
+    unused |= {it for it in found if it.startswith(("_RESUME", "_HELD", "_DROP", "_REWRITE"))}
     every = {n: it for n, it in found.items() if isinstance(it, Script) and n not in unused}
     with in_a_thread(TcpProxy(forgetful_redis.port)) as proxy:
         for script in every.values():
