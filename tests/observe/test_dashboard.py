@@ -66,7 +66,8 @@ def test_a_real_prometheus_answers_every_query_about_real_sidecars(
 
             fleet.until(all_answer, silent)
             until("count(onceward_store_up == 1) == 2")
-            until('sum(onceward_actions{state="succeeded"}) == 5')
+            until('sum(onceward_actions{state="succeeded"}) == 4')  # The repair is left out.
+            until('onceward_actions{type="bank.resync",state="succeeded"} == bool 0')
             until('count(onceward_actions{type="bank.pay",state="succeeded"}) == 1')
             until('ALERTS{alertname="OncewardDuplicateEffect",alertstate="firing"}')
 
