@@ -213,6 +213,22 @@ def test_a_console_without_the_handler_asks_for_the_fields_of_the_result(desk, v
     assert result == {"id": "0042", "cents": 100, "status": "pending"}
 
 
+def test_signing_out_deletes_what_was_typed_on_every_page(desk, visit):
+    page = visit("on-call")
+    for action in (desk.unknown("shop.wire"), desk.unknown("shop.wire")):
+        page.goto(f"{desk.url}/actions/{action['id']}")
+        page.get_by_label("It is there").check()
+        page.get_by_label("id text").fill("0042")
+        page.get_by_label("cents").fill("1.00 EUR")
+        page.get_by_label("status").select_option("pending")
+        assert submit(page, "resolve", "Resolve", "seen").status == 400
+    assert sum("/actions/" in it["path"] for it in page.context.cookies()) == 2
+    page.goto(desk.url)
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert page.context.cookies() == []
+
+
 def test_no_door_offers_or_takes_a_recheck_without_a_lookup(desk, lost_charges):
     charge, headers = desk.until(lost_charges.pop(), "unknown"), bearer("on-call")
     payout = desk.unknown(customer=charge["scope"])

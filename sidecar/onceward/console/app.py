@@ -18,7 +18,7 @@ from starlette.routing import Route
 from onceward.access import Denied, check_origin
 from onceward.app.backend import Backend
 from onceward.console import budgets, decisions, inbox, letters, lookups, pages, pauses, stalled
-from onceward.console.drafts import Draft
+from onceward.console.drafts import SIGN_OUT, Draft, pointer_name
 from onceward.console.offers import Offers
 from onceward.console.sessions import Session, Sessions
 from onceward.console.visit import Visit, read_form, status_of
@@ -65,7 +65,7 @@ def build_console(backend: Backend) -> Starlette:
             route("POST", "/dead/{verb}", letters.decide),
             route("POST", "/dead/{id}/{verb}", letters.decide),
             route("POST", "/sign-in", console.sign_in, public=True),
-            route("POST", "/sign-out", console.sign_out, tenants=True, store=False),
+            route("POST", SIGN_OUT, console.sign_out, tenants=True, store=False),
             route("GET", "/console.css", _asset("console.css", "text/css"), public=True),
             route("GET", "/icon.svg", _asset("icon.svg", "image/svg+xml"), public=True),
             route("GET", "/{path:path}", console.no_page, tenants=True, store=False),
@@ -176,6 +176,9 @@ class _Console:
     async def sign_out(self, visit: Visit) -> Response:
         response = visit.redirect("/")
         response.delete_cookie(self._sessions.cookie_name, path=visit.url("/"))
+        for name, page in visit.request.cookies.items():
+            if _OWN_PATH.fullmatch(page) and name == pointer_name(page):
+                visit.delete_draft(response, page)
         return response
 
 

@@ -10,6 +10,7 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 
 import msgspec
 
+SIGN_OUT = "/sign-out"
 MAX_COOKIE_BYTES = 2400
 """A request can carry those of three nested pages, and proxies often allow 8 kB for them all."""
 
@@ -27,6 +28,11 @@ class Draft(msgspec.Struct, array_like=True):
 
 def cookie_name(page: str) -> str:
     return f"onceward-draft-{zlib.crc32(page.encode()):x}"
+
+
+def pointer_name(page: str) -> str:
+    """A cookie that names the page. It goes only to `SIGN_OUT`, which gets no page's draft."""
+    return f"{cookie_name(page)}-page"
 
 
 def seal(draft: Draft, key: str) -> str:

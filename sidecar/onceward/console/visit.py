@@ -144,9 +144,13 @@ class Visit:
 
     def done(self, **query: object) -> Response:
         """Lead on from a form that was taken. Its page's draft would then mislead."""
-        response, page = self.redirect(self.form_page, **query), self.form_page
-        response.delete_cookie(drafts.cookie_name(page), path=self.url(page))
+        response = self.redirect(self.form_page, **query)
+        self.delete_draft(response, self.form_page)
         return response
+
+    def delete_draft(self, response: Response, page: str) -> None:
+        response.delete_cookie(drafts.cookie_name(page), path=self.url(page))
+        response.delete_cookie(drafts.pointer_name(page), path=self.url(drafts.SIGN_OUT))
 
     def lead_back(self, draft: Draft) -> Response | None:
         """To the form's page. None if the draft is too large for a cookie."""
@@ -156,6 +160,7 @@ class Visit:
             return None
         response = self.redirect(page, draft=cookie[-8:])
         self.set_cookie(response, drafts.cookie_name(page), cookie, page)
+        self.set_cookie(response, drafts.pointer_name(page), page, drafts.SIGN_OUT)
         return response
 
     def restore_draft(self) -> None:
