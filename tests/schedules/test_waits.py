@@ -104,6 +104,20 @@ async def test_no_permit_is_spent_on_a_release_that_expired_while_it_waited(stag
 
 
 @schedule(pods=0, type="scoped")
+async def test_a_release_that_expired_behind_a_limit_is_renewed_without_a_backoff(stage):
+    await stage.start(limits={"*": ProviderLimits(scope_rate=0.2)})
+    stage.crm = "down"
+    await stage.submit("lookup_checked")
+    await stage.until("quarantined")
+    await stage.submit(*["blind"] * 8, key="b")
+    await asyncio.sleep(1)  # Its reviews fail, and so their backoff grows.
+    stage.crm = "sound"
+    state, sent = await stage.outcome()
+    assert state == "succeeded"
+    assert sent.index("a/0") <= 1
+
+
+@schedule(pods=0, type="scoped")
 async def test_one_scope_does_not_wait_behind_the_flood_of_another(stage):
     await stage.start(concurrency=1)
     stage.line_up(*[Fate(reply_s=0.1)] * 20)

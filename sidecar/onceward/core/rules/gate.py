@@ -128,6 +128,8 @@ def _quarantine(
     change: Change, step: str, effect: str, request: bytes, clearance: Clearance
 ) -> None:
     record = change.record
+    # Its turn under a limit has come, and during a backoff another would take it, every time.
+    outwaited = record.braked and record.release and record.release.expires_ms <= change.now_ms
     endings.void_release(change, "it expired, or what it was issued on has changed")
     earlier = record.quarantine or Quarantine("", "", b"", clearance.standing, (), change.now_ms)
     holds = merge(earlier.holds, clearance.holds)
@@ -139,7 +141,7 @@ def _quarantine(
     if unsettled and unsettled.terms.lookup:
         endings.route(change, "it is held, so its open effect is read instead of sent again")
         return
-    delay_ms = 0 if new else change.policy.backoff(record.id, earlier.reviews)
+    delay_ms = 0 if new or outwaited else change.policy.backoff(record.id, earlier.reviews)
     change.park(State.QUARANTINED, change.now_ms + delay_ms, holds[0].reason)
     if new:
         change.announce()
