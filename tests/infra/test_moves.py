@@ -295,6 +295,14 @@ def test_a_frozen_sidecar_that_wakes_after_the_move_sends_nothing(
     assert provider.applied() == {"sent": 1, "next": 1, "new": 1}
 
 
+async def test_a_moved_store_says_how_to_change_its_durability(world, own_redis, tmp_path):
+    folder = {"embedded": True, "data_dir": str(tmp_path / "data")}
+    await (await world.start(folder)).stop()
+    await world.migrate(world.on(own_redis.url, "fsync"), "--from-dir", folder["data_dir"])
+    with pytest.raises(SetupError, match="to change the durability, run `onceward migrate`"):
+        await world.start(world.on(own_redis.url, "journal"))
+
+
 async def test_an_old_pod_does_not_rebuild_the_emptied_source(world, provider, own_redis):
     here, there = world.on(own_redis.url, "journal"), world.on(f"{own_redis.url}/1", "journal")
     old = await world.start(here)

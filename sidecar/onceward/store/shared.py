@@ -35,8 +35,9 @@ def not_migrated(what: str) -> SetupError:
 
 def moved(what: str) -> SetupError:
     return SetupError(
-        f"{what} was moved by `onceward migrate`, and nothing is sent from it. Use the --redis and "
-        "--durability of that command. If it was interrupted, run it again."
+        f"{what} was moved by `onceward migrate`, and nothing is sent with these settings. Use the "
+        "--redis and --durability of that command. To finish an interrupted move, or to change "
+        "the durability, run `onceward migrate` again."
     )
 
 
