@@ -56,7 +56,7 @@ def prepare() -> None:
             return
         except httpx2.ConnectError:
             time.sleep(0.1)
-    sys.exit("The provider did not start. scripts/test installs it in .venv.")
+    sys.exit("The provider did not start. Install it with `pip install localstripe radicale`.")
 
 
 def probe(*words: str) -> int:
