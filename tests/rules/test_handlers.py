@@ -174,7 +174,7 @@ async def test_a_handler_that_never_returns_is_stopped():
         await asyncio.Event().wait()
 
     action = await outcome(handle, max_attempts=1, handler_timeout=0.1, lease=0.6)
-    assert action.reason == "1 attempts failed: the handler ran for more than 0.1 s"
+    assert action.reason == "1 attempt failed: the handler ran for more than 0.1 s"
 
 
 async def test_a_resource_is_configured_opened_closed_and_its_secret_kept_out(tmp_path):

@@ -87,6 +87,7 @@ async def test_it_does_not_take_back_the_intent_of_another_delivery(stage):
     stage.line_up(Fate(reply="silence"))
     await stage.submit("blind")
     await stage.until("unknown")
+    await asyncio.sleep(1)  # Its worker finds nothing more to claim, and so has a slot to offer.
     stage.faults.trips[pod.name, "commit"] = Trip(arrives=False, gives_up_s=0.05)
     stage.submit("blind")
     await asyncio.sleep(0.02)

@@ -14,7 +14,7 @@ from onceward.errors import BadInput
 from onceward.runtime.paging import MAX_PAGE
 from onceward.runtime.search import Query, Search
 
-_ATTEMPTS = re.compile(r"^\d+ attempts failed: ")
+_ATTEMPTS = re.compile(r"^\d+ attempts? failed: ")
 _WORD = re.compile(r"[\w@.:-]*\w")
 _VARIES = re.compile(r"[\d@]")
 _KEPT = re.compile(r"[1-5]\d\d|[A-Za-z]+\d{1,2}[A-Za-z]*")

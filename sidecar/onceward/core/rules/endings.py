@@ -38,11 +38,12 @@ def route(change: Change, reason: str = "", delay_ms: int = 0, who: str = "") ->
 def _give_up(change: Change, reason: str) -> None:
     """A high-consequence action stalls instead of failing, so it can still be retried (R19)."""
     record = change.record
+    attempts = f"{record.failures} attempt{'s' * (record.failures != 1)}"
     if not record.high_consequence:
-        end(change, State.FAILED, f"gave up after {record.failures} attempts: {reason}")
+        end(change, State.FAILED, f"gave up after {attempts}: {reason}")
         return
     void_release(change, "the action stalled")
-    change.park(State.STALLED, None, f"{record.failures} attempts failed: {reason}")
+    change.park(State.STALLED, None, f"{attempts} failed: {reason}")
     change.announce()
 
 
