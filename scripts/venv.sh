@@ -53,14 +53,15 @@ use_venv() {
   fi
   if [[ ! -x $folder/bin/uv ]]; then
     [[ -x $folder/bin/pip ]] || "$python" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check uv
+    # A new minor version of uv can remove a flag.
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check 'uv==0.14.*'
   fi
   unset PYTHONDONTWRITEBYTECODE # Tests start hundreds of processes, which must not each compile.
   export VIRTUAL_ENV=$folder PATH=$folder/bin:$PATH
   unset PYTHON # It has been heeded, and other programs would take it for a path.
   if ! cmp -s pyproject.toml "$folder/installed.toml"; then
     echo "Installing Onceward and its tools into ${folder##*/}. The first time takes minutes." >&2
-    uv pip install --quiet --native-tls --compile-bytecode \
+    uv pip install --quiet --system-certs --compile-bytecode \
       --editable . --requirements pyproject.toml "$@"
     cp pyproject.toml "$folder/installed.toml"
   fi

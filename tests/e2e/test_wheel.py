@@ -27,7 +27,7 @@ shop = "shop_plugin"
 
 
 def run(*command, cwd, settings=None):
-    env = environment(settings or {}, {"UV_NATIVE_TLS": 1})
+    env = environment(settings or {}, {"UV_SYSTEM_CERTS": 1})
     env.pop("PYTHONPATH", None)
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr

@@ -17,7 +17,7 @@ def installed(program):
 
 def run(*command, cwd=ROOT):
     """What the command prints. It must succeed, and cannot import from the checkout."""
-    env = environment({}, {"UV_NATIVE_TLS": 1, "COLUMNS": 100})
+    env = environment({}, {"UV_SYSTEM_CERTS": 1, "COLUMNS": 100})
     env.pop("PYTHONPATH", None)
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stdout + done.stderr
