@@ -1,7 +1,7 @@
 """Printing for people and for scripts. Text from events is data, and never terminal markup."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,6 +43,17 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for line in lines:
         cells = (it + " " * (width - cell_len(it)) for it, width in zip(line, widths, strict=True))
         say("  ".join(cells).rstrip())
+
+
+def print_rows(rows: Sequence[Mapping[str, object]], as_json: bool, if_none: str) -> None:
+    """One object a line, or a table with their keys as its headers."""
+    if as_json:
+        for row in rows:
+            print_json(row)
+    elif rows:
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
+    else:
+        say(if_none)
 
 
 @contextmanager

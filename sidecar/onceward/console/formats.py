@@ -207,7 +207,7 @@ def calendar_window(period: Period) -> Window:
     if rest_ms or period.since_ms % DAY_MS or days > _MAX_DAYS:
         raise BadInput("refused", f"choose up to {_MAX_DAYS} whole days, or use onceward scorecard")
     if days == 1:
-        return replace(WINDOWS["day"])
+        return replace(WINDOWS["day"])  # A copy, so that the page does not mark the rolling day.
     return Window("Days", "day", days, DAY_MS, (days // 6 + 1) * DAY_MS, "%b %d")
 
 

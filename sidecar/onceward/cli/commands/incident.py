@@ -3,7 +3,7 @@ import msgspec
 
 from onceward.app.backend import Backend
 from onceward.cli.actions import force_option, on_backend, parse_json, with_decision
-from onceward.cli.output import json_option, print_json, print_table, say
+from onceward.cli.output import json_option, print_rows, say
 from onceward.core.control import IncidentData
 from onceward.core.rules.operator import Decision, require_author
 from onceward.core.text import iso
@@ -93,10 +93,4 @@ async def list_incidents(backend: Backend, closed_too: bool, as_json: bool) -> N
         for it in dependency.incidents.values()
         if it.open or closed_too
     ]
-    if as_json:
-        for row in rows:
-            print_json(row)
-    elif rows:
-        print_table(list(rows[0]), [list(row.values()) for row in rows])
-    else:
-        say("No incident is open.")
+    print_rows(rows, as_json, "No incident is open.")

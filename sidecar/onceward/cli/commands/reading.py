@@ -18,8 +18,8 @@ from onceward.cli.actions import (
     scope_option,
     stored_text,
 )
-from onceward.cli.commands.scorecard import period_of, period_options
 from onceward.cli.output import json_option, print_json, print_table, say
+from onceward.cli.periods import period_of, period_options
 from onceward.core.change import Policy
 from onceward.core.history import history_of
 from onceward.core.identity import MAX_KEY_CHARS

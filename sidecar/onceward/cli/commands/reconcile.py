@@ -17,9 +17,9 @@ from onceward.audit.reconciliation import Evidence, Finding, Reconciliation
 from onceward.audit.scorecard import size_of
 from onceward.audit.statement import Layout, Statement
 from onceward.cli.actions import catalog_at_hand, on_backend, parse_json, user_name
-from onceward.cli.commands.scorecard import period_of, period_options
 from onceward.cli.options import Command
 from onceward.cli.output import json_option, print_json, progress, say
+from onceward.cli.periods import period_of, period_options
 from onceward.core.rules.operator import Decision, require_author
 from onceward.errors import BadInput, SetupError
 from onceward.runtime.operations import Operations

@@ -4,7 +4,7 @@ import click
 
 from onceward.app.backend import Backend
 from onceward.cli.actions import on_backend
-from onceward.cli.output import json_option, print_json, print_table, say
+from onceward.cli.output import json_option, print_rows
 from onceward.core.text import iso
 from onceward.runtime.causes import causes
 from onceward.runtime.search import Search
@@ -27,10 +27,4 @@ async def stalled(backend: Backend, as_json: bool) -> None:
         }
         for it in found
     ]
-    if as_json:
-        for row in rows:
-            print_json(row)
-    elif rows:
-        print_table(list(rows[0]), [list(row.values()) for row in rows])
-    else:
-        say("No action is stalled.")
+    print_rows(rows, as_json, "No action is stalled.")
