@@ -73,7 +73,7 @@ def test_an_imported_key_is_done_whatever_its_payload(load, tmp_path, text, more
     assert "Imported: 0\nImported already: 2\n" in second.stdout
     with Embedded(pay, data_dir=tmp_path / "data"):
         told = refusal(pay, order="A-1", cents=5)
-        assert told.startswith("succeeded: It is done: it was done before Onceward")
+        assert told.startswith("succeeded: It was already done before Onceward")
         assert "done before Onceward" in refusal(pay, order="A-2")
         pay(order="A-3")
     assert done == ["A-3"]

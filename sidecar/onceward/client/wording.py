@@ -57,7 +57,7 @@ def of_action(action: Action) -> Outcome:
     if action.state == "stalled":
         message = _stalled(action)
     if action.imported:
-        message = f"It is done: it was done before Onceward, and so not a second time. {_STOP}"
+        message = f"It was already done before Onceward, so it was not done again. {_STOP}"
     elif any(it.relation == "repeats" for it in action.links):
         message = f"This action was asked for before, so it was not done a second time. {_STOP}"
     elif action.answer in ("duplicate", "stale"):
