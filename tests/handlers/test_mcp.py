@@ -264,6 +264,35 @@ async def test_over_http_a_lost_session_or_a_refusal_is_not_unknown(tickets, scr
     assert {it.headers["authorization"] for it in scripted.requests} == {"Bearer a-token"}
 
 
+JSON, EVENTS = ({"content-type": it} for it in ("application/json", "text/event-stream"))
+UNREAD = {
+    "cut short": (200, b'{"jsonrpc": "2.0", "resu', JSON),
+    "broken event": (200, b"data: {\n\n", EVENTS),
+    "large event": (200, b"data: %s\n\n" % (b"x" * 9000), EVENTS),
+    "web page": (200, b"<p>Done", {"content-type": "text/html"}),
+    "accepted": (202, b""),
+    "gateway": (504, b""),
+    "no route": (404, b""),
+}
+
+
+@pytest.mark.parametrize("name", UNREAD)
+async def test_the_sdks_words_for_an_unread_answer_prove_nothing(tickets, scripted, name):
+    def answer(request):
+        message = json.loads(request.body or "{}")
+        reply = tickets.answer(message)
+        if message.get("method") == "tools/call":
+            return UNREAD[name]
+        return (200, reply, JSON) if reply else (202, b"")
+
+    scripted.answer = answer
+    address = {"url": f"{scripted.url}/mcp", "max_response_bytes": 8000}
+    lookup = LOOKUP | PROSE | {"absent": "(?s).*error.*"}
+    async with sidecar(tickets, address, rejected_if="error", lookup=lookup) as running:
+        assert (await create(running)).state == "unknown"
+    assert tickets.ledger == ["A-1"]
+
+
 async def test_a_url_that_is_down_stops_no_start_and_leaves_nothing_unknown(tickets):
     async with sidecar(tickets, {"url": f"http://127.0.0.1:{free_port()}/mcp"}) as running:
         action = await create(running)

@@ -11,8 +11,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from onceward import NotApplied
-from onceward_handlers.common.outcomes import USUAL
-from onceward_handlers.common.web import MAX_PAGES, NEVER_SENT, client_for
+from onceward_handlers.common.outcomes import USUAL, Ambiguous
+from onceward_handlers.common.web import MAX_PAGES, NEVER_SENT, client_for, excerpt
 from onceward_handlers.mcp.child import Child
 from onceward_handlers.mcp.config import Remote, Server
 
@@ -21,6 +21,13 @@ Json = dict[str, Any]
 _LIST_WITHIN_S = 8
 """Less than a resource has for saying that it is alive."""
 _CONNECT_S = 5
+_MADE_UP_OVER_HTTP = (
+    types.INVALID_REQUEST,
+    types.METHOD_NOT_FOUND,
+    types.INTERNAL_ERROR,
+    types.CONNECTION_CLOSED,
+)
+"""The SDK reports an answer that it cannot use with these or `PARSE_ERROR`, as a server would."""
 
 
 class Unreachable(Exception):
@@ -120,7 +127,7 @@ class Link:
         return dict(self.tools[tool]["inputSchema"])
 
     async def call(self, tool: str, arguments: Json) -> Json:
-        """An error of the protocol comes back as a result with `isError`."""
+        """An error that only the server can have sent comes back as a result with `isError`."""
         self.schema(tool)
         assert self._client
         self._calls += 1
@@ -137,6 +144,9 @@ class Link:
             raise ConnectionError(f"{self.name} gave no answer: {_cause(error)}") from None
         except MCPError as error:
             text = f"MCP error {error.code}: {error.message}"
+            made_up = error.code in _MADE_UP_OVER_HTTP and not self._child
+            if made_up or error.code == types.PARSE_ERROR:
+                raise Ambiguous(excerpt(text)) from None
             return {"content": [{"type": "text", "text": text}], "isError": True}
         finally:
             self._calls -= 1
