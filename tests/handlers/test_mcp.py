@@ -152,6 +152,15 @@ async def test_an_error_is_ambiguous_unless_it_is_declared(tickets, reply, decla
     assert len(tickets.lines("calls")) == (3 if state == "stalled" else 1)
 
 
+@pytest.mark.parametrize("title", ["half an emoji", "latin-1"])
+async def test_an_unreadable_answer_ends_its_call_and_spares_the_server(tickets, caplog, title):
+    caplog.set_level("INFO", "onceward.mcp")
+    async with sidecar(tickets, rejected_if=".", timeout=5) as running:
+        assert (await create(running, title)).state == "succeeded"
+    assert (tickets.ledger, len(tickets.lines("pids"))) == (["A-1"], 1)
+    assert "Created" not in caplog.text
+
+
 def listing(*references, **more):
     return text(json.dumps({"tickets": [{"reference": it} for it in references], **more}))
 

@@ -5,6 +5,7 @@ that call was written off. It also lets the child's log past the blanking of sec
 """
 
 import asyncio
+import json
 import logging
 import os
 from collections import deque
@@ -81,13 +82,11 @@ class Child:
         outgoing, collect = anyio.create_memory_object_stream[SessionMessage]()
 
         async def receive(line: bytes) -> None:
-            try:
-                message = types.jsonrpc_message_adapter.validate_json(line, by_name=False)
-            except ValueError:  # Many servers print a banner.
-                await self._log(line)
-            else:
+            if message := _message_in(line):
                 with suppress(anyio.BrokenResourceError):
                     await deliver.send(SessionMessage(message))
+            else:  # Many servers print a banner.
+                await self._log(line)
 
         async def read() -> None:
             with deliver:
@@ -123,6 +122,19 @@ class Child:
         if text := text.strip()[:_MAX_LOG_CHARS]:
             self._last_output.append(text)
             log.warning("%s: %s", self._name, text)
+
+
+def _message_in(line: bytes) -> types.JSONRPCMessage | None:
+    """An answer that cannot be read becomes an error, so that its call does not wait for it."""
+    with suppress(ValueError):
+        return types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+    with suppress(ValueError, RecursionError):
+        match json.loads(line.decode(errors="replace")):
+            case {"jsonrpc": "2.0", "id": id, **rest} if "method" not in rest:
+                why = "the answer is not valid JSON-RPC in UTF-8, or holds half of a character"
+                error = types.ErrorData(code=types.PARSE_ERROR, message=why)
+                return types.JSONRPCError(jsonrpc="2.0", id=id, error=error)
+    return None
 
 
 async def _each_line(

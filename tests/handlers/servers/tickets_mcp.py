@@ -108,6 +108,8 @@ class Tickets:
             self.note("ledger", ticket)
         if fault == "die after":
             os._exit(1)
+        if fault in ("half an emoji", "latin-1"):
+            return text("Created \ud83d" if fault == "half an emoji" else "Created for Müller")
         return self.faults.get("reply") or text(
             "Created", structuredContent={"id": len(self.ledger)}
         )
@@ -123,4 +125,6 @@ if __name__ == "__main__":
     time.sleep(tickets.faults.get("slow", 0))
     for line in sys.stdin:
         if reply := tickets.answer(json.loads(line)):
-            print(json.dumps(reply), flush=True)
+            line = json.dumps(reply).replace("M\\u00fcller", "Müller")
+            sys.stdout.buffer.write(line.encode("latin-1") + b"\n")
+            sys.stdout.flush()
