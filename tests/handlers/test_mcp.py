@@ -161,6 +161,22 @@ async def test_an_unreadable_answer_ends_its_call_and_spares_the_server(tickets,
     assert "Created" not in caplog.text
 
 
+async def test_a_servers_log_is_a_warning_only_when_it_dies(tickets, caplog):
+    def logged(level):
+        ours = [it for it in caplog.records if it.name == "onceward.mcp"]
+        return [it.getMessage() for it in ours if it.levelname == level]
+
+    caplog.set_level("INFO", "onceward.mcp")
+    async with sidecar(tickets) as running:
+        await create(running)
+    assert "tickets: the token is ***" in logged("INFO")
+    assert logged("WARNING") == []
+    async with sidecar(tickets) as running:
+        await create(running, "die after", "A-2")
+    [warning] = logged("WARNING")
+    assert "the token is ***" in warning
+
+
 def listing(*references, **more):
     return text(json.dumps({"tickets": [{"reference": it} for it in references], **more}))
 

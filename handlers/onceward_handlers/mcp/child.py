@@ -121,7 +121,7 @@ class Child:
             text = text.replace(secret, "***")
         if text := text.strip()[:_MAX_LOG_CHARS]:
             self._last_output.append(text)
-            log.warning("%s: %s", self._name, text)
+            log.info("%s: %s", self._name, text)
 
 
 def _message_in(line: bytes) -> types.JSONRPCMessage | None:

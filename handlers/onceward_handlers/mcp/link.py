@@ -13,7 +13,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from onceward import NotApplied
 from onceward_handlers.common.outcomes import USUAL, Ambiguous
 from onceward_handlers.common.web import MAX_PAGES, NEVER_SENT, client_for, excerpt
-from onceward_handlers.mcp.child import Child
+from onceward_handlers.mcp.child import Child, log
 from onceward_handlers.mcp.config import Remote, Server
 
 Json = dict[str, Any]
@@ -65,6 +65,9 @@ class Link:
             raise Unreachable(f"no session with the MCP server {self.name}: {cause}") from None
         async with begun:
             yield
+            has_died = self._child and not self._child.is_running
+        if has_died and self._child and (said := self._child.last_output):
+            log.warning("the MCP server %s has ended; it said: %s", self.name, said)
 
     async def _connect(self, stack: AsyncExitStack) -> Client:
         if self._child:
