@@ -1,6 +1,7 @@
 """The `mcp` plugin at a server that misbehaves. The server's ledger is the judge."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -122,6 +123,13 @@ async def test_a_call_past_its_timeout_is_killed_before_it_is_written_off(ticket
         if action.state == "stalled":  # A loaded machine starts the next server too slowly.
             action = await running.run(await running.retry(action))
     assert (action.state, tickets.ledger) == ("succeeded", ["A-1"])
+
+
+async def test_a_call_that_fails_after_its_timeout_logs_no_traceback(tickets, caplog):
+    async with sidecar(tickets, timeout=0.5, settle=0, lookup=None) as running:
+        assert (await create(running, "hang")).state == "unknown"
+    gc.collect()
+    assert [it.getMessage() for it in caplog.records if it.name == "asyncio"] == []
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,11 @@ class Link:
                 call.cancel()
             return await call
 
-        return await asyncio.shield(asyncio.create_task(call_to_its_end()))
+        task = asyncio.create_task(call_to_its_end())
+        # Not `shield`, which logs a traceback for an error that comes after the caller has left.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        await asyncio.wait([task])
+        return task.result()
 
 
 def as_json(model: types.Tool | types.CallToolResult) -> Json:
