@@ -162,6 +162,24 @@ def test_an_action_that_ends_in_time_suspends_nothing(framework, tmp_path):
         assert (talk("Go."), talk.told[0]["message"]) == ([], "It is done.")
 
 
+def test_a_call_that_repeats_an_argument_is_not_told_that_it_did_nothing(tmp_path):
+    ledger = []
+    note = action("note", key="n")(lambda n: ledger.append(n))
+    with Embedded(note, data_dir=tmp_path / "data"):
+        talk = Talk(FRAMEWORKS[2], [note.tool], [("_lambda_", '{"n": 1, "n": 1}')], tmp_path / "r")
+        talk("Go.")
+    assert (talk.told[0]["state"], ledger) == ("succeeded", [1])
+
+
+def test_a_call_that_the_sdk_cannot_read_is_resumed_and_corrected(desk, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONCEWARD_URL", desk.url)
+    calls = [("desk_scoped", json.dumps(order := new_order(cents=float("nan"))))]
+    talk = Talk(FRAMEWORKS[2], ["desk.scoped"], calls, tmp_path / "run")
+    talk("Go.")
+    talk()
+    assert (talk.told[0]["state"], desk.effects(order)) == ("invalid", 0)
+
+
 def test_no_action_is_submitted_ahead_of_a_guardrail(tmp_path):
     from agents import UserError
 

@@ -47,14 +47,22 @@ async def resume(state: RunState[Any, Any]) -> RunState[Any, Any]:
         tool = next((it for it in call.agent.tools if it.name == call.name), None)
         must_wait: Any = getattr(tool, "needs_approval", None)
         if getattr(must_wait, "__module__", "") == __name__:
-            try:
-                arguments = json.loads(call.arguments or "{}")
-            except ValueError:  # The SDK interrupts for this too. The model is told to correct it.
-                arguments = None
+            arguments = _as_asked(call.arguments or "")
             await must_wait.require_submitted(arguments)
             if not await must_wait(None, arguments, call.call_id):
                 state.approve(call)
     return state
+
+
+def _as_asked(text: str) -> Any:
+    """The arguments as the SDK gives them to `needs_approval`, with rounded numbers.
+
+    None where it interrupts without asking. The model is then told to correct them.
+    """
+    try:
+        return json.loads(text, parse_constant=int)  # No integer is NaN or infinite.
+    except ValueError:
+        return None
 
 
 def _adapt(tool: ActionTool, suspend: bool) -> FunctionTool:
@@ -81,14 +89,15 @@ def _adapt(tool: ActionTool, suspend: bool) -> FunctionTool:
     vars(must_wait)["require_submitted"] = tool.require_submitted
 
     async def invoke(call: ToolContext[Any], text: str) -> str:
-        try:
-            arguments = jsonvalue.loads(text or "{}", keep_scale=True)
-        except BadInput as error:
-            return wording.of_error(error).as_json()
-        if suspend:
-            arguments = json.loads(text or "{}")  # As `must_wait` had them, with rounded numbers.
+        if suspend:  # The action may be done already, so nothing is refused here.
+            arguments = _as_asked(text)
             if answer := answers.pop(name_of(call.tool_call_id, arguments), None):
                 return answer.as_json()
+        else:
+            try:
+                arguments = jsonvalue.loads(text or "{}", keep_scale=True)
+            except BadInput as error:
+                return wording.of_error(error).as_json()
         return (await tool.call_async(arguments)).as_json()
 
     # Strict mode refuses a schema that has a free-form object. The sidecar validates instead.
