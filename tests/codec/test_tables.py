@@ -80,6 +80,13 @@ def test_a_workbooks_keys_are_read_as_it_shows_them(tmp_path):
     assert keys_in(path) == ["00417", "418", "A-1", "_x0041_", "2026-01-31"]
 
 
+def test_an_emoji_that_a_workbook_escapes_in_halves_is_one_character(read):
+    lines = [["id", "order ref"], ["_xD83D__xDE00_", "A"]]
+    assert read({"Data": lines}) == [("\U0001f600", "A")]
+    with pytest.raises(BadInput, match="Data row 2"):
+        read({"Data": [lines[0], ["_xD83D_", "A"]]})
+
+
 def test_a_table_from_a_terminal_gives_its_keys_and_no_others(tmp_path):
     (path := tmp_path / "keys").write_text(
         " order | customer\n-------+---------\n A-1\0  | acme\n"

@@ -67,7 +67,8 @@ class Workbook:
 
 def _spelled(value: Any, digits: int) -> str:
     if isinstance(value, str):
-        return unescape(value)  # Excel stores a carriage return as _x000D_.
+        # Excel stores a carriage return as _x000D_. Each such escape is one unit of UTF-16.
+        return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, int | float) and abs(value) >= 1e15:  # Excel keeps 15 digits.
         return f"{value:E}"
     if type(value) in (int, float) and value % 1 == 0:
