@@ -56,6 +56,7 @@ def refusal(call, **arguments):
     ("text", "more"),
     [
         ("A-1\nA-2\n", []),
+        ("sep=;\norder\nA-1\nA-2\n", []),
         ('\ufeff"A-1"\r\n\r\n A-2 ;;\r\n'.encode("utf-16-le"), []),
         (" order \n-------\n A-1\n A-2\n(2 rows)\n", []),
         ("Paid orders\nOrder;Cents\nA-1;3\nA-2;\nTotal;3\n", []),
@@ -110,6 +111,26 @@ def test_damaged_rows_do_not_hold_up_the_rest(load):
     *rows, counts = map(json.loads, told.stdout.splitlines())
     assert [it["row"] for it in rows] == [f"line {n}" for n in (2, 3, 4, 5)]
     assert (counts["imported"], counts["bad"], told.exit_code) == (1, 4, 1)
+
+
+@pytest.mark.parametrize("cell", ["1042.0", '"1,042"'])
+def test_a_text_key_that_was_formatted_as_a_number_is_not_imported_unnoticed(load, cell):
+    told = load(f"order,cents\n{cell},1\n1.05,2\n")
+    assert (told.exit_code, "Imported: 1\nBad rows: 1\n" in told.stdout) == (1, True)
+    assert told.stdout.startswith("line 2: its order")
+    assert "JSON Lines" in told.stdout
+
+
+def test_a_key_that_is_exact_or_typed_may_look_like_a_formatted_number(load):
+    assert load('{"order": "1042.0"}\n').exit_code == 0
+    assert load("paid:2.0\n", "--pattern", "paid:{order}").exit_code == 0
+    assert load(f"id,line,customer\n{ID},7.0,acme\n", type="t.line").exit_code == 0
+
+
+@pytest.mark.parametrize("cell", ["-", "N/A", "nan"])
+def test_a_placeholder_for_no_value_is_no_key(load, cell):
+    told = load(f"order,cents\n{cell},1\nA-1,2\n")
+    assert told.stdout.startswith(f"line 2: its order is {cell}, which is no key")
 
 
 def test_json_lines_below_a_comment_are_not_read_as_a_list(load):

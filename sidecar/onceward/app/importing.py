@@ -1,6 +1,7 @@
 """Importing the keys that were used before Onceward."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
@@ -32,6 +33,8 @@ from onceward.transport.keyfile import KeyRow
 
 _PAGE = 4 * MAX_BATCH
 _PAGE_BYTES = 8 << 20
+_FORMATTED = re.compile(r"\d+\.0|\d{1,3}(,\d{3})+(\.0+)?")
+"""As a data frame or a spreadsheet writes 1042. As text it is another key, and protects nothing."""
 
 
 class Imported(Struct, frozen=True, gc=False):
@@ -71,7 +74,7 @@ class Importer:
             try:
                 if row.fault:
                     raise BadInput("invalid_payload", row.fault)
-                own = self._names(naming, row.values)
+                own = self._names(naming, row)
                 if naming.rule.scoped is None and not dry:  # Its first key settles that.
                     await key_rules.under_current(self._type, bool(own[0].current.scope), bool)
                     return await self._take_page(page, decision, dry)
@@ -114,12 +117,19 @@ class Importer:
             told |= zip(again, redone, strict=True)
         return [told[n] for n in range(len(page))]
 
-    def _names(self, naming: Naming, values: dict[str, Any]) -> list[Names]:
+    def _names(self, naming: Naming, row: KeyRow) -> list[Names]:
         """The name that an event would have, and the one that the handler's validators give."""
-        rule, attributes = self._rule, {}
-        for field in (*rule.key, *rule.scope):
-            if (form := rule.forms.get(field)) and spelling.normal(form, values[field]) is None:
+        rule, values, attributes = self._rule, row.values, {}
+        for field in self.fields:
+            value = values[field]
+            if (form := rule.forms.get(field)) and (value := spelling.normal(form, value)) is None:
                 raise BadInput("missing_key", f"{str(values[field])[:80]!r} is no valid {form[0]}")
+            if not row.exact and isinstance(value, str) and _FORMATTED.fullmatch(value):
+                raise BadInput(
+                    "missing_key",
+                    f"its {field} {value[:80]!r} seems to have been formatted as a number; export "
+                    "that column as text, or use JSON Lines if events spell it so",
+                )
         if not rule.key:
             attributes["actionkey"] = values["key"]
         if not rule.scope and "scope" in values and "scope" not in rule.key:

@@ -15,7 +15,7 @@ from onceward.transport.tables import RULING, TOTAL, Row, column_name, read_tabl
 
 _RESULT = "result"
 _FIELD = re.compile(r"\{([\w.]+)\}")
-_DAMAGED = re.compile(r"#[A-Z/0]+[!?]|#N/A|#{3,}|NULL|\\N|\(nil\)|.*\x1b\[.*")
+_DAMAGED = re.compile(r"#[A-Z/0]+[!?]|#?N/A|#{3,}|-|NULL|nan|NaN|\\N|\(nil\)|.*\x1b\[.*")
 """What a spreadsheet or a database writes for no value, or a value in a terminal's colours."""
 _MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d)T00:00:00$")
 
@@ -43,6 +43,8 @@ class KeyRow(Struct, frozen=True, gc=False):
     result: bytes = b""
     """JSON, or empty if the row has none."""
     fault: str = ""
+    exact: bool = False
+    """No spreadsheet or data frame can have formatted its values."""
 
 
 def read_keys(path: Path, layout: KeyColumns, done: Callable[[int], None]) -> Iterator[KeyRow]:
@@ -96,7 +98,7 @@ def _key_row(
     raw = b"" if result is None else jsonvalue.dumps(result)
     if len(raw) > jsonvalue.MAX_BYTES:
         raise BadInput("too_large", f"its result is larger than {jsonvalue.MAX_BYTES} bytes")
-    return KeyRow(row.place, values, raw)
+    return KeyRow(row.place, values, raw, exact=bool(row.json or pattern))
 
 
 def _compiled(layout: KeyColumns) -> _Pattern | None:

@@ -33,7 +33,7 @@ _LISTED = re.compile(r'\d+\) (".*")')
 """As redis-cli prints a key at a terminal."""
 _OBJECT = re.compile(r'^ *\{\s*"[^"]', re.MULTILINE)
 """A key may start with a brace too, and a comment may come first."""
-RULING = re.compile(r"[-+]{3,}|[][]|```\w*|\(\d+ rows?\)|sep=.")
+RULING = re.compile(r"[-+]{3,}|[][]|```\w*|\(\d+ rows?\)|sep=.?")
 TOTAL = re.compile(
     r"(?i:(grand |sub-?)?(total[es]?|totaal|sum|(zwischen|gesamt)?summe|gesamt|somme|suma))"
     r"( [A-Z]{3}| \(.*\)| for .*)?(:.*)?"
