@@ -56,6 +56,9 @@ def refusal(call, **arguments):
     ("text", "more"),
     [
         ("A-1\nA-2\n", []),
+        ("+-----+\n| order |\n+-----+\n| A-1 |\n|A-2|\n+-----+\n2 rows in set (0.00 sec)\n", []),
+        ("| order | cents |\n|:--|--:|\n| A-1 | 3 |\n| A-2 | 4 |\n", []),
+        ("order\n-----\nA-1\nA-2\n\n(2 rows affected)\n", []),
         ("sep=;\norder\nA-1\nA-2\n", []),
         ('\ufeff"A-1"\r\n\r\n A-2 ;;\r\n'.encode("utf-16-le"), []),
         (" order \n-------\n A-1\n A-2\n(2 rows)\n", []),
@@ -131,6 +134,13 @@ def test_a_key_that_is_exact_or_typed_may_look_like_a_formatted_number(load):
 def test_a_placeholder_for_no_value_is_no_key(load, cell):
     told = load(f"order,cents\n{cell},1\nA-1,2\n")
     assert told.stdout.startswith(f"line 2: its order is {cell}, which is no key")
+
+
+@pytest.mark.parametrize("line", [r'1) "M\xc3\xbc"', r'  "M\u00fc",', r'"a\/b"'])
+def test_a_listed_key_with_an_escape_is_not_taken_as_written(load, line):
+    told = load(f"{line}\nDOMAIN\\user\n").stdout
+    assert told.startswith("line 1: its key is written with an escape")
+    assert "Imported: 1\nBad rows: 1\n" in told
 
 
 def test_json_lines_below_a_comment_are_not_read_as_a_list(load):

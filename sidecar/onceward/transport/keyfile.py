@@ -61,6 +61,8 @@ def read_keys(path: Path, layout: KeyColumns, done: Callable[[int], None]) -> It
         first = next(iter(row.cells.values()), "")
         if row.remark and (TOTAL.fullmatch(first) or RULING.fullmatch(first)):
             continue
+        if len(row.cells) > 1 and not row.json and all(map(RULING.fullmatch, row.cells.values())):
+            continue
         try:
             yield _key_row(row, wanted, needed, pattern)
         except BadInput as error:

@@ -29,11 +29,12 @@ MAX_UNPACKED_BYTES = 2 * 1024**3
 _PADDING = " \0\t\r\n\xa0\u2007\u202f\u3000\u200b\u200e\u200f\u2060\ufeff"
 _KEPT_AS_TEXT = re.compile(r"""=?"(.*)"|'(.*?)'?""", re.DOTALL)
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
-_LISTED = re.compile(r'\d+\) (".*")')
-"""As redis-cli prints a key at a terminal."""
+_LISTED = re.compile(r'\d+\) (".*")|\|([^|]*)\|')
+"""As redis-cli or a database's client prints a key at a terminal."""
+_ESCAPED = re.compile(r'\\(x[0-9a-f]{2}|u[0-9a-fA-F]{4}|["/\\])')
 _OBJECT = re.compile(r'^ *\{\s*"[^"]', re.MULTILINE)
 """A key may start with a brace too, and a comment may come first."""
-RULING = re.compile(r"[-+]{3,}|[][]|```\w*|\(\d+ rows?\)|sep=.?")
+RULING = re.compile(r"[-+:]{3,}|[][]|```\w*|\(\d+ rows?( affected)?\)|\d+ rows? in set.*|sep=.?")
 TOTAL = re.compile(
     r"(?i:(grand |sub-?)?(total[es]?|totaal|sum|(zwischen|gesamt)?summe|gesamt|somme|suma))"
     r"( [A-Z]{3}| \(.*\)| for .*)?(:.*)?"
@@ -132,10 +133,14 @@ def _listed(lines: Iterable[str], column: str, titled: bool) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         line = line.strip(_PADDING + ",;")
         if listed := _LISTED.fullmatch(line):
-            line = listed[1]
+            line = listed[1] or listed[2]
         cell = _clean(line).replace('""', '"') if line.startswith('"') else _clean(line)
         if column_name(cell) == column:
             titled = False
+        elif line.startswith('"') and _ESCAPED.search(line):
+            remedy = "list the keys as they are, as redis-cli --raw and jq -r do"
+            fault = f"line {number}: its key is written with an escape; {remedy}"
+            yield Row(f"line {number}", {}, fault=fault)
         elif cell and not (RULING.fullmatch(cell) or (titled and " " in cell)):
             yield Row(f"line {number}", {column: cell})
 
