@@ -37,6 +37,7 @@ def outline(annotation):
         (str, "1e3", "1e3"),
         (str, "null", "null"),
         (str, "[draft]", "[draft]"),
+        (str, '"{draft}"', "{draft}"),
         (str | None, "", None),
         (int, "7", 7),
         (int | str, "ch_7", "ch_7"),
@@ -54,6 +55,13 @@ def test_a_whole_result(annotation, text, value):
 def test_broken_json_is_not_taken_for_text(pinned):
     with pytest.raises(BadInput, match="must be JSON"):
         read_fields(pinned, {"result": "{id: 7"})
+
+
+@pytest.mark.parametrize("text", ['{"id": "ch_1"}', "{id: ch_1}", '["ch_1"]', '[{"id": 1}]'])
+@pytest.mark.parametrize("annotation", [str, str | None, int | str])
+def test_an_object_or_a_list_is_not_taken_for_text(annotation, text):
+    with pytest.raises(BadInput, match="give the bare value"):
+        read_fields(outline(annotation), {"result": text})
 
 
 @pytest.mark.parametrize("annotation", [Charge, Charge | None])

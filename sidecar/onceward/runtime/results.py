@@ -105,6 +105,9 @@ def read_fields(outline: Outline | None, typed: Mapping[str, str]) -> Any:
 def read(field: Field, text: str) -> Any:
     """JSON if the field takes that value, and else the text itself, so `7` can be a `str`."""
     is_text = _fits(field.outline, text) and not (field.is_json and text[:1] in '{["')
+    if is_text and text.startswith(("{", '["', "[{")):
+        remedy = "give the bare value, or write it as a JSON string if it really begins so"
+        raise BadInput("invalid_payload", f"the {field.name} must be {field.hint}; {remedy}")
     try:
         value = jsonvalue.loads(text, keep_scale=True)
     except BadInput as error:
