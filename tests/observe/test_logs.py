@@ -66,3 +66,12 @@ def test_a_json_line_keeps_any_integer_and_any_text():
     code += f"for it in {values!a}: structlog.get_logger().info('e', value=it)"
     log = subprocess.run([sys.executable, "-c", code, "json"], capture_output=True).stderr
     assert log.isascii() and [json.loads(it)["value"] for it in log.splitlines()] == values
+
+
+def test_a_ready_made_handlers_info_is_logged_and_a_librarys_is_not():
+    code = LOGGING.partition("pydantic.TypeAdapter")[0]
+    code += "logging.getLogger('client').setLevel('INFO')\n"
+    code += "for name in ('onceward.mcp', 'client'): logging.getLogger(name).info('ready')"
+    log = subprocess.run([sys.executable, "-c", code, "json"], capture_output=True).stderr
+    lines = map(json.loads, log.splitlines())
+    assert [(it["logger"], it["level"]) for it in lines] == [("onceward.mcp", "info")]

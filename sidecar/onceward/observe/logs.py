@@ -37,7 +37,8 @@ def configure_logs(settings: ObserveSettings) -> None:
     )
     # It logs every retry of an outage. Onceward reports the cause once.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    logging.lastResort = _Forwarder(logging.WARNING)
+    logging.getLogger("onceward").setLevel(settings.log_level.upper())
+    logging.lastResort = _Forwarder(logging.INFO)
 
 
 def standard_logger() -> Any:
@@ -60,6 +61,10 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         logger = structlog.get_logger()
         write = logger.error if record.levelno >= logging.ERROR else logger.warning
+        if record.levelno < logging.WARNING:
+            if not record.name.startswith("onceward."):
+                return
+            write = logger.info
         try:
             write(record.getMessage(), logger=record.name, exc_info=record.exc_info)
         except Exception:  # As with any handler: a faulty log call must not fail its caller.
