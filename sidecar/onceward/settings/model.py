@@ -59,7 +59,7 @@ class Settings(ObserveSettings, HttpSettings, WorkSettings, RedisSettings, Kafka
     notify: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], NotifySettings] = Field(
         default={},
         description="Who is told when an action needs a person. By name: url, and optionally "
-        "secret, when, console, types and scopes.",
+        "secret, when, console, types, scopes, insecure, ca_file and proxy.",
     )
     config: Path | None = Field(default=None, description="A YAML file of settings.")
 

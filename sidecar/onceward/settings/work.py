@@ -125,7 +125,7 @@ class WorkSettings(BaseModel):
         ge=1,
         le=100 * _YEAR_S,
         description="Seconds for which a finished action keeps its result and history. "
-        "Without it, a namespace keeps the one that it has.",
+        "The default is for a new namespace; an existing one keeps its value unless this is set.",
     )
     limits: dict[str, LimitSettings] = Field(
         default={}, description="Limits by provider. '*' serves every provider that has none."
