@@ -4,5 +4,5 @@ name: support-agent
 version: 1.0.0
 dependencies:
   - name: onceward
-    version: 0.1.0
+    version: 0.2.0
     repository: file://../../helm/onceward
