@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import Counter
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -407,23 +408,7 @@ async def test_queues_budgets_aliases_and_indexes_move_too(world, own_redis, tmp
             await ctx.approval("pay it", expires=3600)
         await ctx.perform(pay, order)
 
-    async def start(place):
-        settings = world.settings(place | {"roles": "worker", "handlers": [], "plugins": {}})
-        sidecar = Sidecar(settings, load_catalog(settings, [run]))
-        world.stack.push_async_callback(sidecar.stop)
-        await sidecar.start()
-        return sidecar
-
-    async def submit(sidecar, order):
-        event = Event(id=order, source="t", type="t.pay", data={"order": order, "customer": "c"})
-        return (await Admitter(sidecar.engine, sidecar.node.catalog).admit(event, "t")).record
-
-    async def settled(sidecar, order, state):
-        async def reached():
-            return (record := await submit(sidecar, order)).state == state and record
-
-        return await until(reached)
-
+    start = partial(start_with, world, handler=run)
     old = await start({"embedded": True, "data_dir": tmp_path})
     first, waiting, *_ = [await submit(old, it) for it in "Abcd"]
     waiting = await settled(old, "b", "awaiting_approval")
@@ -444,6 +429,50 @@ async def test_queues_budgets_aliases_and_indexes_move_too(world, own_redis, tmp
     )
     await settled(new, "d", "failed")
     assert sent == ["a", "b", "c"]
+
+
+async def start_with(world, place, handler):
+    settings = world.settings(place | {"roles": "worker", "handlers": [], "plugins": {}})
+    sidecar = Sidecar(settings, load_catalog(settings, [handler]))
+    world.stack.push_async_callback(sidecar.stop)
+    await sidecar.start()
+    return sidecar
+
+
+async def submit(sidecar, order):
+    event = Event(id=order, source="t", type="t.pay", data={"order": order, "customer": "c"})
+    return (await Admitter(sidecar.engine, sidecar.node.catalog).admit(event, "t")).record
+
+
+async def settled(sidecar, order, state):
+    async def reached():
+        return (record := await submit(sidecar, order)).state == state and record
+
+    return await until(reached)
+
+
+@pytest.mark.parametrize("copied_by", ["a recovery", "a move"])
+async def test_a_copy_conceals_what_a_later_deploy_conceals(world, own_redis, copied_by):
+    async def run(ctx: Context, order: Payment) -> None:
+        await ctx.approval(f"pay {order.order}", expires=3600)
+
+    async def unpublished(sidecar):
+        return {it.value for it in (await sidecar.engine.store.read_outbox(0, 100)).events}
+
+    place = world.on(own_redis.url, "journal")
+    old = await start_with(world, place, handler("t.pay", key="order")(run))
+    await submit(old, "private")
+    earlier = await until(lambda: unpublished(old))
+    await old.stop()
+    concealing = handler("t.pay", key="order", conceal=["key"])(run)
+    await (await start_with(world, place, concealing)).stop()
+    if copied_by == "a move":
+        place = world.on(own_redis.url, "fsync")
+        await Mover(world.settings(place), "fsync", None, print).run()
+    else:
+        own_redis.call("FLUSHALL")
+    (again,) = await unpublished(await start_with(world, place, concealing)) - earlier
+    assert b"private" not in again
 
 
 class Payment(BaseModel):

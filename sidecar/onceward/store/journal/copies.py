@@ -128,7 +128,7 @@ def _content(entry: JournalEntry) -> tuple[str, object]:
     kind = "notices" if it.type == NOTICE else kind
     if it.ordered and not it.terminal:
         it.stop = it.due_ms = None
-    return kind, replace(it, history=b"", entries=0, release=None, parts={})
+    return kind, replace(it, history=b"", entries=0, release=None, conceal=(), parts={})
 
 
 def _differs(what: Sequence[str]) -> Unavailable:

@@ -5,13 +5,14 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from onceward.core.change import Change, Policy
 from onceward.core.indexes import queue_of
+from onceward.core.naming import Naming
 from onceward.core.record import Stamp
-from onceward.core.rules import endings
+from onceward.core.rules import admission, endings
 from onceward.core.states import State
 from onceward.core.view import needs_a_person
 from onceward.errors import StoreLost, Unavailable
@@ -60,6 +61,12 @@ class Recovered(Struct, frozen=True):
     records: int
     """How many were written."""
     whole: bool
+
+
+class _Rules(Struct):
+    """Of the fact `rules`, what says which parts of each type are concealed (R16)."""
+
+    types: dict[str, Naming] = {}
 
 
 async def recover(
@@ -155,6 +162,7 @@ async def fill(
         await store.restore(events=[event for entry in batch for event in entry.events])
 
     encoder = duties.encoder_under(facts)
+    namings = json.decode(facts.get("rules", Fact()).value or b"{}", type=_Rules).types
     total, done = fold.size(), 0
     for batch in () if whole else batches_of(fold.new_deletions()):
         await put([_retired(entry, Retire.DELETE) for entry in batch])
@@ -169,6 +177,8 @@ async def fill(
             if change.id in overtaken and not change.record.stop:
                 endings.mark_stopped(change, State.SUPERSEDED, _OVERTAKEN)
                 change.record.due_ms = now_ms
+            if change.announced and (naming := namings.get(change.record.handler_type)):
+                admission.conceal(change, naming.rule.conceal)
         placed = zip(live, changes, encoder.writes_of(changes), strict=True)
         records = [_restored(entry, change, write) for entry, change, write in placed]
         await _journal_receipts(log, epoch, records)
