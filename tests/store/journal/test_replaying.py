@@ -402,6 +402,28 @@ async def test_a_recovery_reads_and_writes_as_much_at_ten_times_the_actions(star
             assert world.log.frames_read == len(lost) + 2
 
 
+async def test_checkpoints_go_on_in_a_new_topic_that_is_shorter_than_the_old(
+    start_redis, monkeypatch
+):
+    monkeypatch.setattr(copies, "HORIZON_S", 0)
+    server, log = start_redis(RedisServer(appendonly="no")), MemoryLog()
+    async with AsyncExitStack() as stack:
+        world = await on_redis(stack, server.url, MemoryLog())
+        for _ in range(50):
+            await admit(world.engine, A)
+        assert await world.store.checkpoint()
+        await world.store.close()
+        await copies.refill(world.inner_store, log, "me")
+        await world.inner_store.close()
+
+        world = await on_redis(stack, server.url, log)
+        for _ in range(20):
+            await admit(world.engine, A)
+        writer = world.store._keeper.writer()
+        await eventually(lambda: keeper.checkpoint_if_due(world.store, log, writer, "me", 0.001))
+        assert log.start > 20
+
+
 @pytest.mark.parametrize("loss", ["topic", "start"])
 async def test_the_store_refills_a_journal_that_lost_records(start_redis, monkeypatch, loss):
     monkeypatch.setattr(copies, "HORIZON_S", 0)

@@ -287,7 +287,8 @@ async def checkpoint_if_due(
     last = json.decode(fact.value, type=_LastCheckpoint) if fact.version else _LastCheckpoint()
     if period_s and began_ms - last.at_ms < max(period_s * 1000, _REST_FACTOR * last.took_ms):
         return False
-    if period_s and await log.end(Part.FRAMES) - last.end <= _OWN_FRAMES:
+    # A topic that has replaced a lost one may end before the last checkpoint did.
+    if period_s and 0 <= await log.end(Part.FRAMES) - last.end <= _OWN_FRAMES:
         return False
 
     end = await _while_leading(checkpoint(store, log, writer), lead, _CHECKPOINT_LEASE_MS)
