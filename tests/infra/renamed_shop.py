@@ -32,7 +32,8 @@ async def run(ctx: Context, given: Invoiced) -> dict:
     order = Order(order=given.order)
     if order.order == "awaiting_approval":
         await ctx.approval("charge it", expires=3600)
-    result = await ctx.perform(charge_blindly if order.order == "unknown" else charge, order)
+    is_blind = order.order in ("unknown", "unverifiable")
+    result = await ctx.perform(charge_blindly if is_blind else charge, order)
     if order.order == "stalled" and RELEASE == "old":
         raise RuntimeError("a bug")
     if order.order == "failed":

@@ -35,7 +35,7 @@ from tests.support.sidecars_topics import Topics, order
 
 TYPE = "shop.order.charge"
 ANA = Decision("ana", "a test")
-ORDERS = [it.value for it in State if it is not State.UNVERIFIABLE]
+ORDERS = [it.value for it in State]
 IMPORTED = [KeyRow("1", {"order": "old"}), KeyRow("2", {"order": "old result"}, b"{}")]
 UNSENT = {"canceled", "superseded", "expired", "pending"}
 ATTRIBUTES = {
@@ -128,13 +128,16 @@ async def into_every_state(old, provider):
             lost = any(it.key == request.key and it.lost for it in provider.effects)
             return Act(hold_before=looking) if lost else None
         hold = sending if request.order == "running" else None
-        return Act(hold_after=hold, lose=request.order in ("reconciling", "unknown"))
+        lose = request.order in ("reconciling", "unknown", "unverifiable")
+        return Act(hold_after=hold, lose=lose)
 
     provider.script = script
     incident = IncidentData(dependency="crm", incident="sync", status="open")
     await old.node.operations.report_incident(incident, "monitor")
     await old.node.operations.cancel_by_name(TYPE, "canceled", None, "agent", "")
     await deliver(old, [it for it in ORDERS if it not in ("superseded", "running")])
+    found = await reach(old, {"unverifiable": "unknown"})
+    await old.node.operations.resolve(found["unverifiable"].id, ANA, "unverifiable")
     await reach(old, {it: it for it in ORDERS if it != "running"})
     await deliver(old, ["running"])
     await until(lambda: asyncio.sleep(0, sending.arrived and looking.arrived))
@@ -205,14 +208,14 @@ async def test_every_effect_happens_once(
     operations = new.node.operations
     assert await deliver(new, [*ORDERS, "tombstone", "old", "old result"]) == {"duplicate"}
     kept = ("awaiting_approval", "quarantined", "unknown", "stalled", "failed", "pending")
-    found = await reach(new, {it: it for it in kept})
+    found = await reach(new, {it: it for it in (*kept, "unverifiable")})
     waiting = found["awaiting_approval"]
     await operations.decide(waiting.id, ANA, Answer(True, waiting.approvals[0].digest, None))
     await operations.decide(found["quarantined"].id, ANA, Override(("crm",)))
     await operations.resolve(found["unknown"].id, ANA, "applied", result={})
     await operations.retry(found["stalled"].id, ANA)
     await deliver(new, ["new"])
-    done = {*ORDERS, "new"} - UNSENT - {"failed"}
+    done = {*ORDERS, "new"} - UNSENT - {"failed", "unverifiable"}
     await reach(new, dict.fromkeys(done, "succeeded"))
 
     async def is_published():
@@ -221,7 +224,7 @@ async def test_every_effect_happens_once(
     await until(is_published)
     effects = Counter(provider.applied())
     assert effects.pop("refund of failed", 1) == 1
-    assert effects == dict.fromkeys({*done, "failed", "tombstone"}, 1)
+    assert effects == dict.fromkeys({*done, "failed", "unverifiable", "tombstone"}, 1)
     topics = Topics(world.kafka, world.shared["namespace"], 2)
     try:
         await asyncio.to_thread(topics.catch_up)
@@ -261,7 +264,8 @@ async def test_a_killed_import_is_run_again_and_outlives_redis(
     done = dict.fromkeys(["new", "running", "reconciling", "succeeded"], "succeeded")
     found = await reach(new, stopped | done | {it: it for it in UNSENT - {"pending"}})
     assert {key for key, it in found.items() if it.imported} == {*stopped, *UNSENT}
-    assert provider.applied() == dict.fromkeys([*done, "unknown", "stalled", "failed"], 1)
+    sent = [*done, "unknown", "unverifiable", "stalled", "failed"]
+    assert provider.applied() == dict.fromkeys(sent, 1)
 
 
 def test_a_frozen_sidecar_that_wakes_after_the_move_sends_nothing(
