@@ -229,6 +229,19 @@ async def test_only_a_whole_answer_of_the_declared_shape_is_evidence(
     assert (action.state == "succeeded", sent_again) == (verdict == "found", verdict == "absent")
 
 
+async def test_a_key_that_is_sent_in_another_form_is_not_looked_for_as_it_was_given(tickets):
+    sent = {"reference": "shop-${data.reference}"}
+    lookup = LOOKUP | {"arguments": sent, "pages": "none"}
+    with pytest.raises(SetupError, match=r"changes reference.*lookup\.equals"):
+        async with sidecar(tickets, arguments=sent, lookup=lookup) as running:
+            await create(running, "die after")
+            assert tickets.ledger == ["shop-A-1"]
+    lookup |= {"equals": {"/reference": sent["reference"]}}
+    async with sidecar(tickets, arguments=sent, lookup=lookup) as running:
+        assert (await create(running, "die after")).state == "succeeded"
+    assert tickets.ledger == ["shop-A-1"]
+
+
 async def test_arguments_are_checked_before_they_take_the_key_and_again_before_the_call(tickets):
     async with sidecar(tickets) as running:
         for wrong in ({"title": 5}, {"more": {"cents": Decimal("0.12345678901234567890123")}}):

@@ -82,6 +82,12 @@ class Write(Action, Timing):
         is_named = "key" in compared or (self.key and {f"data.{it}" for it in needed} <= compared)
         if (lookup.equals or lookup.found is not None) and not is_named:
             raise ValueError("equals or found must hold ${key}, or every field of key and scope")
+        if not (lookup.equals or lookup.found is not None or self.carries_key):
+            for it in self.key + self.scope:
+                if it in self.arguments and self.arguments[it] != f"${{data.{it}}}":
+                    raise ValueError(
+                        f"arguments changes {it}, so say what a match holds with lookup.equals"
+                    )
         return self
 
     @property
