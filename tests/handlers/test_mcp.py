@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from contextlib import asynccontextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -22,6 +23,9 @@ from onceward.embedded import Embedded
 from onceward.errors import BadInput, SetupError
 from onceward.testing import Sidecar
 from onceward_handlers import entries
+from onceward_handlers.common.outcomes import Ambiguous
+from onceward_handlers.mcp.config import Remote
+from onceward_handlers.mcp.link import Link
 from tests.handlers import cases
 from tests.handlers.servers import tickets_mcp
 from tests.handlers.servers.tickets_mcp import PICTURE, TEXT, TOOLS, Tickets, text, tool
@@ -336,6 +340,37 @@ async def test_the_sdks_words_for_an_unread_answer_prove_nothing(tickets, script
     lookup = LOOKUP | PROSE | {"absent": "(?s).*error.*"}
     async with sidecar(tickets, address, rejected_if="error", lookup=lookup) as running:
         assert (await create(running)).state == "unknown"
+    assert tickets.ledger == ["A-1"]
+
+
+@pytest.mark.parametrize("status", [404, 429])
+async def test_a_refusal_of_the_sdks_next_request_is_not_the_calls(tickets, scripted, status):
+    """The SDK lists the tools after a call of one that it has meanwhile seen withdrawn."""
+    called, withdrawn, trouble = threading.Event(), threading.Event(), []
+
+    def answer(request):
+        message = json.loads(request.body or "{}")
+        if request.method != "POST":
+            return 405, b""
+        if message["method"] == "tools/list" and trouble:
+            return trouble.pop(), b""
+        reply = tickets.answer(message)
+        if message["method"] == "tools/call":
+            called.set()
+            withdrawn.wait(30)
+            trouble.append(status)
+        return (200, reply, JSON | {"mcp-session-id": "1"}) if reply else (202, b"")
+
+    scripted.answer = answer
+    link = Link("tickets", Remote(url=f"{scripted.url}/mcp", tools={"find_tickets": "read"}), {})
+    async with link.session():
+        call = asyncio.create_task(link.call("create_ticket", {"reference": "A-1"}))
+        await asyncio.to_thread(called.wait, 30)
+        tickets.set(tools=TOOLS[1:])
+        assert await link.is_alive()
+        withdrawn.set()
+        with pytest.raises(Ambiguous):
+            await call
     assert tickets.ledger == ["A-1"]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import httpx2
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 _LIST_WITHIN_S = 8
 """Less than a resource has for saying that it is alive."""
 _CONNECT_S = 5
+_client = partial(Client, cache=None, validate_tool_results=False)
 _MADE_UP_OVER_HTTP = (
     types.INVALID_REQUEST,
     types.METHOD_NOT_FOUND,
@@ -72,13 +74,13 @@ class Link:
     async def _connect(self, stack: AsyncExitStack) -> Client:
         if self._child:
             try:  # The handshake first, since the newer greeting can crash an older server.
-                client = Client(self._child.transport(), mode="legacy", cache=None)
+                client = _client(self._child.transport(), mode="legacy")
                 return await stack.enter_async_context(client)
             except* ConnectionClosedError:
                 raise
             except* MCPError:
                 pass
-            return await stack.enter_async_context(Client(self._child.transport(), cache=None))
+            return await stack.enter_async_context(_client(self._child.transport()))
         server = self._server
         assert isinstance(server, Remote)
         http = await stack.enter_async_context(client_for(server, _CONNECT_S))
@@ -90,7 +92,7 @@ class Link:
             max_sse_event_size=server.max_response_bytes,
             keep_open_on_network_error=True,
         )
-        return await stack.enter_async_context(Client(transport, cache=None))
+        return await stack.enter_async_context(_client(transport))
 
     async def is_alive(self) -> bool:
         """It is asked before each call, so a call finds a live server and its present tools."""
@@ -133,10 +135,11 @@ class Link:
         """An error that only the server can have sent comes back as a result with `isError`."""
         self.schema(tool)
         assert self._client
+        session = self._client.session
         self._calls += 1
         try:
             # Not `Client.call_tool`, which calls again after some answers.
-            return as_json(await self._client.session.call_tool(tool, arguments))
+            result = await session.call_tool(tool, arguments)
         except SessionNotFoundError:
             raise NotApplied(f"the session with {self.name} had expired") from None
         except ConnectionClosedError as error:
@@ -153,6 +156,12 @@ class Link:
             return {"content": [{"type": "text", "text": text}], "isError": True}
         finally:
             self._calls -= 1
+        try:  # This may list the tools, and a refusal of that request says nothing of the call.
+            if not result.is_error:
+                await session.validate_tool_result(tool, result)
+        except MCPError as error:
+            raise Ambiguous(f"the answer could not be checked: {_cause(error)}") from None
+        return as_json(result)
 
     async def write(self, tool: str, arguments: Json, timeout: float) -> Json:
         """As `call`, for a caller that is cancelled after `timeout`.
