@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -127,6 +128,15 @@ async def test_a_call_past_its_timeout_is_killed_before_it_is_written_off(ticket
         if action.state == "stalled":  # A loaded machine starts the next server too slowly.
             action = await running.run(await running.retry(action))
     assert (action.state, tickets.ledger) == ("succeeded", ["A-1"])
+
+
+async def test_a_late_server_is_killed_although_a_forked_worker_lives(tickets):
+    async with sidecar(tickets, timeout=0.5, settle=0, lookup=None) as running:
+        with multiprocessing.get_context("fork").Pool(1):
+            pid = tickets.lines("pids")[0]
+            action = asyncio.create_task(create(running, "hang"))
+            await asyncio.to_thread(wait_for, lambda: is_gone(pid), timeout_s=15)
+        assert (await action).state == "unknown"
 
 
 async def test_a_call_that_fails_after_its_timeout_logs_no_traceback(tickets, caplog):

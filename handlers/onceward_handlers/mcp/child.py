@@ -30,7 +30,7 @@ kill -s TERM -- "-$0"
 for _ in 1 2 3 4 5 6 7 8 9 10; do kill -s 0 -- "-$0" || exit; sleep 0.05; done
 kill -s KILL -- "-$0"
 """
-"""Ends a process group once its own input is closed, which our death does too."""
+"""Ends a process group once its own input has a line or is closed, as it is at our death."""
 
 log = logging.getLogger("onceward.mcp")
 
@@ -55,6 +55,8 @@ class Child:
         """With whatever it has started."""
         self._output_ended = True
         assert self._guard.stdin
+        if not self._guard.stdin.is_closing():
+            self._guard.stdin.write(b"\n")  # A process that was forked keeps the pipe open.
         self._guard.stdin.close()
         await self._guard.wait()
 
