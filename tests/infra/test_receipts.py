@@ -88,18 +88,37 @@ async def test_a_reader_that_could_only_wait_or_disturb_is_refused(kafka, namesp
             pass
 
 
-async def test_a_rebalance_neither_repeats_nor_loses_the_receipt_in_hand(kafka, namespace):
+async def publish(kafka, namespace, ids):
+    """A receipt with each id, on the partition that the id begins with."""
     settings = KafkaSettings(kafka=kafka, namespace=namespace, kafka_partitions=2)
     await ensure_topics(settings, [topic := settings.topics.outbox])
     async with Sidecar(echo) as sidecar:
         await sidecar.run(await sidecar.submit(sdk_event("A")))
         event = next(it for it in sidecar.events if it["type"] == "onceward.receipt")
-    ids, producer = [f"{n % 2}-{n}" for n in range(12)], Producer(settings)
+    producer = Producer(settings)
     for id in ids:
         value = jsonvalue.dumps(event | {"id": id})
         await producer.send(topic, [(None, value, [])], partition=int(id[0]))
     await producer.close()
 
+
+async def test_a_reader_that_is_entered_again_gives_the_receipt_that_failed(kafka, namespace):
+    await publish(kafka, namespace, ["0-a", "0-b", "0-a", "0-c"])
+    reader, got = Receipts(f"{namespace}-billing", kafka=kafka, namespace=namespace), []
+    with pytest.raises(ZeroDivisionError):
+        async with asyncio.timeout(60), reader:
+            got += [(await anext(reader)).event.get_id() for _ in range(2)]
+            raise ZeroDivisionError
+    async with asyncio.timeout(60), reader:
+        async for receipt in reader:
+            got.append(receipt.event.get_id())
+            if got[-1] == "0-c":
+                break
+    assert got == ["0-a", "0-b", "0-b", "0-c"]
+
+
+async def test_a_rebalance_neither_repeats_nor_loses_the_receipt_in_hand(kafka, namespace):
+    await publish(kafka, namespace, ids := [f"{n % 2}-{n}" for n in range(12)])
     got, group = [], f"{namespace}-billing"
     both_hold, all_read = asyncio.Barrier(2), asyncio.Event()
 

@@ -138,7 +138,10 @@ class Receipts:
             raise _failure(error) from None
 
     async def _commit(self, handled: bool) -> None:
-        self._handled |= self._in_hand if handled else {}
+        if handled:
+            self._handled |= self._in_hand
+        elif self._in_hand:  # It comes again, perhaps to this reader.
+            self._seen.popitem()
         self._in_hand = {}
         if self._handled:
             # The partition has gone to another reader, which is given that receipt too.
