@@ -3,14 +3,15 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anyio
 import httpx2
 import pytest
 import uvloop
 
-from onceward import NotApplied, action, resource
-from onceward.client import AsyncClient
+from onceward import NotApplied, action, conversation, resource
+from onceward.client import AsyncClient, toolbox
 from onceward.embedded import Embedded
 
 
@@ -162,3 +163,24 @@ async def test_a_cancelled_call_leaves_its_action_to_finish_before_the_close(tmp
         asyncio.get_running_loop().call_later(0.05, release.set)
     async with embedded as onceward:
         assert (await onceward.find("shop.refund", "A-1")).result == "done"
+
+
+def test_an_ordered_call_on_a_loop_that_has_stopped_does_not_hold_its_scope(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolbox, "ANSWER_WITHIN_S", 0.1)
+    ledger, loop = [], asyncio.new_event_loop()
+
+    @action("note", key="n", scope="customer", ordered=True, wait=1)
+    def note(n: int, customer: str) -> None:
+        ledger.append(n)
+
+    with Embedded(note, data_dir=tmp_path) as onceward, conversation(scope="acme"), closing(loop):
+        left = loop.create_task(note.tool(1))
+        loop.stop()  # After one step, as Ctrl-C stops `run_until_complete`.
+        loop.run_forever()
+        onceward.find("note", 1, "acme", wait=30)
+        asyncio.run(asyncio.wait_for(note.tool(2), 10))
+        monkeypatch.undo()  # The next call does not wait for it again.
+        asyncio.run(asyncio.wait_for(note.tool(3), 10))
+        onceward.find("note", 3, "acme", wait=30)
+        loop.run_until_complete(left)
+    assert ledger == [1, 2, 3]

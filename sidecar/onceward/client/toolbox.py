@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from time import monotonic
 from typing import Any, Unpack
@@ -96,8 +96,9 @@ class ActionTool:
             submission, line = self._submission(arguments, scope)
             with in_line(line) as before, Client(url, **self._options) as client:
                 on_queued()
-                if before:  # Not without end: this thread may block the loop of that call.
+                if before:  # Not without end: the loop of that call may be blocked or stopped.
                     futures.wait([before], self._wait + 2 * ANSWER_WITHIN_S)
+                    _pass(before)
                 return self._outcome(client.submit(**submission, wait=max(0, until - monotonic())))
         except (OncewardError, ValueError) as error:
             return self._outcome(error)
@@ -115,7 +116,10 @@ class ActionTool:
             with in_line(line) as before:
                 on_queued()
                 if before:
-                    await asyncio.wrap_future(before)
+                    patience_s = self._wait + 2 * ANSWER_WITHIN_S
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(asyncio.wrap_future(before), patience_s)
+                    _pass(before)
                 async with AsyncClient(url, **self._options) as client:
                     wait = max(0, until - monotonic())
                     return self._outcome(await client.submit(**submission, wait=wait))
@@ -283,7 +287,7 @@ def in_line(scope: str | None) -> Iterator[Future[None] | None]:
         with _lock:
             if _last.get(scope) is mine:
                 del _last[scope]
-        mine.set_result(None)
+        _pass(mine)
 
     try:
         yield before
@@ -292,3 +296,9 @@ def in_line(scope: str | None) -> Iterator[Future[None] | None]:
             before.add_done_callback(leave)
         else:
             leave()
+
+
+def _pass(place: Future[None]) -> None:
+    """No call waits for this place again."""
+    with suppress(futures.InvalidStateError):
+        place.set_result(None)
