@@ -125,6 +125,24 @@ async def test_an_async_subgraph_is_not_resumed_under_another_scope(desk, tmp_pa
     assert chat.waiting == []
 
 
+def test_a_task_of_an_entrypoint_is_not_resumed_under_another_scope(desk, monkeypatch):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.func import entrypoint, task
+
+    from onceward.client.langgraph import tools
+
+    monkeypatch.setenv("ONCEWARD_URL", desk.url)
+    (tool,), order = tools(["desk.scoped"], hide_scope=True, suspend=True), new_order()
+    call, thread = task(lambda: tool.invoke(order)), {"configurable": {"thread_id": TICKET}}
+    graph = entrypoint(InMemorySaver())(lambda _: call().result())
+    with conversation(scope=CUSTOMER):
+        for start in ("Go.", None):
+            assert graph.invoke(start, thread)["__interrupt__"]
+    with conversation(scope="another") as chat, pytest.raises(SetupError, match="another scope"):
+        graph.invoke(None, thread)
+    assert chat.waiting == []
+
+
 def test_the_branches_of_a_graph_keep_their_own_scopes(desk, monkeypatch):
     from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.graph import START, MessagesState, StateGraph

@@ -100,7 +100,9 @@ def _checkpoint() -> tuple[BaseCheckpointSaver[Any], RunnableConfig] | None:
     given = ensure_config()["configurable"]
     if not isinstance(saver := given.get(CONFIG_KEY_CHECKPOINTER), BaseCheckpointSaver):
         return None
-    graph, id = list(given["checkpoint_map"].items())[-1]  # The innermost.
+    id = list(given["checkpoint_map"].values())[-1]  # The innermost.
+    # The caller of a `@task` is listed too, after its graph and with that graph's checkpoint.
+    graph = next(name for name, it in given["checkpoint_map"].items() if it == id)
     place = {"checkpoint_ns": graph, "checkpoint_id": id}
     return saver, {"configurable": given | place}
 
