@@ -20,6 +20,7 @@ from onceward.app.sidecar import Sidecar
 from onceward.core.control import IncidentData
 from onceward.core.indexes import indexes_of
 from onceward.core.rules.operator import Answer, Decision, Override
+from onceward.core.rules.reconciliation import absence_is_proof_at
 from onceward.core.states import State
 from onceward.errors import SetupError, Unavailable
 from onceward.runtime.admit import Admitter
@@ -477,6 +478,36 @@ async def test_a_copy_conceals_what_a_later_deploy_conceals(world, own_redis, co
         own_redis.call("FLUSHALL")
     (again,) = await unpublished(await start_with(world, place, concealing)) - earlier
     assert b"private" not in again
+
+
+async def test_a_reservation_from_before_a_move_to_fsync_is_given_back(world, own_redis):
+    tries = []
+
+    @effect(timeout=0.5, settle=0)
+    async def pay(key: str, order: Payment) -> None:
+        tries.append(key)
+        if len(tries) == 1:
+            raise ConnectionError("the request was lost")
+
+    @pay.budgets
+    async def caps(key: str, order: Payment) -> list[Budget]:
+        return [Budget("all", amount=1, limit=1)]
+
+    @handler("t.pay", key="order")
+    async def run(ctx: Context, order: Payment) -> None:
+        await ctx.perform(pay, order)
+
+    old = await start_with(world, world.on(own_redis.url, "journal"), run)
+    unknown = await settled(old, "a", "unknown")
+    await old.stop()
+    after = world.on(own_redis.url, "fsync")
+    await Mover(world.settings(after), "fsync", None, print).run()
+    new = await start_with(world, after, run)
+    proof_ms = absence_is_proof_at(new.engine.policy, unknown.steps[0])
+    await until(lambda: asyncio.sleep(0, new.engine.clock.now_ms() > proof_ms))
+    await new.node.operations.resolve(unknown.id, ANA, "not_applied", send=1)
+    await settled(new, "a", "succeeded")
+    assert len(tries) == 2
 
 
 class Payment(BaseModel):

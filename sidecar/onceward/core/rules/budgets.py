@@ -150,6 +150,8 @@ def fate(record: Record, reservation: Reservation, policy: Policy, now_ms: int) 
         # An action that ended as `unverifiable` will never tell, so it is taken to have spent.
         given_up = record.terminal and now_ms >= reconciliation.absence_is_proof_at(policy, step)
         return "spent" if step.matches or given_up else "open"
+    if ticket[0] and not stamp.epoch:  # The store has since moved to `fsync`, which has no epochs.
+        return "void"
     if ticket[2]:
         return "void" if (stamp.epoch, stamp.version) > ticket[:2] else "undecided"
     if record.fence == ticket[:2]:
