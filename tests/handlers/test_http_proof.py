@@ -45,6 +45,8 @@ FOUND, RESENT, NO_EVIDENCE = ("succeeded", 1), ("succeeded", 2), ("unknown", 1)
         ((200, {"ok": False}), {}),
         ((200, {"errors": [{"message": "no"}], "id": 1}), ID),
         ((200, {"Status": "error"}), {}),
+        ((200, {"status": "FAILED", "id": 1}), ID),
+        ((200, {"status": "fail"}), {}),
         ((201, {"id": None}), ID),
         ((204, b""), ID),
         ((200, {"state": "no"}), {"result": {"id": "/id", "state": "/state"}}),

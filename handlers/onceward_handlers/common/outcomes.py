@@ -65,7 +65,8 @@ def reports_failure(document: Any) -> bool:
     verdict = members.get("ok", members.get("success"))
     if isinstance(verdict, bool):
         return not verdict
-    return bool(members.get("error") or members.get("errors")) or members.get("status") == "error"
+    has_failed = str(members.get("status")).lower() in ("error", "fail", "failed", "failure")
+    return has_failed or bool(members.get("error") or members.get("errors"))
 
 
 def _wait_s(retry_after: str) -> float:
