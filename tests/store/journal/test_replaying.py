@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -400,6 +401,20 @@ async def test_a_recovery_reads_and_writes_as_much_at_ten_times_the_actions(star
             assert await eventually(total) == [world.size + 1 + len(lost)]
             assert world.costs == {"held": 11, "restore": len(lost)}
             assert world.log.frames_read == len(lost) + 2
+
+
+async def test_one_changed_record_is_reason_for_a_checkpoint_and_idleness_is_not(start_redis):
+    server, log = start_redis(RedisServer(appendonly="no")), MemoryLog()
+    async with AsyncExitStack() as stack:
+        world = await on_redis(stack, server.url, log)
+        await admit(world.engine, A)
+        assert await world.store.checkpoint()
+        writer, start = world.store._keeper.writer(), log.start
+        if_due = partial(keeper.checkpoint_if_due, world.store, log, writer, "me", 0.001)
+        assert await keeper._is_idle_since(log, await log.end(Part.FRAMES) - 1)
+        await admit(world.engine, A)
+        await eventually(if_due)
+        assert log.start > start
 
 
 async def test_checkpoints_go_on_in_a_new_topic_that_is_shorter_than_the_old(

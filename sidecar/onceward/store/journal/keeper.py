@@ -12,7 +12,7 @@ from msgspec import Struct, json
 
 from onceward.errors import StoreLost, Unavailable
 from onceward.store.journal.fold import folded
-from onceward.store.journal.frames import Frame, batches_of
+from onceward.store.journal.frames import Form, Frame, batches_of, decode_frame
 from onceward.store.journal.markers import (
     NEW,
     OLD,
@@ -274,6 +274,16 @@ async def checkpoint(store: Store, log: Log, writer: Writer) -> int:
     return last + 1
 
 
+async def _is_idle_since(log: Log, offset: int) -> bool:
+    """Even one record is a reason for a checkpoint, since it may be an erasure."""
+    end = await log.end(Part.FRAMES)
+    # A topic that has replaced a lost one may end before that offset.
+    if not 0 <= end - offset <= _OWN_FRAMES:
+        return False
+    frames = [it async for page in log.read(Part.FRAMES, end, offset, False) for it in page]
+    return all(it.form is Form.FACT for frame in frames for it in decode_frame(*frame).entries)
+
+
 async def checkpoint_if_due(
     store: Store, log: Log, writer: Writer, holder: str, period_s: float
 ) -> bool:
@@ -287,8 +297,7 @@ async def checkpoint_if_due(
     last = json.decode(fact.value, type=_LastCheckpoint) if fact.version else _LastCheckpoint()
     if period_s and began_ms - last.at_ms < max(period_s * 1000, _REST_FACTOR * last.took_ms):
         return False
-    # A topic that has replaced a lost one may end before the last checkpoint did.
-    if period_s and 0 <= await log.end(Part.FRAMES) - last.end <= _OWN_FRAMES:
+    if period_s and await _is_idle_since(log, last.end):
         return False
 
     end = await _while_leading(checkpoint(store, log, writer), lead, _CHECKPOINT_LEASE_MS)
