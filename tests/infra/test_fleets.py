@@ -122,6 +122,21 @@ def test_overload_pauses_partitions_and_refuses_http(deploy, redis_url, limit, r
     load.judge()
 
 
+def test_an_outbox_that_fills_after_the_last_admission_pauses_intake(deploy, redis_url, provider):
+    fleet, load = deploy(redis_url, max_outbox=20, limits={"*": {"ramp": 0}})
+    fleet.env["SHOP_TIMEOUT"] = 600
+    hold = Hold()
+    provider.lose, provider.script = 0, lambda _: Act(hold_after=hold)
+    consumer = fleet.start(roles="consumer,worker")
+    load.send("lookup", 30)
+    fleet.until(lambda: hold.arrived and not fleet.topics.lag(), "the sends")
+    time.sleep(1.5)  # There is no event for "it has found the outbox empty".
+    hold.release()
+    fleet.until(lambda: "\nonceward_intake_paused 1" in consumer.get("/metrics")[1], "the overload")
+    fleet.start(roles="relay")
+    load.judge()
+
+
 def test_one_slow_type_starves_no_other(deploy, redis_url, provider):
     fleet, load = deploy(redis_url, concurrency=8)
     fleet.env["SHOP_TIMEOUT"] = 600

@@ -63,17 +63,23 @@ class Backlog:
         return self._flooding.get(type) or self._outbox
 
     async def watch(self) -> None:
-        """Asks the store only while work comes in or is refused, so an idle sidecar is silent."""
+        """Asks the store only while there is work, so an idle sidecar is silent.
+
+        The outbox grows after admission, so it goes on until what was admitted is published.
+        """
         types: dict[str, str] = {}  # By lane, with the fullest first.
+        has_work = False
         while True:
             await asyncio.sleep(_PERIOD_S)
-            if not (self._admitter.lanes or self.overload):
+            if not (self._admitter.lanes or has_work):
                 continue
+            is_running = bool(self._engine.committer.leased)
             types |= self._admitter.lanes
             self._admitter.lanes.clear()
             depth = await self._engine.store.depth(list(types)[: 2 * _MAX_LANES])
             fullest = Counter(depth.due).most_common(_MAX_LANES)
             types = {lane: types[lane] for lane, count in fullest if count}
+            has_work = bool(is_running or types or depth.outbox)
             due: Counter[str] = Counter()
             for lane, type in types.items():
                 due[type] += depth.due[lane]
