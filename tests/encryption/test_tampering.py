@@ -34,6 +34,8 @@ async def test_a_changed_record_is_neither_believed_nor_taken_for_absent(make_si
         other, retired = await done(sidecar, "other"), await done(sidecar, "retired")
         await sidecar.engine.submit(retired.id, _retire_now)
         record = await done(sidecar, "paid")
+    # A worker that still holds the action would write its own true copy over the changed one.
+    async with site.running(roles=("consumer",)) as sidecar:
         bodies = dict(sql(site, "SELECT id, body FROM actions"))
         own = bodies[record.id]
         for body, tombstone in [

@@ -62,9 +62,9 @@ def test_nothing_is_sent_whose_stop_is_in_its_batch(start, redis_url, charged):
 
 def test_a_flood_holds_up_no_other_type_through_a_crash(start, redis_url, charged):
     fleet, topics = start(redis_url, max_backlog=5)
-    front = fleet.start(roles="consumer,relay", name="front")
-    first = [f"first{n}" for n in range(5)]
+    first = [f"first{n}" for n in range(7)]  # One batch, which is still 5 after two are stopped.
     topics.send([order("lookup", it) for it in first], partition=0)
+    front = fleet.start(roles="consumer,relay", name="front")
     fleet.until(lambda: "\nonceward_intake_paused 1" in front.get("/metrics")[1], "the pause")
     assert post(front, order("lookup", "refused")) == 429
     assert post(front, order("lookup", first[0])) == post(front, order("dedup", "http")) == 202
