@@ -1,6 +1,7 @@
 """Stops overtake what they stop, and a type that floods holds up no other."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -118,3 +119,16 @@ def test_a_cancel_is_honoured_while_all_types_wait(start, start_redis, charged, 
     fleet.start(roles="worker,relay")
     fleet.receipts(len(line) + 3)
     assert charged() == [*line[:7], *line[8:], "last"]
+
+
+def test_a_pause_of_intake_ends_although_redis_was_down_during_it(start, own_redis, charged):
+    fleet, topics = start(own_redis.url, max_backlog=1)
+    front = fleet.start(roles="consumer,relay")
+    topics.send([order("lookup", "first")], partition=0)
+    fleet.until(lambda: "\nonceward_intake_paused 1" in front.get("/metrics")[1], "the pause")
+    topics.send([order("lookup", "second")], partition=0)
+    own_redis.kill()
+    fleet.until(lambda: re.search(r"duty\W+backlog", front.log), "the outage")
+    own_redis.start()
+    fleet.start(roles="worker")
+    fleet.until(lambda: charged() == ["first", "second"], "both charges")

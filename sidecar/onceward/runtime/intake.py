@@ -68,7 +68,7 @@ class Backlog:
         The outbox grows after admission, so it goes on until what was admitted is published.
         """
         types: dict[str, str] = {}  # By lane, with the fullest first.
-        has_work = False
+        has_work = self.overload  # After an outage, no admission may come to end a refusal.
         while True:
             await asyncio.sleep(_PERIOD_S)
             if not (self._admitter.lanes or has_work):
