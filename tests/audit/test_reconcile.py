@@ -363,6 +363,18 @@ async def test_a_row_that_may_have_failed_or_is_anothers_settles_nothing(office)
         assert await office.sidecar.engine.records([it.id for it in lost]) == lost
 
 
+async def test_a_row_with_the_key_of_an_unsent_action_settles_no_other_that_looks_alike(office):
+    async with office.open():
+        await office.admit("post", "7", {"notbefore": "2099-01-01T00:00:00Z"})
+        lost = await office.run("post", "007", "unknown", fate="request_lost")
+        flags = (*BY_NAME, "--record", "--why", "May", "--receipt-key", office.key)
+        by_hand = [row("x1", ref="7")]
+        done = await asyncio.to_thread(reconcile, office, by_hand, *flags, provider="post")
+        assert not bank.ledger
+        assert await office.sidecar.engine.record(lost.id) == lost
+        assert "its key is not exact" in done.said
+
+
 def test_a_failed_card_check_does_not_hide_a_charge_that_the_receipt_denies(books):
     lines = [f"{it},Paid,pass" for it in books.clean] + [f"{row('x', books.keys['no'])},Paid,fail"]
     done = reconcile(books, lines, header=f"{HEADER},Status,Card AVS Zip Status")

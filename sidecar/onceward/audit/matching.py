@@ -180,7 +180,7 @@ class Matcher:
         ]
         key = item.business_key or [item.key]
         # A row with an external key that is not ours may be the same order, but is not our send.
-        item.exact = bool(records) and (item.key in key or not external_key_in(item.key))
+        item.exact = bool(found) and (item.key in key or not external_key_in(item.key))
         # Beside the order 7 there may be an order 007, which a spreadsheet also shows as 7.
         untouched = any(it.startswith("0") or it != it.upper() for it in key)
         if not all(key) or (records and untouched):
