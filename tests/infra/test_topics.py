@@ -8,9 +8,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from aiokafka import TopicPartition
 
 from onceward.settings.kafka import KafkaSettings
-from tests.support.kafka_clients import create_topic, read_all, recreate_topic, write_one_batch
+from onceward.transport.kafka.connection import administer
+from tests.support.kafka_clients import (
+    committed,
+    create_topic,
+    read_all,
+    recreate_topic,
+    write_one_batch,
+)
 from tests.support.sidecars_topics import Event, event, order
 
 
@@ -107,6 +115,38 @@ def test_a_topic_of_plain_json_is_run_from_its_time_on(fleet, settings, charged)
     assert charged() == Counter(["A", "B", *more])
     assert {it["action"]["type"] for it in receipts.values()} == {"shop.lookup"}
     assert len(asyncio.run(read_all(settings, name))) == 5 + len(more)
+
+
+def test_plain_json_that_a_flood_left_is_run_after_its_type_is_renamed(fleet, settings, charged):
+    name, topics = f"{settings.namespace}-orders", fleet.topics
+    asyncio.run(create_topic(settings, name, {}, partitions=1))
+    fleet.settings["handlers"] = ["tests.infra.renamed_shop"]
+    fleet.settings["kafka_intake"] = {name: {"type": "shop.order.charge", "since": "earliest"}}
+
+    def send(*keys):
+        values = [json.dumps({"order": it, "invoice": f"of-{it}"}).encode() for it in keys]
+        topics.send(map(Event, values), topic=name)
+
+    async def commit():
+        async with administer(settings) as admin:
+            offsets = await admin.list_consumer_group_offsets(settings.group)
+        return offsets[TopicPartition(name, 0)]
+
+    send("A", "B")
+    old = fleet.start(roles="consumer,relay", max_backlog=2)
+    fleet.until(lambda: "\nonceward_intake_paused 1" in old.get("/metrics")[1], "the pause")
+    fleet.until(lambda: asyncio.run(committed(settings, name)) == 2, "the first offsets")
+    send("C", "D")
+    fleet.until(lambda: '"read":4' in asyncio.run(commit()).metadata, "the events to be left")
+    old.terminate()
+    old.wait()
+
+    fleet.settings["kafka_intake"][name]["type"] = "shop.charge"
+    fleet.start(name=old.name, env={"RELEASE": "new"})
+    send("E")
+    fleet.until(lambda: asyncio.run(commit()).offset == 5, "every offset")
+    fleet.receipts(5)
+    assert charged() == Counter("ABCDE")
 
 
 def test_an_intake_topic_keeps_to_its_types_and_scopes_also_in_a_redrive(fleet, settings, charged):

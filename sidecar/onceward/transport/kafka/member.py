@@ -160,6 +160,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             note = msgspec.json.decode(metadata or "", type=_Note)
         except msgspec.DecodeError:
             note = _Note()
+        intake = self._settings.kafka_intake.get(partition.topic)
+        if intake and note.left.keys() != {intake.type}:
+            # Other settings may have given its records their type. Going back would skip them.
+            note.left = {}
         if note.topic_id and note.topic_id != ids.setdefault(partition.topic, note.topic_id):
             self._report_replaced(partition.topic)
             self._read[partition] = offset = 0
