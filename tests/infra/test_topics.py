@@ -149,6 +149,26 @@ def test_plain_json_that_a_flood_left_is_run_after_its_type_is_renamed(fleet, se
     assert charged() == Counter("ABCDE")
 
 
+def test_a_redrive_does_not_make_a_forgotten_repeat_look_new(fleet, settings, charged):
+    name, topics = f"{settings.namespace}-tips", fleet.topics
+    asyncio.run(create_topic(settings, name, {}, partitions=1))
+    fleet.settings |= {"handlers": ["tests.infra.forgetful_shop"], "retention": 5}
+    fleet.settings["kafka_intake"] = {name: {"type": "shop.tip", "since": "earliest"}}
+    first = fleet.start()
+    topics.send([Event(b'{"order": "A"}')], topic=name)
+    id = fleet.receipts(1)["A"]["action"]["id"]
+    fleet.until(lambda: first.get(f"/v1/actions/{id}")[0] == 404, "it to be forgotten")
+    first.kill()
+
+    fleet.start(kafka_group=f"{settings.namespace}-without-offsets")
+    fleet.until(lambda: topics.dead, "the dead letter")
+    redriven = fleet.command("dead", "redrive", "--all", "--why", "the outage is over")
+    topics.send([order("tip", "B")], partition=0)
+    fleet.until(lambda: "B" in topics.receipts, "the event behind it")
+    assert charged() == Counter("AB")
+    assert redriven.returncode == 1 and "send it with a new time" in redriven.stderr
+
+
 def test_an_intake_topic_keeps_to_its_types_and_scopes_also_in_a_redrive(fleet, settings, charged):
     topics, name = fleet.topics, f"{fleet.settings['namespace']}-acme"
     asyncio.run(create_topic(settings, name, {}))

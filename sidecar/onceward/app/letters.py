@@ -213,6 +213,9 @@ async def _redrive(backend: Backend, letters: list[DeadLetter], mark: Mark) -> d
 def _message(backend: Backend, letter: DeadLetter) -> Message:
     """It goes to a topic that gives it no more authority than it had."""
     settings, message = backend.settings, letter.message
+    if letter.code == "too_old" and not decode(message).time_ms:
+        # Only its record said how old it is, and a new record would make it look new.
+        raise BadInput(letter.code, letter.reason)
     if settings.embedded:
         _require_handler(backend, letter)
         return replace(message, timestamp_ms=None)
