@@ -25,7 +25,7 @@ from onceward.settings.model import Settings
 from onceward.transport.kafka.connection import administer
 from onceward.transport.kafka.internals import client_of
 from onceward.transport.kafka.topics import new_topic
-from onceward.transport.kafka.wire import DescribeTopics
+from onceward.transport.kafka.wire import describe_topics
 from tests.support.kafka_server import KafkaCluster
 from tests.support.provider import Provider
 from tests.support.redis_server import RedisServer
@@ -135,7 +135,7 @@ async def _marker_leader(settings):
     """As broker 2 has it."""
     with suppress(Unavailable):
         async with administer(settings) as admin:
-            answer = await client_of(admin).send(2, DescribeTopics([settings.topics.journal]))
+            answer = await client_of(admin).send(2, describe_topics([settings.topics.journal]))
             return next((it[2] for it in answer.topics[0][3] if it[1] == 1), None)
 
 
