@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from onceward import effect, handler
 from onceward.core.history import history_of
 from onceward.core.identity import external_key
 from onceward.core.narration import narrate
 from onceward.core.text import iso
+from onceward.embedded import Embedded
 from tests.audit import bank
 from tests.audit.conftest import Office
 from tests.support.provider import Act
@@ -40,7 +42,7 @@ def key_of(record, step=0):
     return external_key(record.id, record.steps[step].name)
 
 
-def bury(change):
+def retire_now(change):
     change.retire = "tombstone" if change.record.high_consequence else "delete"
 
 
@@ -57,7 +59,7 @@ def books(tmp_path_factory):
                 records[ref] = await office.run("pay", ref, "failed", fate="declined")
             records["open"] = await office.run("post", "open", "unknown", fate="reply_lost")
             for ref in ("old", "old-no"):
-                await office.sidecar.engine.submit(records[ref].id, bury)
+                await office.sidecar.engine.submit(records[ref].id, retire_now)
 
     bank.reset()
     office, records = Office(tmp_path_factory.mktemp("books")), {}
@@ -238,7 +240,7 @@ async def test_keys_that_a_spreadsheet_makes_alike_are_not_told_apart(office):
 async def test_a_row_that_retention_may_have_forgotten_is_no_finding(office):
     async with office.open():
         old, again = [await office.run("tip", ref) for ref in ("old", "again")]
-        await office.sidecar.engine.submit(old.id, bury)
+        await office.sidecar.engine.submit(old.id, retire_now)
     lines = [row(n, key_of(it)) for n, it in enumerate([old, again, again])]
     done = await asyncio.to_thread(reconcile, office, lines, provider="tips")
     assert done.status == 3
@@ -379,3 +381,23 @@ def test_a_failed_card_check_does_not_hide_a_charge_that_the_receipt_denies(book
     lines = [f"{it},Paid,pass" for it in books.clean] + [f"{row('x', books.keys['no'])},Paid,fail"]
     done = reconcile(books, lines, header=f"{HEADER},Status,Card AVS Zip Status")
     assert done.found == [("contradicted", "no")]
+
+
+def test_a_type_covers_the_actions_under_its_former_name(tmp_path):
+    ledger, office = {}, Office(tmp_path)
+
+    @effect(timeout=5, settle=0, provider="bank")
+    async def send(key: str, order: str) -> None:
+        ledger[order] = key
+
+    async def pay(ctx, given: dict):
+        await ctx.perform(send, given["order"])
+
+    for order_, type, formerly in (("old", "t.pay", []), ("new", "t.bill", ["t.pay"])):
+        deployed = handler(type, key="order", formerly=formerly)(pay)
+        with Embedded(deployed, data_dir=office.data) as onceward:
+            assert onceward.submit(type, {"order": order_}, wait=30).state == "succeeded"
+    rows = [row(f"ch_{it}", key) for it, key in ledger.items()]
+    listed = ("--type", "t.bill", "--effect", "send")
+    assert reconcile(office, rows, *listed).status == 0
+    assert reconcile(office, rows[1:], *listed).found == [("missing", "old")]

@@ -96,6 +96,8 @@ class Matcher:
     async def index(self, done: Callable[[int], None]) -> None:
         engine, subject = self._engine, self._subject
         namings, types = await engine.key_rules.namings(), await engine.key_rules.types()
+        every_name = [name for it in subject.types if it in namings for name in namings[it].types]
+        self._subject = replace(subject, types=(*subject.types, *every_name))
         providers = {name for it in types for name in it.providers}
         async for ids in action_ids(engine, list(namings), Period()):
             async for record in records_of(engine, ids):
