@@ -184,10 +184,10 @@ async def test_every_effect_happens_once(
     await first.stop()
     old = await world.start(before, roles="worker")  # So its events are not published.
 
-    def bury(change):
+    def retire_now(change):
         change.record.due_ms, change.retire = None, "tombstone"
 
-    await old.engine.submit(buried.id, bury)
+    await old.engine.submit(buried.id, retire_now)
     holds = await into_every_state(old, provider)
 
     await world.migrate(after, *more, die_at=die_at)

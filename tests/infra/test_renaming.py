@@ -70,10 +70,10 @@ async def test_every_effect_happens_once(kafka, redis_cluster, namespace, tmp_pa
             before = await until(states)
             fleet.until(lambda: sending.arrived and looking.arrived, "a send and a lookup")
 
-            def bury(change):
+            def retire_now(change):
                 change.record.due_ms, change.retire = None, "tombstone"
 
-            await hub.engine.submit(before["tombstone"].id, bury)
+            await hub.engine.submit(before["tombstone"].id, retire_now)
             old.kill()
             assert fleet.spawn(env={"RELEASE": "dying"}).wait() == -signal.SIGKILL
             await hub.engine.pinned.refresh()

@@ -63,7 +63,7 @@ async def until(sidecar, id, condition):
     return record
 
 
-def bury(sidecar, record):
+def retire_now(sidecar, record):
     def retire(change):
         change.record.due_ms, change.retire = None, "tombstone"
 
@@ -102,7 +102,7 @@ async def test_a_chain_of_names_outlasts_formerly_and_a_rollback(fleet, bank):
     hub = await fleet.hub()
     for n, (type, formerly) in enumerate([("a", ()), ("b", "a"), ("c", "b"), ("c", ()), ("a", ())]):
         pod = await deploy(fleet, type, formerly=formerly)
-        await bury(hub, await done(hub, type, order=str(n)))
+        await retire_now(hub, await done(hub, type, order=str(n)))
         for name in "abc"[: n + 1]:
             await done(hub, name, order=f"{name}{n}")  # The one pod serves every name.
             answers = {(await send(hub, name, order=str(it))).answer for it in range(n + 1)}
@@ -140,7 +140,7 @@ async def test_cancels_successors_searches_and_pauses_work_under_either_name(fle
         assert (await done(new, "new", order=order)).state == "canceled"
     c = await done(new, "new", {"supersedes": "B"}, order="C")
     assert (await new.engine.record(b.id)).state == "superseded"
-    await bury(new, a)
+    await retire_now(new, a)
     for type in ("old", "new"):
         for key, record in zip("ABC", (a, b, c), strict=True):
             assert (await new.node.operations.find(type, key)).id == record.id
@@ -171,7 +171,7 @@ async def test_an_ordered_queue_and_a_lane_go_on_under_the_new_name(fleet, bank)
 @local
 async def test_a_finer_key_keeps_each_old_order_whole_and_splits_the_new_ones(fleet, bank):
     old = await deploy(fleet, "t")
-    await bury(old, await done(old, "t", order="A", line=1))
+    await retire_now(old, await done(old, "t", order="A", line=1))
     await done(old, "t", order="bare")
     waiting = await send(old, "t", {"notbefore": LATER}, order="W", line=1)
     new = await deploy(fleet, "t", key=("order", "line"), formerly={"key": "order"})
@@ -195,7 +195,7 @@ async def test_a_finer_key_keeps_each_old_order_whole_and_splits_the_new_ones(fl
 async def test_a_coarser_key_is_used_up_by_any_of_its_old_actions(fleet, bank):
     old = await deploy(fleet, "t", key=("order", "line"))
     a = await done(old, "t", order="A", line=1)
-    await bury(old, await done(old, "t", order="T", line=1))
+    await retire_now(old, await done(old, "t", order="T", line=1))
     new = await deploy(fleet, "t", formerly={"key": ["order", "line"]})
     assert {(await send(new, "t", order=it, line=1)).answer for it in "AT"} == {"duplicate"}
     with pytest.raises(BadInput, match="already has this key"):
@@ -219,7 +219,7 @@ async def test_an_invoice_is_not_taken_for_the_order_with_its_number(fleet, bank
 @pytest.mark.parametrize(("was", "now"), [((), "invoice"), ("invoice", ())])
 async def test_a_scope_can_be_added_and_dropped(fleet, bank, was, now):
     old = await deploy(fleet, "t", scope=was)
-    await bury(old, await done(old, "t", order="A", invoice="acme"))
+    await retire_now(old, await done(old, "t", order="A", invoice="acme"))
     new = await deploy(fleet, "t", scope=now, formerly={"scope": was})
     for order in "ABB":
         await done(new, "t", order=order, invoice="acme")
@@ -229,7 +229,7 @@ async def test_a_scope_can_be_added_and_dropped(fleet, bank, was, now):
 @local
 async def test_renamed_fields_make_no_conflict_and_no_second_effect(fleet, bank):
     old, hub = await deploy(fleet, "t"), await fleet.hub()
-    await bury(old, await done(old, "t", order="A", cents=5))
+    await retire_now(old, await done(old, "t", order="A", cents=5))
     await old.stop()
     waiting = await send(hub, "t", order="B", cents=6)
     await deploy(fleet, "t", Renamed, key="number", formerly={"renamed": RENAMED})
