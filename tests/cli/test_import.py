@@ -262,6 +262,62 @@ def test_keys_are_found_under_a_former_name_whenever_they_were_imported(load, sh
     assert done == ["other"]
 
 
+def test_a_key_of_a_former_type_is_also_imported_as_the_validators_spell_it(load, tmp_path):
+    with Embedded(letter, data_dir=tmp_path / "data") as onceward:
+        assert load("Ana@Example.org\n", type="t.post").exit_code == 0
+        for to in ("ana@example.org", "bo@example.org"):
+            onceward.submit("t.letter", {"to": to}, wait=30)
+    assert done == ["bo@example.org"]
+
+
+@handler("t.letter", key="to", formerly="t.post")
+async def letter(ctx: Context, given: Mail) -> None:
+    await ctx.perform(send, given.to)
+
+
+def billing(type, **options):
+    async def bill(ctx: Context, given: dict) -> None:
+        await ctx.perform(send, " ".join(given.values()))
+
+    return handler(type, **options)(bill)
+
+
+@pytest.mark.parametrize("text", ["order,scope\nA,acme\n", "order,customer\nA,acme\n", "A\n"])
+def test_a_key_of_a_former_type_without_a_scope_stays_used_under_one(load, tmp_path, text):
+    with Embedded(pay, data_dir=tmp_path / "data"):
+        pay(order="before")
+    bill = billing("t.bill", key="order", scope="customer", formerly={"type": "t.pay", "scope": []})
+    with Embedded(bill, data_dir=tmp_path / "data") as onceward:
+        assert load(text).exit_code == 0
+        for order in "AB":
+            onceward.submit("t.bill", {"order": order, "customer": "acme"}, wait=30)
+    assert done == ["before", "B acme"]
+
+
+def test_an_imported_key_does_not_use_up_a_coarser_key_of_the_past(load, tmp_path):
+    bill = billing("t.bill", key=("order", "sku"), formerly=[{"key": "order"}, {"key": "ref"}])
+    for options in ({"key": "ref"}, {"key": "order", "formerly": {"key": "ref"}}):
+        with Embedded(billing("t.bill", **options), data_dir=tmp_path / "data"):
+            pass
+    with Embedded(bill, data_dir=tmp_path / "data") as onceward:
+        assert load("order,sku\nA,x\n", type="t.bill").exit_code == 0
+        for sku in "xy":
+            onceward.submit("t.bill", {"order": "A", "sku": sku, "ref": sku}, wait=30)
+    assert done == ["A y y"]
+
+
+def test_an_imported_key_does_not_use_up_that_of_another_scope(load, tmp_path):
+    with Embedded(pay, data_dir=tmp_path / "data"):
+        pay(order="before")
+    was = {"type": "t.pay", "key": "order"}
+    bill = billing("t.bill", key="invoice", ordered=True, formerly=was)
+    with Embedded(bill, data_dir=tmp_path / "data") as onceward:
+        assert load("invoice,scope\n1,acme\n", type="t.bill").exit_code == 0
+        for scope in ("acme", "other"):
+            onceward.submit("t.bill", {"order": scope, "invoice": "1"}, scope=scope, wait=30)
+    assert done == ["before", "other 1"]
+
+
 def test_an_erased_key_loses_its_result_and_stays_used(load, shop, tmp_path):
     load(f"id,line,customer,result\n{ID},1,acme,secret\n", type="t.line")
     assert "erased: 1" in shop("erase", "--scope", "acme", "--why", "asked", "--yes").stdout

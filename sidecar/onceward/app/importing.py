@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.app.backend import Backend, connect, load_catalog, policy_of
 from onceward.app.folder import require_usual_place, was_used
@@ -52,10 +53,12 @@ class Importer:
         self._rule: KeyRule = own[-1] if own else naming.rule
         """The latest that this name of the type has had."""
         rule = self._rule
-        scope = rule.scope or (("scope",) if naming.rule.scoped else ())
+        self._has_attribute = not (rule.scope or naming.rule.scope)
+        """Events give the scope as an attribute, if they have one."""
+        scope = ("scope",) if self._has_attribute and naming.rule.scoped else rule.scope
         self.fields = list(dict.fromkeys([*(rule.key or ("key",)), *scope]))
         others = [field for it in naming.rules for field in (*it.key, *it.scope)]
-        others += [] if rule.scope else ["scope"]
+        others += ["scope"] if self._has_attribute else []
         self.optional = [it for it in dict.fromkeys(others) if it not in self.fields]
 
     async def run(
@@ -132,18 +135,29 @@ class Importer:
                 )
         if not rule.key:
             attributes["actionkey"] = values["key"]
-        if not rule.scope and "scope" in values and "scope" not in rule.key:
+        if self._has_attribute and "scope" in values and "scope" not in rule.key:
             attributes["actionscope"] = values["scope"]
-        namespace = self._engine.policy.namespace
-        names = [naming.of_event(namespace, values, attributes, "", "")]
+        names = [self._named(naming, values, attributes)]
         fields = {it: values[it] for it in (*rule.key, *rule.scope)}
         if self._key_validators and (seen := self._key_validators.apply_to(fields)):
             with suppress(BadInput):
-                other = naming.of_event(namespace, values | seen, attributes, "", "")
+                other = self._named(naming, values | seen, attributes)
                 if other.current != names[0].current:
                     spelled = self._key_validators.apply_to(seen) == seen
                     names.append(other if spelled else other.validated_only())
         return names
+
+    def _named(self, naming: Naming, values: dict[str, Any], attributes: dict[str, str]) -> Names:
+        """A row that lacks some rule's fields is named by its own rule.
+
+        An older one may be coarser or have no scope, and would use up the keys of other actions.
+        """
+        event = self._engine.policy.namespace, values, attributes, "", ""
+        names = naming.of_event(*event)
+        if not names.incomplete:
+            return names
+        own = Naming(rule=replace(self._rule, scoped=None))
+        return replace(names, current=own.of_event(*event).current)
 
 
 def _page_of(rows: Iterator[KeyRow]) -> Iterator[KeyRow]:
@@ -181,7 +195,8 @@ async def importer_for(settings: Settings, type: str, *, dry: bool) -> AsyncIter
             )
             await engine.key_rules.pin(described, outlines=[handler._outline])
         naming = await engine.key_rules.get(type)
-        validators = handler._key_validators if handler else None
+        serving = catalog.handler_of(naming.types)
+        validators = serving._key_validators if serving else None
         return Importer(
             engine, naming, validators if validators and validators.may_change else None
         )
