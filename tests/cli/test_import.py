@@ -229,7 +229,8 @@ def test_a_key_whose_action_ended_with_no_effect_is_not_said_to_be_undone(load, 
         for order in ("late", "early"):
             answer = onceward.submit(type, {"order": order, "cents": 9}, wait=30)
             assert answer.ended
-            assert wording.of_action(answer).message.startswith("It is done: it was done before")
+            message = wording.of_action(answer).message
+            assert message.startswith("It was already done before Onceward, so it was not done")
     assert done == []
 
 
