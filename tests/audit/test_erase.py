@@ -5,12 +5,14 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from onceward import handler
 from onceward.core import indexes
 from onceward.core.identity import external_key
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision
 from onceward.core.rules.sends import Callback
 from onceward.runtime.admit import Conflict
+from onceward.runtime.keyrules import ActionType
 from onceward.transport.files import read_events
 from onceward.transport.message import DeadLetter, Mark
 from tests.audit import bank
@@ -217,6 +219,39 @@ async def test_only_the_scopes_own_dead_letters_are_removed(office, scope, their
         left = await dead.page(limit=9, marked=True)
     assert [it.message.value for it in left] == [it.value for it in messages[len(theirs) :]]
     assert files_with(office, b"priv-reason") == []
+
+
+@pytest.mark.parametrize(
+    ("scope", "was", "today", "field"),
+    [
+        ((), {"scope": []}, "customer", "customer"),
+        ("account", {"scope": "account"}, "customer", "customer"),
+        ("account", {"scope": "account"}, "customer", "account"),
+        ("client", {"renamed": {"client": "customer"}}, "customer", "client"),
+        ("customer", {"scope": "customer"}, (), "customer"),
+    ],
+)
+async def test_dead_letters_are_removed_under_every_rule_of_a_renamed_type(
+    office, scope, was, today, field
+):
+    async def run(ctx, payload: dict): ...
+
+    async with office.open():
+        key_rules, dead = office.sidecar.engine.key_rules, office.sidecar.backend.dead
+        await key_rules.pin(ActionType(handler("old", key="ref", scope=scope)(run)._rule))
+        new = handler("new", key="ref", scope=today, formerly={"type": "old"} | was)(run)
+        await key_rules.pin(ActionType(new._rule))
+        others = {"account": 9, "customer": 9} if scope == "account" else {}
+        lines = [
+            json.dumps({"type": type, "data": others | {field: it, "cents": 7}})
+            for it in (7, 8)
+            for type in ("old", "new")
+        ]
+        messages = [*read_events(io.BytesIO("\n".join(lines).encode()))]
+        await dead.put([DeadLetter(it, "refused", "", 1) for it in messages])
+        await asyncio.to_thread(office.command, "erase", "--scope", "7", "--why", "T-7", "--yes")
+        left = await dead.page(limit=9, marked=True)
+    assert [it.message.value for it in left] == [it.value for it in messages[2:]]
 
 
 def test_erasing_asks_first(archive):

@@ -6,13 +6,14 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple, cast
 
 from onceward.app.backend import Backend
 from onceward.app.folder import DEAD_FILE, OUTBOX_FILE
 from onceward.core.history import action_secret, keyed
-from onceward.core.identity import KeyRule, fields_text
-from onceward.core.naming import Spellings
+from onceward.core.identity import fields_text
+from onceward.core.naming import Naming, Spellings
 from onceward.core.record import UNDO_SUFFIX
 from onceward.core.text import detect_encoding
 from onceward.errors import BadInput, Unavailable
@@ -77,8 +78,7 @@ class Purge:
         }
 
     async def _letter_filter(self) -> Callable[[DeadLetter], bool]:
-        rules = {it.rule.type: it.rule for it in await self._engine.key_rules.types()}
-        return _of_scope(rules, self._scope, self._values)
+        return _of_scope(await self._engine.key_rules.namings(), self._scope, self._values)
 
 
 async def _publish_backlog(engine: Engine, outbox: FilePublisher) -> None:
@@ -101,20 +101,28 @@ async def _publish_backlog(engine: Engine, outbox: FilePublisher) -> None:
 
 
 def _of_scope(
-    rules: Mapping[str, KeyRule], scope: Spellings, values: Sequence[str]
+    namings: Mapping[str, Naming], scope: Spellings, values: Sequence[str]
 ) -> Callable[[DeadLetter], bool]:
-    """A letter is judged by its scope, or by its text where no scope can be read from it."""
-    fields = ["actionscope", "scope", *[name for rule in rules.values() for name in rule.scope]]
+    """A letter is judged by its scope under each of its type's rules, or else by its text."""
+    fields = ["actionscope", "scope"]
+    for it in namings.values():
+        today = dict.fromkeys([name for rule in it.rules for name in rule.scope])
+        fields += chain(today, *it.in_former_fields(today))
     patterns = [_as_in_json(value, fields) for value in values]
 
     def belongs(letter: DeadLetter) -> bool:
         with suppress(BadInput):
             event = decode(letter.message)
-            if rule := rules.get(event.type):
-                own = event.attributes.get("actionscope", "")
-                if rule.scope:
-                    own = fields_text(rule.normalize(event.data), rule.scope, "scope")
-                return scope.match(rule.type, own)
+            if naming := namings.get(event.type):
+                data = naming.in_todays_fields(event.data)
+                former = [it for it in naming.former if {*it.scope}.isdisjoint(it.lacking(data))]
+                for rule in (naming.rule, *former):
+                    own = event.attributes.get("actionscope", "")
+                    if rule.scope:
+                        own = fields_text(rule.normalize(data), rule.scope, "scope")
+                    if scope.match(event.type, own):
+                        return True
+                return False
         raw = letter.message.value or b""
         text = raw.decode(detect_encoding(raw[:4]), "replace")
         return all(pattern.search(text) for pattern in patterns)
