@@ -10,6 +10,7 @@ import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +27,7 @@ _MAX_PROBLEMS = 5
 _SCALARS = frozenset({str, int, bool, type(None)})
 _DECIMAL_MARK = "E0"
 """Ends a Decimal in an untyped place, which would else come back as a float. Still a number."""
+_NUMBER_OR_TEXT = re.compile(rb'(-?\d[-.e\d]*)|("(?:[^"\\]|\\.)*")')
 _EXACT_IN_PYDANTIC = {
     *("definitions", "nullable", "default", "model", "dataclass"),
     *("definition-ref", "model-fields", "model-field", "dataclass-args", "dataclass-field"),
@@ -62,6 +64,11 @@ class Shape(Generic[T]):
         # A generator can be read only once, so its owner cannot be searched for defaults.
         self.has_defaults = "default" in self._kinds and "generator" not in self._kinds
         self.runs_code_to_dump = any(callable(node.get("function")) for node in nodes)
+        self.may_convert = (
+            self.runs_code_to_dump
+            or any(node.get("post_init") or node.get("custom_init") for node in nodes)
+            or any("ser_json_bytes" in config for config in configs)
+        )
         self._any_object = annotation in (Any, dict, dict[str, Any])
         # Where a field is read and written under different aliases, only its name can round-trip.
         by_alias = all(
@@ -131,6 +138,29 @@ class Shape(Generic[T]):
             cause = re.sub(r"input_value=.*input_type=", "got ", str(error), flags=re.DOTALL)
             raise ValueError(f"cannot be stored as JSON: {' '.join(cause.split())}") from None
         return raw
+
+    def require_steady(self, raw: bytes) -> None:
+        """Raise `ValueError` if reading what `dump` wrote would convert it a second time.
+
+        One reading may still tidy a text, as when a default meets its validator for the first time.
+        """
+        if not self.may_convert:
+            return
+        try:
+            once = self.dump(self.load(raw))
+        except Exception:  # There is nothing to compare, and its reader reports a refusal.
+            return
+        if once == raw:
+            return
+        numbers, texts = _contents(once)
+        with suppress(Exception):  # A further conversion can pass a limit of the type.
+            twice = self.dump(self.load(once))
+            if numbers == _contents(raw)[0] and _contents(twice) == (numbers, texts):
+                return
+        raise ValueError(
+            "cannot be stored as JSON: it changes when it is read back, so its type's validators "
+            "and serializers must leave a valid value as it is"
+        )
 
     def sketch(self, value: T) -> Any:
         """The JSON values of anything that `load` gave. Unlike `dump`, it may lose a secret."""
@@ -258,6 +288,12 @@ def _sets_as_lists(value: Any) -> Any:
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, _sets_as_lists(getattr(value, field.name)))
     return value
+
+
+def _contents(raw: bytes) -> tuple[list[bytes], list[bytes]]:
+    """Its numbers and its texts, sorted, since a validator that uses a set can shuffle a list."""
+    found = _NUMBER_OR_TEXT.findall(jsonvalue.canonical(jsonvalue.loads(raw)))
+    return sorted([it for it, _ in found if it]), sorted([it for _, it in found if it])
 
 
 def _unordered(value: Any) -> list[int]:

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer
 
 from onceward import (
     ActionError,
@@ -201,6 +201,96 @@ def test_an_argument_that_would_change_on_the_way_is_refused(tmp_path):
         with pytest.raises(TypeError, match="order"):
             pay()
     assert not ledger
+
+
+class Converted(BaseModel):
+    value: Doubled
+
+
+class Divided(BaseModel):
+    """A second conversion gives 0, which no later one changes."""
+
+    value: Annotated[int, AfterValidator(lambda it: it // 10)]
+
+
+class Written(BaseModel):
+    value: Annotated[int, PlainSerializer(lambda it: it * 100)]
+
+
+@dataclass
+class Initialised:
+    value: int
+
+    def __post_init__(self):
+        self.value *= 100
+
+
+class Encoded(BaseModel, ser_json_bytes="base64"):
+    value: bytes
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("kind", [Converted, Divided, Written, Initialised, Encoded])
+async def test_a_request_that_would_be_converted_twice_is_not_sent(kind, declared):
+    ledger = []
+
+    async def charge(key, request):
+        ledger.append(request)
+
+    async def pay(ctx, request):
+        await ctx.perform(send, request)
+
+    charge.__annotations__ = pay.__annotations__ = {"request": kind}
+    send = effect(timeout=5, settle=5)(charge)
+    paying = handler("shop.pay", consequence="low")(send.as_handler() if declared else pay)
+    async with Sidecar(paying) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(paying, {"value": "12"}))
+    assert (ledger, ended.state) == ([], "failed")
+    assert "changes when it is read back" in ended.reason
+
+
+async def test_a_result_that_would_be_converted_twice_is_in_no_receipt():
+    ledger = []
+
+    @action("shop.pay", key="order")
+    async def pay(order: str) -> Converted:
+        ledger.append(order)
+        return Converted(value=12)
+
+    async with Sidecar(pay) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(pay, {"order": "A-1"}))
+    assert (ledger, ended.state, ended.result) == (["A-1"], "unknown", None)
+
+
+async def test_a_remembered_value_is_not_converted_twice():
+    seen = []
+
+    def quote() -> Converted:
+        return Converted(value=12)
+
+    @handler("shop.quote", consequence="low")
+    async def quoting(ctx: Context, request: dict) -> None:
+        seen.append(await ctx.remember("quote", quote))
+
+    async with Sidecar(quoting) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(quoting, {}))
+    assert (seen, ended.state) == ([], "failed")
+
+
+class Tidied(BaseModel):
+    currency: Annotated[str, AfterValidator(str.lower)] = "EUR"
+    tags: Annotated[list[int], AfterValidator(lambda it: list(set(it)))]
+
+
+async def test_validators_that_only_tidy_a_value_stop_nothing():
+    @effect(timeout=5, settle=5)
+    async def tag(key: str, request: Tidied) -> Tidied:
+        return request
+
+    tagging = handler("shop.tag", consequence="low")(tag.as_handler())
+    async with Sidecar(tagging) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(tagging, {"tags": [7, 15, 7]}))
+    assert (ended.result["currency"], sorted(ended.result["tags"])) == ("eur", [7, 15])
 
 
 def test_a_call_without_a_result_raises_with_the_action_and_the_advice(tmp_path):

@@ -275,6 +275,7 @@ class Attempt:
                 return known
         if why := attempts.skipped(record.steps, self._performed):
             raise attempts.Diverged(why)
+        effect._request.require_steady(raw)
         if known is None:
             attempts.check_room(record, name)
             attempts.check_size(record, self._unsaved, raw)
@@ -389,6 +390,7 @@ class Attempt:
                 value = compute()
                 value = await value if inspect.isawaitable(value) else value
                 raw = attempts.within_limit(shape.dump(value), "the value", name)
+                shape.require_steady(raw)
                 attempts.check_size(self._lease.record, self._unsaved, raw)
                 self._unsaved[name] = raw
             except BaseException:

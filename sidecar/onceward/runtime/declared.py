@@ -32,7 +32,7 @@ def _needs_more_first(handler: Handler, effect: Effect[Any, Any]) -> bool:
         or handler._policy
         or handler._key_validators.may_change
         or handler._payload.runs_code_to_dump
-        or effect._request.runs_code_to_dump
+        or effect._request.may_convert
         or effect._check
         or effect._budgets
     )
