@@ -289,7 +289,7 @@ def catalog_of(sources: Sequence[Source], plugins: Mapping[str, Any] | None) -> 
 
 
 def as_json(value: Any) -> Any:
-    return jsonvalue.loads(ANYTHING.dump(value), keep_scale=True)
+    return ANYTHING.load(ANYTHING.dump(value))
 
 
 def _text(attribute: object) -> str:
