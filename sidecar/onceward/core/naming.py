@@ -368,6 +368,7 @@ class Naming(Struct, frozen=True, kw_only=True):
             return
         if scoped and not scope:
             undo = f" If they should have none, start a sidecar with --unscoped {type}."
+            undo += " Then import again any keys that you imported with a scope."
             raise BadInput(
                 "missing_key",
                 f"actions of {type} have a scope, so name it: without one, a repeat would look "
