@@ -13,7 +13,7 @@ import weakref
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from uuid import UUID, uuid4
 
 import pytest
@@ -24,6 +24,7 @@ from onceward import (
     Budget,
     Clear,
     Context,
+    NotApplied,
     Obsolete,
     Rejected,
     action,
@@ -495,3 +496,76 @@ def test_a_wrapper_around_a_handler_of_one_effect_is_never_skipped(tmp_path, wra
     with Embedded(declared, data_dir=tmp_path) as onceward:
         results = [onceward.submit("shop.send", {"order": n}, wait=10).result for n in range(20)]
     assert (results, seen) == (list(range(20)), results if wrapped else [])
+
+
+class Address(BaseModel):
+    city: str | None = None
+    street: str | None = None
+
+
+class Update(BaseModel):
+    email: str | None = None
+    name: str | None = None
+    active: bool = True
+    addresses: list[Address] = []
+
+
+@pytest.mark.parametrize("declared", [False, True])
+async def test_a_partial_update_sends_only_its_fields_also_when_it_is_sent_again(declared):
+    ledger, given = [], {"email": None, "addresses": [{"city": "Oslo"}]}
+
+    @effect(timeout=5, settle=5)
+    async def update(key: str, changes: Update) -> None:
+        ledger.append(changes.model_dump(exclude_unset=True))
+        if len(ledger) == 1:
+            raise NotApplied("try later")
+
+    async def run(ctx: Context, changes: Update) -> None:
+        await ctx.perform(update, changes)
+
+    updating = handler("crm.update", consequence="low")(update.as_handler() if declared else run)
+    async with Sidecar(updating) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(updating, given))
+    assert (ledger, ended.state) == ([given, given], "succeeded")
+
+
+async def test_a_field_that_the_handler_changed_in_place_counts_as_set():
+    @effect(timeout=5, settle=5)
+    async def update(key: str, changes: Update) -> dict:
+        return changes.model_dump(exclude_unset=True)
+
+    @handler("crm.update", consequence="low")
+    async def updating(ctx: Context, changes: Update) -> dict:
+        changes.addresses.append(Address(city="Oslo"))
+        return await ctx.perform(update, changes)
+
+    async with Sidecar(updating) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(updating, {}))
+    assert ended.result == {"addresses": [{"city": "Oslo"}]}
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+def test_a_member_of_a_union_keeps_the_tag_that_is_its_default(tmp_path):
+    @action("vet.book", key="visit")
+    def book(visit: str, pet: Cat | Dog) -> str:
+        return type(pet).__name__
+
+    with Embedded(book, data_dir=tmp_path):
+        assert [book("1", Dog()), book("2", Cat())] == ["Dog", "Cat"]
+
+
+async def test_the_test_kit_keeps_the_scale_of_a_decimal():
+    @action("shop.price", key="order")
+    async def price(order: str, amount: Decimal) -> str:
+        return str(amount)
+
+    async with Sidecar(price) as sidecar:
+        submitted = await sidecar.submit(price, {"order": "A-1", "amount": Decimal("2.50")})
+        assert (await sidecar.run(submitted)).result == "2.50"

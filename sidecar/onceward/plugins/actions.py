@@ -1,6 +1,5 @@
 """The handler and the effect that `@action` makes of one function."""
 
-import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
@@ -8,7 +7,7 @@ from copy import deepcopy
 from functools import partial, update_wrapper
 from typing import Annotated, Any, NotRequired, TypeVar, get_type_hints, overload
 
-from pydantic import BaseModel, Field, PydanticUserError, ValidationError, with_config
+from pydantic import Field, PydanticUserError, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
@@ -16,6 +15,7 @@ from onceward.core import jsonvalue
 from onceward.errors import BadInput
 from onceward.plugins.effects import Effect, is_async
 from onceward.plugins.handlers import Handler, HandlerFunction
+from onceward.plugins.unset import set_unless_default
 from onceward.shapes import Shape, explain
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,7 +46,7 @@ class Arguments(Shape[Payload]):
 
     def dump(self, value: Payload) -> bytes:
         return super().dump(
-            _set_unless_default(deepcopy(value)) if "model" in self._kinds else value
+            set_unless_default(deepcopy(value)) if "model" in self._kinds else value
         )
 
     def as_json(self, given: Mapping[str, Any]) -> Any:
@@ -66,23 +66,6 @@ class Arguments(Shape[Payload]):
                     "type, whose validators must leave a valid value as it is",
                 )
         return data
-
-
-def _set_unless_default(value: Any) -> Any:
-    """A field that a factory filled, or that was changed in place, must be written too."""
-    parts: Any = ()
-    if isinstance(value, BaseModel):
-        fields, parts = type(value).model_fields, dict(value).values()
-        value.model_fields_set.update(
-            it for it in fields if getattr(value, it) != fields[it].default
-        )
-    elif dataclasses.is_dataclass(value):
-        parts = [getattr(value, it.name) for it in dataclasses.fields(value)]
-    elif isinstance(value, dict | list | tuple | set | frozenset):
-        parts = value.values() if isinstance(value, dict) else value
-    for part in parts:
-        _set_unless_default(part)
-    return value
 
 
 class Step:

@@ -19,6 +19,7 @@ from onceward.errors import BadInput, Unavailable
 from onceward.plugins.budgets import OverBudget
 from onceward.plugins.effects import Effect
 from onceward.plugins.signals import Duration, Rejected, to_ms
+from onceward.plugins.unset import leave_unset, set_unless_default
 from onceward.runtime import sending
 from onceward.runtime.brakes import Brakes
 from onceward.runtime.calls import Background
@@ -227,8 +228,12 @@ class Attempt:
                 return _replayed(effect, intent)
             self._performed.add(intent.step)
             key = external_key(self._lease.id, intent.step)
-            # The effect is given what its lookup will be given: the request as it is stored.
-            arguments = effect._arguments(effect._request.read_back(intent.request))
+            # The effect is given the values that its lookup will be given: the stored ones.
+            stored = effect._request.read_back(intent.request)
+            if effect._request.has_defaults:
+                leave_unset(stored, self._program.payload() if intended else request)
+                set_unless_default(stored)
+            arguments = effect._arguments(stored)
             dispatch = intended or await self._intend(effect, intent, key)
             reply = await dispatch.run(self._lease, key, arguments)
             if reply.status is SendStatus.APPLIED and not reply.reason:

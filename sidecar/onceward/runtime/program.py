@@ -8,7 +8,6 @@ defaults that were filled in, each under its path in the payload. Where a later 
 in something else, the kept value is put into the JSON first, so that validators see it too.
 """
 
-import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +15,6 @@ from functools import lru_cache
 from typing import Any, get_type_hints
 
 import msgspec
-from pydantic import BaseModel
 
 from onceward.core import jsonvalue
 from onceward.core.record import DEFAULTS, Record, Step
@@ -24,6 +22,7 @@ from onceward.errors import BadInput
 from onceward.plugins.catalog import Catalog
 from onceward.plugins.effects import ANYTHING, Effect
 from onceward.plugins.handlers import Context
+from onceward.plugins.unset import leave_unset
 from onceward.plugins.validated import KeyValidators
 from onceward.shapes import Shape
 
@@ -192,7 +191,7 @@ def with_defaults(shape: Shape[Any], value: Any, raw: bytes, stored: bytes) -> t
                 given, {path: old for path, old in kept.items() if _within(path, changed)}
             )
             fresh, value = value, shape.load(jsonvalue.dumps(given))
-            _leave_unset(value, fresh)
+            leave_unset(value, fresh)
             filled = dict(_filled(given, shape.sketch(value), ()))
         if new := [it for it in filled.items() if it[0] not in kept and _MASKED not in _encode(it)]:
             written = _encode([*kept.items(), *new])
@@ -240,21 +239,3 @@ def _same_order(given: list[Any], whole: list[Any]) -> bool:
         if before != after and sorted(before) == sorted(after):
             return False
     return len(given) == len(whole)
-
-
-def _leave_unset(value: Any, fresh: Any) -> None:
-    """A kept default is still a default, which `exclude_unset` must leave out."""
-    if type(value) is not type(fresh):
-        return
-    if isinstance(value, BaseModel):
-        value.model_fields_set.intersection_update(fresh.model_fields_set)
-        _leave_unset(dict(value), dict(fresh))
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            _leave_unset(getattr(value, field.name, None), getattr(fresh, field.name, None))
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            _leave_unset(item, fresh.get(name))
-    elif isinstance(value, list | tuple):
-        for pair in zip(value, fresh, strict=False):
-            _leave_unset(*pair)
