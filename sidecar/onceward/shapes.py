@@ -282,7 +282,7 @@ def _sets_as_lists(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_sets_as_lists, value))
     if isinstance(value, BaseModel):
-        return value.model_copy(update=_sets_as_lists(dict(value)))
+        return value.model_copy(update=_sets_as_lists(dict(BaseModel.__iter__(value))))
     if dataclasses.is_dataclass(value):
         value = copy.copy(value)
         for field in dataclasses.fields(value):

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, PlainSerializer
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, RootModel
 
 from onceward import (
     ActionError,
@@ -508,6 +508,7 @@ class Update(BaseModel):
     name: str | None = None
     active: bool = True
     addresses: list[Address] = []
+    tags: list[str] = Field(default_factory=list)
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -542,6 +543,26 @@ async def test_a_field_that_the_handler_changed_in_place_counts_as_set():
     async with Sidecar(updating) as sidecar:
         ended = await sidecar.run(await sidecar.submit(updating, {}))
     assert ended.result == {"addresses": [{"city": "Oslo"}]}
+
+
+class Addresses(RootModel[list[Address]]):
+    def __iter__(self):
+        return iter(self.root)
+
+
+class Purge(BaseModel):
+    keys: Addresses
+    soft: bool = False
+
+
+async def test_a_model_that_dict_cannot_read_is_sent_as_it_was_given():
+    @effect(timeout=5, settle=5)
+    async def purge(key: str, request: Purge) -> dict:
+        return request.model_dump(exclude_unset=True)
+
+    purging, given = handler("crm.purge", consequence="low")(purge.as_handler()), {"keys": [{}]}
+    async with Sidecar(purging) as sidecar:
+        assert (await sidecar.run(await sidecar.submit(purging, given))).result == given
 
 
 class Cat(BaseModel):

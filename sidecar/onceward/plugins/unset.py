@@ -4,17 +4,24 @@ import dataclasses
 from typing import Any, get_args
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+
+def _default_of(field: FieldInfo) -> Any:
+    """Any other factory may give a new value each time, so nothing equals its default."""
+    is_empty = field.default_factory in (list, dict, set)
+    return field.get_default(call_default_factory=True) if is_empty else field.default
 
 
 def set_unless_default(value: Any) -> Any:
     """A union's tag must be written too, as must a field that a factory or the caller changed."""
     parts: Any = ()
     if isinstance(value, BaseModel):
-        fields, parts = type(value).model_fields, dict(value).values()
+        fields, parts = type(value).model_fields, vars(value).values()
         value.model_fields_set.update(
             name
             for name, it in fields.items()
-            if getattr(value, name) != it.default or get_args(it.annotation) == (it.default,)
+            if getattr(value, name) != _default_of(it) or get_args(it.annotation) == (it.default,)
         )
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, it.name) for it in dataclasses.fields(value)]
@@ -31,7 +38,7 @@ def leave_unset(value: Any, fresh: Any) -> None:
         return
     if isinstance(value, BaseModel):
         value.model_fields_set.intersection_update(fresh.model_fields_set)
-        leave_unset(dict(value), dict(fresh))
+        leave_unset(vars(value), vars(fresh))
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             leave_unset(getattr(value, field.name, None), getattr(fresh, field.name, None))
