@@ -78,6 +78,7 @@ class SidecarProcess:
                 yield process
             finally:
                 process.terminate()
+                process.wait()  # After Ctrl-C, leaving `with` waits only a quarter of a second.
 
     def failure(self, what: str) -> Unavailable:
         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
