@@ -134,7 +134,7 @@ PUBLIC = [
     "GET /console/console.css",
     "GET /console/icon.svg",
 ]
-TIMES = re.compile(r"<time.*?</time>|<text.*?</text>|(since|until)=[^&\"]*")
+TIMES = re.compile(r"<time.*?</time>|<text.*?</text>|(since|until)=[^&\"]*| x=\"[\d.]+%\"")
 
 
 def walk(desk, by):
