@@ -5,8 +5,11 @@ import math
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
+from onceward.core.record import Sample
 from onceward.core.rules import samples, suspects
+from onceward.core.rules.reconciliation import absence_is_proof_at
 from onceward.errors import BadInput
 from onceward.runtime.brakes import ProviderLimits
 from onceward.runtime.sampler import lags
@@ -51,6 +54,24 @@ async def test_the_first_reply_is_lost_before_any_lag_was_measured(stage):
     await doubt(stage)
     await confirm(stage, "b")
     assert await outcome(stage) == ("succeeded", 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("confirmed_after_ms", "lands_after_ms"), [(10, 500), (1300, 0)], ids=["lands", "confirmed"]
+)
+@schedule(**PATIENT)
+async def test_a_late_landing_or_confirmation_hides_no_lag_that_was_never_overdue(
+    stage, confirmed_after_ms, lands_after_ms
+):
+    await doubt(stage)
+    doubted, lag_ms = stage.record.open_step, int(LAG_S * 1000)
+    sent_ms = doubted.sends[-1].at_ms  # The control was sent, and applied, at the same time.
+    sample = Sample(sent_ms + confirmed_after_ms, shown_ms=sent_ms + lag_ms)
+    allowed_ms = samples.lag_for(
+        stage.policy, doubted, samples.Control(stage.record, doubted, sample), 0
+    )
+    proof_ms = absence_is_proof_at(stage.policy, replace(doubted, lag_ms=allowed_ms))
+    assert proof_ms >= sent_ms + lands_after_ms + lag_ms
 
 
 @schedule(**PATIENT)

@@ -265,11 +265,17 @@ def lag_for(policy: Policy, doubted: Step, control: Control, started_ms: int) ->
 
     It gets as long from its deadline as the control may have taken, whether or not anyone saw that
     one missing. An old control may only have been looked up late, so it counts for a few bounds.
+    Where that is more than `settle`, it gets `settle` too, since it may have landed that late.
     """
     declared_ms, sample = doubted.terms.timeout_ms + doubted.terms.settle_ms, control.sample
     at_most_ms = sample.shown_ms - sample.confirmed_ms
     if not sample.missed and sample.shown_ms > kept_until(policy, control.step, sample):
         return 0  # It says nothing of today's lag.
+    # A worker that froze confirms an effect long after it was applied.
+    due_ms = control.step.sends[-1].deadline_ms + control.step.terms.callback_within_ms
+    at_most_ms += min(max(sample.confirmed_ms - due_ms, 0), _a_few_bounds_ms(doubted))
     if control.place_ms < doubted.sends[-1].at_ms - declared_ms:
         at_most_ms = min(at_most_ms, _a_few_bounds_ms(doubted))
+    if at_most_ms > doubted.terms.settle_ms:
+        at_most_ms += doubted.terms.settle_ms
     return max(at_most_ms, bound_for(doubted, _lag_ms(policy, control.step, sample, started_ms)))
