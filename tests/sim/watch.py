@@ -356,6 +356,7 @@ class Watch:
         world, worker = self._world, pod.node.worker
         whats = [it.what for it in self.histories.get(id, ())]
         self._poisonings[id] += 1
+        self._verified.clear()  # Like any other fault, it can outlast a release.
         if self._poisonings[id] > _MAX_POISONINGS * (1 + whats.count("retried")):
             world.violate("endless_poison", id, "it keeps ending sidecars")
         if whats.count("lease_lost") >= 2 and "intent" not in whats and not world.faults.on:
