@@ -30,6 +30,13 @@ SETTINGS = {
 }
 
 
+def follow(control):
+    """Click a link or a button, and return the response once all of its page has loaded."""
+    with control.page.expect_navigation() as arrived:
+        control.click()
+    return arrived.value
+
+
 class Desk:
     def __init__(self, fleet, provider, http):
         self.fleet, self.provider, self.http = fleet, provider, http

@@ -4,16 +4,14 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.console.desk import new_key
+from tests.console.desk import follow, new_key
 from tests.support.provider import Act
 
 
 def submit(page, section, button, why):
     form = page.locator(f"#{section}")
     form.get_by_label("Why").fill(why)
-    with page.expect_navigation() as arrived:
-        form.get_by_role("button", name=button, exact=True).click()
-    return arrived.value
+    return follow(form.get_by_role("button", name=button, exact=True))
 
 
 def shows_state(desk, page, id, state):
@@ -31,7 +29,7 @@ def test_an_operator_goes_from_an_unknown_payment_to_its_receipt(desk, visit):
     action = desk.unknown("shop.order.charge", cents=12900, attributes=belief)
     order = action["key"]
     page = visit("on-call")
-    page.get_by_role("link", name=order).click()
+    follow(page.get_by_role("link", name=order))
 
     look_up = page.locator("#look-up")
     for fact in ("at acquirer", '"cents": 12900', "Send 1", "the provider answered 503"):
@@ -63,7 +61,7 @@ def test_an_approver_approves_one_held_action_and_denies_another(desk, visit):
     good, bad = [desk.propose("shop.order.refund", cents=84000) for _ in range(2)]
     keys = [desk.until(id, "awaiting_approval")["key"] for id in (good, bad)]
     page = visit("finance", "/?need=approval")
-    page.get_by_role("link", name=keys[0]).click()
+    follow(page.get_by_role("link", name=keys[0]))
     expect(page.locator("#approval")).to_contain_text("Refund 840.00 EUR to c-1")
     assert desk.provider.applied()[keys[0]] == 0
     submit(page, "answer", "Approve", "the parcel was lost")
@@ -142,7 +140,7 @@ def test_a_bulk_recheck_settles_what_it_can_and_a_duplicate_is_acknowledged(desk
     headers = {"idempotency-key": twice["effects"][0]["key"]}
     desk.http.post(f"{desk.provider.url}/lookup", json={"order": twice["key"]}, headers=headers)
     page = visit("on-call", f"/actions?scope={scope}")
-    page.get_by_role("link", name="Tick every unknown").click()
+    follow(page.get_by_role("link", name="Tick every unknown"))
     expect(page.locator("input:checked")).to_have_count(3)
     desk.propose("shop.order.charge", plain["key"], customer=scope)
     desk.fleet.until(lambda: desk.view(plain["id"])["revision"] > plain["revision"])
@@ -150,7 +148,7 @@ def test_a_bulk_recheck_settles_what_it_can_and_a_duplicate_is_acknowledged(desk
     desk.blind.clear()
 
     page.get_by_label("Why recheck").fill("the acquirer is back")
-    page.get_by_role("button", name="Recheck ticked").click()
+    follow(page.get_by_role("button", name="Recheck ticked"))
     expect(page.get_by_role("heading", level=1)).to_have_text("Rechecking 2 of 3")
     expect(page.get_by_role("row", name=changed["key"])).to_contain_text("the customer asked")
     page.reload()
@@ -162,7 +160,7 @@ def test_a_bulk_recheck_settles_what_it_can_and_a_duplicate_is_acknowledged(desk
     assert desk.provider.applied()[plain["key"]] == 1
 
     page.goto(f"{desk.url}/?need=alarm")
-    page.get_by_role("link", name=twice["key"]).click()
+    follow(page.get_by_role("link", name=twice["key"]))
     expect(page.locator("#belief")).to_contain_text("acquirer holds 2 objects")
     submit(page, "acknowledge", "Acknowledge", "refunded the second")
     assert desk.view(twice["id"])["alarms"] == []
@@ -178,13 +176,13 @@ def test_an_incident_shows_what_it_holds_which_can_be_overridden_or_canceled(des
     page = visit("on-call", "/?need=hold")
     expect(page.get_by_role("row", name=sent["key"])).to_contain_text("waits for crm-team")
     page.goto(f"{desk.url}/?need=alarm")
-    page.get_by_role("link", name=f"Repair of crm:{scope}").click()
+    follow(page.get_by_role("link", name=f"Repair of crm:{scope}"))
     expect(page.locator(".related li", has_text="held for this repair")).to_have_count(2)
-    page.get_by_role("link", name="Incidents").click()
+    follow(page.get_by_role("link", name="Incidents"))
     incident = page.locator("section", has_text=f"crm:{scope}")
     expect(incident).to_contain_text("Holds 2 actions")
 
-    incident.get_by_role("link", name=sent["key"]).click()
+    follow(incident.get_by_role("link", name=sent["key"]))
     page.get_by_text("Override the hold").click()
     page.get_by_label(f"crm:{scope}").check()
     submit(page, "override", "Override", "checked by phone")
@@ -204,9 +202,9 @@ def test_stalled_actions_are_retried_in_bulk_and_singly(desk, visit):
     actions = [desk.until(id, "stalled") for id in ids]
     page = visit("on-call", "/?need=stalled")
     expect(page.get_by_role("row", name=actions[0]["key"])).to_contain_text("KeyError")
-    page.get_by_role("link", name="Tick every stalled").click()
+    follow(page.get_by_role("link", name="Tick every stalled"))
     page.get_by_label("Why retry").fill("deployed")
-    page.get_by_role("button", name="Retry ticked").click()
+    follow(page.get_by_role("button", name="Retry ticked"))
     expect(page.get_by_role("heading", level=1)).to_have_text("Retrying 2 of 2")
 
     shows_state(desk, page, ids[0], "stalled")

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from onceward.app import status
 from onceward.cli import actions
-from tests.console.desk import TOKENS, bearer, new_key
+from tests.console.desk import TOKENS, bearer, follow, new_key
 from tests.console.test_decisions import decided, submit
 from tests.console.test_guards import alone, csrf_of
 from tests.console.test_inbox import refuse
@@ -64,9 +64,7 @@ def fields_of(page, section):
 
 
 def press(page, button):
-    with page.expect_navigation() as arrived:
-        page.get_by_role("button", name=button).click()
-    return arrived.value.status
+    return follow(page.get_by_role("button", name=button)).status
 
 
 def test_a_form_outlives_a_duplicate_delivery_and_a_failed_lookup(desk, lost_charges, visit):
@@ -224,7 +222,7 @@ def test_signing_out_deletes_what_was_typed_on_every_page(desk, visit):
         assert submit(page, "resolve", "Resolve", "seen").status == 400
     assert sum("/actions/" in it["path"] for it in page.context.cookies()) == 2
     page.goto(desk.url)
-    page.get_by_role("button", name="Sign out").click()
+    follow(page.get_by_role("button", name="Sign out"))
     expect(page.get_by_label("Token")).to_be_visible()
     assert page.context.cookies() == []
 
@@ -277,7 +275,7 @@ def test_a_pause_whose_reply_is_lost_counts_once_even_after_it_was_lifted(desk, 
     expect(paused).to_have_count(0)
     assert press(page, "Pause") == 200
     paused.get_by_label("Why resume").fill("it is over")
-    paused.get_by_role("button").click()
+    follow(paused.get_by_role("button"))
     expect(paused).to_have_count(0)
 
 
@@ -303,7 +301,7 @@ def test_a_redrive_that_loses_the_store_at_its_lock_delivers_nothing(desk, visit
     assert submit(page, "redrive", "Redrive", "try it").status == 503
     expect(page.locator("main")).to_contain_text("Nothing was recorded this time.")
     proxy.down = False
-    page.get_by_role("link", name="Go back").click()
+    follow(page.get_by_role("link", name="Go back"))
     expect(page.locator("#redrive")).to_be_visible()
     assert sum(order.encode() in (it.value or b"") for it in desk.fleet.topics.dead) == 1
 

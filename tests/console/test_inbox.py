@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from onceward.core.identity import action_id
-from tests.console.desk import new_key
+from tests.console.desk import follow, new_key
 from tests.console.test_decisions import submit
 from tests.support.provider import Act
 from tests.support.sidecars import PATIENCE_S
@@ -51,12 +51,10 @@ def test_a_double_redrive_delivers_once_and_shows_who_why_and_its_action(desk, v
     page = visit("on-call", "/dead")
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name=early, exact=True))
     expect(row).to_contain_text("shop.late")
-    row.get_by_role("link").click()
+    follow(row.get_by_role("link"))
     page.locator("#redrive").get_by_label("Why").fill("its handler is deployed")
     assert tap_twice(page, page.locator("#redrive form")) == [200, 200]
-    with page.expect_navigation() as third:
-        page.get_by_role("button", name="Redrive").click()
-    assert third.value.status == 200
+    assert follow(page.get_by_role("button", name="Redrive")).status == 200
 
     id = action_id(desk.fleet.settings["namespace"], "shop.late", "", early)
     desk.until(id, "succeeded")
@@ -70,9 +68,9 @@ def test_a_double_redrive_delivers_once_and_shows_who_why_and_its_action(desk, v
     expect(page.locator("#action")).to_contain_text("succeeded")
     page.goto(f"{desk.url}/dead")
     expect(page.get_by_role("row", name=early)).to_have_count(0)
-    page.get_by_role("link", name="Also show").click()
+    follow(page.get_by_role("link", name="Also show"))
     expect(row).to_contain_text("Redriven by on-call: Its handler is deployed")
-    row.get_by_role("link", name="The action").click()
+    follow(row.get_by_role("link", name="The action"))
     assert page.url.endswith(id)
 
 
@@ -82,7 +80,7 @@ def test_a_redrive_that_is_refused_again_says_so_and_what_is_left_is_dismissed(d
     page = visit("on-call", f"/dead/{refuse(desk, other, order)}")
     submit(page, "redrive", "Redrive", "try it")
     desk.fleet.until(lambda: page.reload() and "refused again," in page.content())
-    page.locator("#mark").get_by_role("link").click()
+    follow(page.locator("#mark").get_by_role("link"))
     late = visit("on-call", page.url.removeprefix(desk.url))
     submit(page, "dismiss", "Dismiss", "the first amount is right")
     assert submit(late, "dismiss", "Dismiss", "a second opinion").status == 409
@@ -102,7 +100,7 @@ def test_a_redrive_that_is_refused_again_says_so_and_what_is_left_is_dismissed(d
     for text in junk:
         page.get_by_role("row", name=text).get_by_role("checkbox").check()
     page.get_by_label("Why").fill("a load test")
-    page.get_by_role("button", name="Dismiss ticked").click()
+    follow(page.get_by_role("button", name="Dismiss ticked"))
     expect(page.get_by_role("status")).to_contain_text("Dismissed 2")
     for text in (order, *junk):
         expect(page.get_by_role("row", name=text)).to_have_count(0)
@@ -117,9 +115,9 @@ def test_stalled_actions_are_grouped_by_cause_and_one_cause_is_retried_once(
     for _, id in (*same, other):
         desk.until(id, "stalled")
     page = visit("on-call")
-    page.get_by_role("link", name="Stalled by cause").click()
+    follow(page.get_by_role("link", name="Stalled by cause"))
     group = page.locator("section", has_text="LookupError: no carrier takes … for … cents")
-    group.get_by_role("link", name="List all 3").click()
+    follow(group.get_by_role("link", name="List all 3"))
     assert sorted(page.locator("td a.name").all_inner_texts()) == sorted(it for it, _ in same)
 
     # They stall again, and a third tap on the same form must not retry them anew.
@@ -128,10 +126,9 @@ def test_stalled_actions_are_grouped_by_cause_and_one_cause_is_retried_once(
     for _, id in same:
         desk.until(id, "stalled")
     mended.touch()
-    with page.expect_navigation():
-        group.get_by_role("button", name="Retry all 3").click()
+    follow(group.get_by_role("button", name="Retry all 3"))
     group.get_by_label("Why").fill("a carrier is signed")
-    group.get_by_role("button", name="Retry all 3").click()
+    follow(group.get_by_role("button", name="Retry all 3"))
     expect(group).to_have_count(0)
     for _, id in same:
         desk.until(id, "succeeded")
@@ -171,7 +168,7 @@ def test_each_pause_is_kept_and_is_lifted_by_itself(desk, visit):
     expect(card).not_to_contain_text("maintenance")
     assert desk.provider.applied()[order] == 0
     card.get_by_label("Why resume").fill("bo agrees")
-    card.get_by_role("button", name="Resume").click()
+    follow(card.get_by_role("button", name="Resume"))
     desk.until(id, "succeeded")
     assert desk.provider.applied()[order] == 1
 

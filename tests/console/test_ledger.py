@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from onceward.client import Client
-from tests.console.desk import TOKENS, bearer, new_key
+from tests.console.desk import TOKENS, bearer, follow, new_key
 from tests.support.provider import Act
 
 TYPE, SCOPE = "shop.checkout", "c-ledger"
@@ -91,10 +91,10 @@ def test_a_scopes_list_shows_every_charge_and_refund_of_the_provider(desk, visit
     expect(total).to_contain_text(f"with {paid.total()} effects applied")
     expect(total).to_contain_text(f"Undos: 3 ({refunded.total()} succeeded, 1 failed)")
     expect(total).to_contain_text("past their retention")
-    total.get_by_role("link", name="Partly applied").click()
+    follow(total.get_by_role("link", name="Partly applied"))
     assert rows_of(page).keys() == set(undone)
     page.get_by_label("Only").select_option("duplicate")
-    page.get_by_role("button", name="Search").click()
+    follow(page.get_by_role("button", name="Search"))
     assert list(rows_of(page)) == [key for key, count in paid.items() if count > 1]
 
 
@@ -122,11 +122,11 @@ def test_the_overview_counts_undos_apart_and_its_links_keep_the_period(
     succeeded = sum(row["succeeded"] for (title, _), row in table.items() if title == "Actions")
     expect(page.locator(".legend .succeeded")).to_have_text(f"{succeeded} succeeded")
 
-    links["Undos"].last.click()
+    follow(links["Undos"].last)
     assert len(rows_of(page)) == undos["total"]
     expect(page.get_by_label("From")).to_have_value(first)
     page.get_by_label("Until").fill(first)
-    page.get_by_role("button", name="Search").click()
+    follow(page.get_by_role("button", name="Search"))
     assert rows_of(page) == {}
     page.goto(f"{desk.url}/overview?since={first}")
     assert page.locator("#by-type, svg rect").count() == 0
@@ -181,7 +181,7 @@ def test_a_near_miss_is_offered_and_a_dead_letter_is_pointed_to(desk, visit, sho
     desk.propose(TYPE, refused, cents="many")
     dead = desk.fleet.topics.dead
     desk.fleet.until(lambda: any(refused.encode() in (it.value or b"") for it in dead))
-    search(f'"{refused.upper()}".').get_by_role("link", name=refused).click()
+    follow(search(f'"{refused.upper()}".').get_by_role("link", name=refused))
     assert "/dead/" in page.url
     assert "Dead letter " in desk.run("list", refused).stderr
 

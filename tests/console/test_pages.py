@@ -8,7 +8,7 @@ from threading import Thread
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.desk import TOKENS, new_key
+from tests.console.desk import TOKENS, follow, new_key
 from tests.support.sidecars_topics import Event
 
 MARKUP = """"'></pre></textarea><b class="loose">{{ 7*7 }} &amp;</b>"""
@@ -115,7 +115,7 @@ def test_a_search_is_walked_in_pages_and_repeats_are_folded(desk, visit):
         desk.propose("shop.order.charge", keys[0], customer=scope)
     page = visit("audit", f"/actions?scope={scope}&state=succeeded&limit=2")
     found = page.locator("a.name").all_inner_texts()
-    page.get_by_role("link", name="Next page").click()
+    follow(page.get_by_role("link", name="Next page"))
     expect(page.get_by_role("link", name="First page")).to_be_visible()
     assert sorted(found + page.locator("a.name").all_inner_texts()) == sorted(keys)
 
@@ -156,7 +156,7 @@ def test_a_page_on_another_port_can_neither_post_a_form_nor_frame_the_console(de
         finally:
             other.shutdown()
     assert not page.frames[1].url.startswith(desk.url)
-    page.get_by_role("button", name="Go").click()
+    follow(page.get_by_role("button", name="Go"))
     expect(page.get_by_role("alert")).to_contain_text("another origin")
     assert desk.view(action["id"])["state"] == "unknown"
 
@@ -169,12 +169,12 @@ def test_signing_out_ends_the_session_in_every_tab(desk, visit):
     assert TOKENS["on-call"] not in cookie["value"]
     other = page.context.new_page()
     other.goto(desk.url)
-    other.get_by_role("button", name="Sign out").click()
+    follow(other.get_by_role("button", name="Sign out"))
     expect(other.get_by_label("Token")).to_be_visible()
 
     page.get_by_label("Nobody can tell").check()
     page.locator("#why-resolve").fill("late")
-    page.get_by_role("button", name="Resolve").click()
+    follow(page.get_by_role("button", name="Resolve"))
     expect(page.get_by_role("alert")).to_contain_text("nothing was done")
     assert desk.view(action["id"])["state"] == "unknown"
 
@@ -185,7 +185,7 @@ def test_the_overview_shows_the_commands_scorecard_for_a_calendar_period(desk, v
     page = visit("audit", "/overview")
     page.get_by_label("First day").fill(days[0])
     page.get_by_label("Last day").fill(days[1])
-    page.get_by_role("button", name="Show").click()
+    follow(page.get_by_role("button", name="Show"))
     expect(page.locator("main")).to_contain_text(f"from {days[0]} 00:00:00 UTC")
 
     shown = {}
