@@ -40,6 +40,7 @@ from onceward.core.text import unless_unset
 from onceward.errors import BadInput
 
 T = TypeVar("T")
+RULES_FACT = "rules"
 _MAX_SPELLINGS = 81
 
 
@@ -409,6 +410,16 @@ class Naming(Struct, frozen=True, kw_only=True):
                 f"the action{what} attribute is {given[:80]!r}, but the payload's {what} is "
                 f"{text[:80]!r}; leave the attribute out",
             )
+
+
+class Rules(Struct, kw_only=True):
+    """What the store pins for the whole namespace, in the fact `RULES_FACT`."""
+
+    types: dict[str, Naming] = {}
+    retention_ms: int = 0
+    """0 until a sidecar has started."""
+    shortest_retention_ms: int = 0
+    forgotten_ms: int = 0
 
 
 class Spellings(Struct, frozen=True):

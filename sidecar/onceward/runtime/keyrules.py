@@ -19,7 +19,7 @@ from onceward.core import indexes, lineage
 from onceward.core.change import Policy
 from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule, digest
-from onceward.core.naming import Naming, Spellings
+from onceward.core.naming import RULES_FACT, Naming, Rules, Spellings
 from onceward.core.record import UNDO_SUFFIX, Record, Step
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError
@@ -35,7 +35,6 @@ T = TypeVar("T")
 Validate = Callable[[dict[str, Any]], dict[str, Any] | None]
 """From stored key and scope fields to those that the handler would see."""
 
-FACT = "rules"
 _TYPE, _OUTLINE = "type/", "outline/"
 _SAMPLE = 200
 """How many of a type's newest actions in each state are asked whether they have a scope."""
@@ -63,13 +62,7 @@ class ActionType(Struct, frozen=True):
     effects: list[EffectType] = []
 
 
-class _Rules(Struct, kw_only=True):
-    types: dict[str, Naming] = {}
-    retention_ms: int = 0
-    """0 until a sidecar has started."""
-    shortest_retention_ms: int = 0
-    forgotten_ms: int = 0
-
+class _Rules(Rules):
     def put(self, naming: Naming) -> None:
         self.types |= lineage.under_each_name(self.types, naming)
 
@@ -108,7 +101,7 @@ class KeyRules:
         self._own_retention_ms = policy.retention_ms
         self.policy = policy
         """This process's own, with the store's retention."""
-        pinned.follow(FACT, self._adopt)
+        pinned.follow(RULES_FACT, self._adopt)
 
     def cached(self, type: str) -> Naming | None:
         return self._known.get(type)
@@ -355,7 +348,7 @@ class KeyRules:
             update(rules := _decode(value))
             return encode_over(value, rules)
 
-        await self._pinned.update(FACT, updated)
+        await self._pinned.update(RULES_FACT, updated)
 
     async def _store_outline(self, outline: Outline) -> str:
         name = outline_name(outline)
@@ -380,7 +373,7 @@ class KeyRules:
 
 async def conflicts(store: Store, rules: Iterable[KeyRule]) -> list[str]:
     """Why each of these rules could not be pinned. It changes nothing."""
-    pinned = _decode((await store.list_facts(FACT)).get(FACT, Fact()).value)
+    pinned = _decode((await store.list_facts(RULES_FACT)).get(RULES_FACT, Fact()).value)
     described, reasons = await store.list_facts(_TYPE), []
     for rule in (beside := list(rules)):
         try:

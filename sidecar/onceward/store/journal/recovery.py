@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Change, Policy
 from onceward.core.indexes import queue_of
-from onceward.core.naming import Naming
+from onceward.core.naming import RULES_FACT, Rules
 from onceward.core.record import Stamp
 from onceward.core.rules import admission, endings
 from onceward.core.states import State
@@ -61,12 +61,6 @@ class Recovered(Struct, frozen=True):
     records: int
     """How many were written."""
     whole: bool
-
-
-class _Rules(Struct):
-    """Of the fact `rules`, what says which parts of each type are concealed (R16)."""
-
-    types: dict[str, Naming] = {}
 
 
 async def recover(
@@ -162,7 +156,7 @@ async def fill(
         await store.restore(events=[event for entry in batch for event in entry.events])
 
     encoder = duties.encoder_under(facts)
-    namings = json.decode(facts.get("rules", Fact()).value or b"{}", type=_Rules).types
+    namings = json.decode(facts.get(RULES_FACT, Fact()).value or b"{}", type=Rules).types
     total, done = fold.size(), 0
     for batch in () if whole else batches_of(fold.new_deletions()):
         await put([_retired(entry, Retire.DELETE) for entry in batch])
