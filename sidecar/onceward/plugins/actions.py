@@ -42,7 +42,7 @@ class Arguments(Shape[Payload]):
 
     def __init__(self, annotation: Any) -> None:
         super().__init__(annotation)
-        self._options["exclude_unset"] = True
+        self._options["exclude_unset"], self.stores_defaults = True, False
 
     def dump(self, value: Payload) -> bytes:
         return super().dump(

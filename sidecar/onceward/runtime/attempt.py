@@ -230,7 +230,7 @@ class Attempt:
             key = external_key(self._lease.id, intent.step)
             # The effect is given the values that its lookup will be given: the stored ones.
             stored = effect._request.read_back(intent.request)
-            if effect._request.has_defaults:
+            if effect._request.stores_defaults:
                 leave_unset(stored, self._program.payload() if intended else request)
                 set_unless_default(stored)
             arguments = effect._arguments(stored)
