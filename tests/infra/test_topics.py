@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from aiokafka import TopicPartition
+from aiokafka import OffsetAndMetadata, TopicPartition
 
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka.connection import administer
@@ -30,6 +30,16 @@ def settings(kafka, namespace):
 @pytest.fixture
 def charged(provider):
     return lambda: Counter(it.order for it in provider.effects)
+
+
+def commit(settings, topic):
+    """The group's offset in partition 0, with its note."""
+
+    async def read():
+        async with administer(settings) as admin:
+            return await admin.list_consumer_group_offsets(settings.group)
+
+    return asyncio.run(read()).get(TopicPartition(topic, 0), OffsetAndMetadata(-1, ""))
 
 
 def peak_mib(sidecar):
@@ -127,26 +137,42 @@ def test_plain_json_that_a_flood_left_is_run_after_its_type_is_renamed(fleet, se
         values = [json.dumps({"order": it, "invoice": f"of-{it}"}).encode() for it in keys]
         topics.send(map(Event, values), topic=name)
 
-    async def commit():
-        async with administer(settings) as admin:
-            offsets = await admin.list_consumer_group_offsets(settings.group)
-        return offsets[TopicPartition(name, 0)]
-
     send("A", "B")
     old = fleet.start(roles="consumer,relay", max_backlog=2)
     fleet.until(lambda: "\nonceward_intake_paused 1" in old.get("/metrics")[1], "the pause")
     fleet.until(lambda: asyncio.run(committed(settings, name)) == 2, "the first offsets")
     send("C", "D")
-    fleet.until(lambda: '"read":4' in asyncio.run(commit()).metadata, "the events to be left")
+    fleet.until(lambda: '"read":4' in commit(settings, name).metadata, "the events to be left")
     old.terminate()
     old.wait()
 
     fleet.settings["kafka_intake"][name]["type"] = "shop.charge"
     fleet.start(name=old.name, env={"RELEASE": "new"})
     send("E")
-    fleet.until(lambda: asyncio.run(commit()).offset == 5, "every offset")
+    fleet.until(lambda: commit(settings, name).offset == 5, "every offset")
     fleet.receipts(5)
     assert charged() == Counter("ABCDE")
+
+
+def test_a_redrive_that_a_flood_left_is_kept_when_its_topic_is_given_up(fleet, settings, charged):
+    name, topics = f"{settings.namespace}-acme", fleet.topics
+    asyncio.run(create_topic(settings, name, {}))
+    intake = {name: {"types": ["shop.*"], "since": "earliest"}}
+    topics.send([order("lookup", it) for it in "AB"], partition=0)
+    old = fleet.start(roles="consumer,relay", max_backlog=2, kafka_intake=intake)
+    fleet.until(lambda: "\nonceward_intake_paused 1" in old.get("/metrics")[1], "the pause")
+    redriven = order("lookup", "C")
+    redriven.headers.append(("onceward-redriven-from", name.encode()))
+    topics.send([redriven], partition=0)
+    fleet.until(lambda: '"read":3' in commit(settings, topics.names.actions).metadata)
+    old.terminate()
+    old.wait()
+
+    fleet.start(name=old.name)
+    fleet.until(lambda: commit(settings, topics.names.actions).offset == 3, "every offset")
+    fleet.receipts(2)
+    [letter] = asyncio.run(read_all(settings, topics.names.dead))
+    assert (letter.value, charged()) == (redriven.value, Counter("AB"))
 
 
 def test_a_redrive_does_not_make_a_forgotten_repeat_look_new(fleet, settings, charged):

@@ -111,6 +111,19 @@ async def test_an_offset_that_is_committed_to_the_next_topic_skips_nothing(setti
     assert second.values == NEW and [code for code, _ in second.alarms] == ["offsets_lost"]
 
 
+async def test_a_replacement_that_a_rebalance_comes_upon_is_reported(settings, monkeypatch):
+    monkeypatch.setattr(member, "TOPIC_CHECK_GAP_S", 1000)
+    async with consuming(settings) as intake:
+        await write(settings, settings.topics.actions, [b"a"])
+        await intake.gets(b"a")
+        # Its partitions change, and no offset of its own shows that it is another topic.
+        await recreate_topic(settings, topic := settings.topics.control, partitions=3)
+        await write(settings, topic, NEW, partition=2)
+        await intake.consumer._member._consumer._client.force_metadata_update()
+        await intake.gets(*NEW)
+    assert [code for code, _ in intake.alarms] == ["offsets_lost"]
+
+
 async def test_a_broker_without_topic_ids_is_read_too(settings, monkeypatch):
     monkeypatch.setattr(wire._METADATA_10._CLASSES[0], "API_VERSION", 999)
     monkeypatch.setattr(member, "TOPIC_CHECK_GAP_S", 0)
@@ -132,3 +145,32 @@ async def test_what_is_left_on_a_plain_topic_holds_up_no_other_and_is_read_again
         intake.accepting = True
         await intake.gets(*NEW)
     assert intake.values == [b"other", *NEW] and await committed(settings, name) == len(NEW)
+
+
+async def test_what_was_read_past_a_flood_of_cloudevents_is_not_read_again(kafka, namespace):
+    limited = {(name := f"{namespace}-acme"): {"types": ["action"], "since": "earliest"}}
+    settings = await with_topics(kafka, namespace, kafka_intake=limited)
+    await create_topic(settings, name, {})
+    async with consuming(settings, accepting=False) as first:
+        first.actions = name
+        await write(settings, name, NEW)
+        await until(lambda: first.consumer._member and first.consumer._member.left)
+    async with consuming(settings, accepting=False) as second:
+        second.actions = "another"  # So it would take them, if it were given them as new.
+        await write(settings, name, [b"next"])
+        await second.gets(b"next")
+    assert second.values == [b"next"] and await committed(settings, name) == 0
+
+
+async def test_a_static_member_reads_a_topic_that_was_added_at_its_restart(kafka, namespace):
+    static = {"kafka_instance_id": "pod-1", "kafka_session_timeout": 3}
+    before = await with_topics(kafka, namespace, **static)
+    plain = {(name := f"{namespace}-orders"): {"type": "action", "since": "earliest"}}
+    after = await with_topics(kafka, namespace, kafka_intake=plain, **static)
+    await create_topic(after, name, {})
+    await write(after, name, NEW)
+    await write(before, before.topics.actions, [b"a"])
+    async with consuming(before) as first:
+        await first.gets(b"a")
+    async with consuming(after) as second:
+        await second.gets(*NEW)

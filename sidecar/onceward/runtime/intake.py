@@ -119,6 +119,13 @@ class _Seen:
         return bool(self._bits and self._bits[byte] >> bit & 1)
 
 
+def _decode(message: Message) -> Event | Exception:
+    try:
+        return decode(message)
+    except Exception as error:
+        return error
+
+
 class Intake:
     def __init__(
         self,
@@ -233,7 +240,7 @@ class Intake:
             self._left.clear()
         checker = self._admitter.checker
         crowded = behind or self._is_full() or (self._backlog and self._backlog.overload)
-        events = [self._decode(message) for message in messages]  # Two passes are faster than one.
+        events = [_decode(message) for message in messages]  # Two passes are faster than one.
         for n, (message, event) in enumerate(zip(messages, events, strict=True)):
             item: _Item = None
             try:
@@ -242,9 +249,10 @@ class Intake:
                 if reading and going_back and reading.skips(message, event.type):
                     pass
                 elif event.type.startswith("onceward.") or message.topic == self._control_topic:
-                    item = await self._check_control(event, message)
+                    item = await self._check_control(self._limited(event, message), message)
                 else:
                     types[n] = event.type
+                    event = self._limited(event, message)
                     via, at_ms = via_of(message), message.timestamp_ms
                     item = checker.at_once(event, via, at_ms)
                     item = item or await checker.prepare(event, via, received_ms=at_ms)
@@ -265,16 +273,14 @@ class Intake:
             items.append(item)
         return items, types, left
 
-    def _decode(self, message: Message) -> Event | Exception:
-        try:
-            event, topic = decode(message), message.topic
-        except Exception as error:
-            return error
+    def _limited(self, event: Event, message: Message) -> Event:
+        """The event with the limits of the topic that it first came from."""
+        topic = message.topic
         # Whoever forges this header on the actions topic only limits itself.
         if topic == self._actions_topic and (origin := dict(message.headers).get(REDRIVEN_FROM)):
             topic = origin.decode(errors="replace")
             if topic not in self._reaches:
-                return BadInput("unauthorized", f"kafka_intake has no topic {topic[:249]!r}")
+                raise BadInput("unauthorized", f"kafka_intake has no topic {topic[:249]!r}")
         reach = self._reaches.get(topic)
         return msgspec.structs.replace(event, reach=reach) if reach else event
 

@@ -9,6 +9,7 @@ import msgspec
 import structlog
 from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
 
+from onceward.core.identity import digest
 from onceward.errors import Unavailable
 from onceward.settings.kafka import KafkaSettings
 from onceward.transport.kafka import connection, internals
@@ -36,6 +37,16 @@ class _Note(msgspec.Struct, omit_defaults=True):
     read: int = 0
     """If the offset stays behind at what is `left`, the next owner need not start there."""
     left: Stretches = {}
+    given_type: str = ""
+    """What `kafka_intake` made of the topic's records when they were left."""
+
+
+def _instance_id(settings: KafkaSettings) -> str | None:
+    """A static member that comes back with other topics is given its old ones (KAFKA-12759)."""
+    id = settings.kafka_instance_id
+    if id and settings.kafka_intake:
+        return f"{id[:240]}-{digest(id, *sorted(settings.kafka_intake))[:8]}"
+    return id
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -49,7 +60,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer = internals.InputConsumer(
             **connection_options(settings),
             group_id=settings.group,
-            group_instance_id=settings.kafka_instance_id,
+            group_instance_id=_instance_id(settings),
             isolation_level="read_committed",
             enable_auto_commit=False,
             auto_offset_reset="none",  # We go to the earliest ourselves, to see when it happens.
@@ -70,8 +81,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._between_batches = asyncio.Event()
         self._between_batches.set()
         self.left: dict[TopicPartition, Stretches] = {}
-        self._topic_ids: dict[str, str] | None = None
-        """None until this assignment's committed offsets have been read."""
+        self._topic_ids: dict[str, str] = {}
+        """They outlast a rebalance, since Kafka deletes a topic's notes with the topic."""
+        self._resumed = False
+        """Whether this assignment's committed offsets have been read."""
         self._check_topics_at = 0.0
         self._read: dict[TopicPartition, int] = {}
         self._uncommitted: dict[TopicPartition, tuple[int, str]] = {}
@@ -110,7 +123,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.left = {}
 
     async def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
-        self.assigned, self._topic_ids = frozenset(assigned), None
+        self.assigned, self._resumed = frozenset(assigned), False
         self._paused.clear()  # aiokafka has just forgotten every pause.
         self._isolated_until.clear()
         log.info("partitions assigned", partitions=sorted(f"{t}/{p}" for t, p in self.assigned))
@@ -119,15 +132,13 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _check_topics(self) -> bool:
         """Whether the positions belong to the topics as they are. Raises if one was replaced."""
         assigned, known, now = self.assigned, self._topic_ids, time.monotonic()
-        if not assigned or (known is not None and now < self._check_topics_at):
+        if not assigned or (self._resumed and now < self._check_topics_at):
             return True
         try:
             async with asyncio.timeout(COMMIT_TIMEOUT_S):
                 ids = await internals.topic_ids(self._consumer, self._settings.input_topics)
                 commits = (
-                    {}
-                    if known is not None
-                    else await internals.commits(self._consumer, list(assigned))
+                    {} if self._resumed else await internals.commits(self._consumer, list(assigned))
                 )
         except connection.FAILURES as error:
             if isinstance(error, connection.DENIED):
@@ -137,21 +148,19 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             return False
         if self.assigned is not assigned:
             return False
-        if known is None:
-            self._topic_ids = known = ids
-            for partition in assigned:
-                self._resume(partition, known, *commits.get(partition, (-1, "")))
         if replaced := [topic for topic, id in ids.items() if known.setdefault(topic, id) != id]:
             for topic in replaced:
                 self._report_replaced(topic)
             raise Unavailable("a topic was replaced")  # The next member finds the old id's notes.
+        if not self._resumed:
+            self._resumed = True
+            for partition in assigned:
+                self._resume(partition, *commits.get(partition, (-1, "")))
         self._check_topics_at = now + TOPIC_CHECK_GAP_S
         return True
 
-    def _resume(
-        self, partition: TopicPartition, ids: dict[str, str], offset: int, metadata: str | None
-    ) -> None:
-        position = internals.position(self._consumer, partition)
+    def _resume(self, partition: TopicPartition, offset: int, metadata: str | None) -> None:
+        ids, position = self._topic_ids, internals.position(self._consumer, partition)
         if offset < 0:
             if position:  # It may be from an offset that Kafka has since deleted with its topic.
                 internals.start_from_earliest(self._consumer, partition)
@@ -160,10 +169,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             note = msgspec.json.decode(metadata or "", type=_Note)
         except msgspec.DecodeError:
             note = _Note()
-        intake = self._settings.kafka_intake.get(partition.topic)
-        if intake and note.left.keys() != {intake.type}:
-            # Other settings may have given its records their type. Going back would skip them.
-            note.left = {}
+        if note.given_type != self._given_type(partition):
+            note.left = {}  # Its records now have another type, so going back would skip them.
         if note.topic_id and note.topic_id != ids.setdefault(partition.topic, note.topic_id):
             self._report_replaced(partition.topic)
             self._read[partition] = offset = 0
@@ -175,6 +182,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self.left[partition] = note.left
         if position != offset:
             self._consumer.seek(partition, offset)
+
+    def _given_type(self, partition: TopicPartition) -> str:
+        intake = self._settings.kafka_intake.get(partition.topic)
+        return intake.type if intake else ""
 
     def _report_replaced(self, topic: str) -> None:
         self._alarm(
@@ -219,8 +230,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     def checkpoint(self, partition: TopicPartition) -> None:
         """Have the first offset that is not durable committed."""
         read, left = self._read[partition], self.left.get(partition, {})
-        topic_id = (self._topic_ids or {}).get(partition.topic, "")
-        note = msgspec.json.encode(_Note(topic_id, read, left))
+        topic_id = self._topic_ids.get(partition.topic, "")
+        note = msgspec.json.encode(_Note(topic_id, read, left, self._given_type(partition)))
         if not left or len(note) > MAX_NOTE_BYTES:
             note = msgspec.json.encode(_Note(topic_id))
         first = min([it.first for it in left.values()], default=read)
