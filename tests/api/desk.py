@@ -73,7 +73,7 @@ class Desk:
 
 
 @contextmanager
-def open_desk(folder, **settings):
+def open_desk(folder, cold=False, **settings):
     holds = {}
 
     def script(request):
@@ -91,7 +91,7 @@ def open_desk(folder, **settings):
             "plugins": {"shop": {"url": provider.url}},
             "backoff": 0.05,
         } | settings
-        sidecar = Sidecar(settings, folder / "sidecar.log", env={"SHOP_TIMEOUT": 60})
+        sidecar = Sidecar(settings, folder / "sidecar.log", env={"SHOP_TIMEOUT": 60}, cold=cold)
         stack.callback(sidecar.kill)
         http = httpx2.Client(base_url=sidecar.ready().url, trust_env=False, timeout=90)
         yield Desk(sidecar, provider, holds, stack.enter_context(http))

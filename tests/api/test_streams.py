@@ -43,7 +43,7 @@ def test_readers_get_whole_events_of_their_types_and_only_a_slow_one_is_dropped(
 @pytest.mark.skipif(sys.platform != "linux", reason="/proc")
 def test_slow_watchers_share_one_copy_and_learn_that_they_were_dropped(tmp_path):
     count, size = 170, 240_000  # More than the feed holds.
-    with ThreadPoolExecutor() as pool, open_desk(tmp_path) as desk, ExitStack() as stack:
+    with ThreadPoolExecutor() as pool, open_desk(tmp_path, cold=True) as desk, ExitStack() as stack:
 
         def peak_mb():
             status = Path(f"/proc/{desk.sidecar.process.pid}/status").read_text()

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +6,8 @@ import structlog
 from click.testing import CliRunner
 
 from onceward.cli.main import main
-from tests.support.sidecars import ROOT, environment
+from tests.support import warm
+from tests.support.sidecars import environment
 
 
 class Shop:
@@ -26,15 +25,7 @@ class Shop:
 
     def run(self, *orders, file=None):
         lines = [json.dumps({"type": "shop.charge", "data": order}) for order in orders]
-        done = subprocess.run(
-            [sys.executable, "-m", "onceward", "run", "--input", file or "-"],
-            input="\n".join(lines),
-            env=self.env,
-            cwd=ROOT,
-            capture_output=True,
-            encoding="utf-8",
-            timeout=120,
-        )
+        done = warm.run(["run", "--input", str(file or "-")], self.env, "\n".join(lines), 120)
         receipts = [json.loads(line)["data"] for line in done.stdout.splitlines()]
         done.receipts = {receipt["action"]["key"]: receipt for receipt in receipts}
         assert len(done.receipts) == len(receipts)

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.console.desk import SETTINGS, TOKENS, Desk
-from tests.support.chromium import QUIET_FLAGS, chromium_path
+from tests.support.chromium import QUIET_FLAGS, lean_chromium
 from tests.support.provider import Provider
 from tests.support.sidecars import PATIENCE_S, Fleet
 
@@ -25,7 +25,7 @@ def desk(kafka, redis_url, tmp_path_factory):
 
 @pytest.fixture(scope="module")  # Playwright keeps an event loop running, in async tests' way.
 def browser():
-    path = chromium_path()
+    path = lean_chromium()
     expect.set_options(timeout=PATIENCE_S * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=QUIET_FLAGS)

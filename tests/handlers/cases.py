@@ -3,7 +3,6 @@
 import base64
 import json
 import secrets
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -18,8 +17,7 @@ from onceward.testing import Sidecar
 from onceward_handlers import entries
 from tests.handlers.proxy import Proxy
 from tests.handlers.servers import mail, twilio_stand_in
-from tests.support.chromium import chromium_path
-from tests.support.tools import cache_dir, cache_lock
+from tests.support.chromium import lean_chromium
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/remote-typescript"
@@ -92,27 +90,6 @@ def http(roundup):
 
 
 @cache
-def lean_chromium():
-    """Chromium without the address bar's pop-ups, which are two thirds of the cost of a page.
-
-    A second --disable-features would replace Playwright's own, so a script adds to that one.
-    """
-    script = f"""#!/bin/sh
-for flag; do
-  shift
-  case $flag in --disable-features=*) flag=$flag,WebUIOmniboxPopup,WebUIOmniboxAimPopup;; esac
-  set -- "$@" "$flag"
-done
-exec {shlex.quote(str(chromium_path()))} "$@"
-"""
-    path = cache_dir() / "lean-chromium"
-    with cache_lock(path.name):
-        if not (path.exists() and path.read_text() == script):
-            path.write_text(script)
-        path.chmod(0o755)
-    return str(path)
-
-
 def browser(roundup):
     """With a saved session, which spares each of a drill's many browsers its login."""
     form = {"@action": "login", "__login_name": "sales", "__login_password": "sales-password"}

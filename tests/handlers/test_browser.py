@@ -10,6 +10,7 @@ from onceward_handlers.browser.config import Site
 from onceward_handlers.browser.network import Network
 from tests.handlers import cases
 from tests.handlers.servers.running import Scripted
+from tests.support.chromium import lean_chromium
 
 pytestmark = pytest.mark.servers
 
@@ -75,7 +76,7 @@ def site(server, form_page, answer, **more):
     form = {"path": "/form", "fill": {"input": "${key}"}, "click": "button", "applied": "#done"}
     section = {
         "url": server.url,
-        "chromium": cases.lean_chromium(),
+        "chromium": lean_chromium(),
         "sandbox": False,
         "logged_in": "#me",
         "login": {"path": "/login", "username": "#u", "password": "#p", "click": "#go"},

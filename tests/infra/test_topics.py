@@ -53,7 +53,7 @@ def test_a_batch_of_large_events_is_done_within_the_pods_memory(fleet, settings,
     names, topics = [f"o{n}" for n in range(600)], fleet.topics
     values = (order("lookup", it, note="x" * 250_000).value for it in names)
     asyncio.run(write_one_batch(settings, topics.names.actions, values, "zstd"))
-    sidecar = fleet.start(lease=15)
+    sidecar = fleet.start(lease=15, cold=True)
     fleet.receipts(len(names), timeout_s=200)
     assert charged() == Counter(names)
     assert peak_mib(sidecar) < 200

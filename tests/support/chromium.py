@@ -1,11 +1,12 @@
 """Finds or installs the browser that tests drive with Playwright."""
 
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
-from tests.support.tools import cache_lock, missing
+from tests.support.tools import cache_dir, cache_lock, missing
 
 VARIABLE = "ONCEWARD_TEST_CHROMIUM"
 PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
@@ -19,13 +20,35 @@ QUIET_FLAGS = (
     "--disable-gpu",
     "--no-first-run",
 )
+# The window's own controls and a spare process are more than half of the cost of a page.
+UNUSED_FEATURES = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton,PreloadTopChromeWebUI,"
+    "SpareRendererForSitePerProcess"
+)
+
+
+def lean_chromium() -> str:
+    """The `executable_path` for Playwright, whose --disable-features a second one would replace."""
+    # Playwright's driver is a Node.js program, which this spares half of its start.
+    os.environ.setdefault("NODE_COMPILE_CACHE", str(cache_dir() / "node"))
+    script = f"""#!/bin/sh
+for flag; do
+  shift
+  case $flag in --disable-features=*) flag=$flag,{UNUSED_FEATURES};; esac
+  set -- "$@" "$flag"
+done
+exec {shlex.quote(str(chromium_path()))} "$@"
+"""
+    path = cache_dir() / "lean-chromium"
+    with cache_lock(path.name):
+        if not (path.exists() and path.read_text() == script):
+            path.write_text(script)
+        path.chmod(0o755)
+    return str(path)
 
 
 def chromium_path() -> Path:
-    """The browser named by the variable, else the one on PATH, else Debian's.
-
-    Use it as `playwright.chromium.launch(executable_path=chromium_path(), args=QUIET_FLAGS)`.
-    """
+    """The browser named by the variable, else the one on PATH, else Debian's."""
     if named := os.environ.get(VARIABLE):
         if not (found := shutil.which(named)):
             raise RuntimeError(f"{VARIABLE}={named} is not a program. Correct it or unset it.")

@@ -52,16 +52,23 @@ def environment(settings, more=None):
 
 
 class Sidecar:
-    """One `onceward run`, started at once. `module` may name a launcher that wraps it."""
+    """One `onceward run`, started at once. `module` may name a launcher that wraps it.
 
-    def __init__(self, settings, log_file, *, env=None, module="onceward"):
+    In a test it is a `warm` fork, unless it must be `cold` because its memory is measured.
+    """
+
+    def __init__(self, settings, log_file, *, env=None, module="onceward", cold=False):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log_file = Path(log_file)
+        env = environment({"http": f"127.0.0.1:{self.port}"} | settings, env)
+        if "PYTEST_CURRENT_TEST" in env and not cold:
+            self.process = warm.Process(["run"], env, 2 * [self.log_file], module)
+            return
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", module, "run"],
-                env=environment({"http": f"127.0.0.1:{self.port}"} | settings, env),
+                env=env,
                 cwd=ROOT,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -102,12 +109,12 @@ class Sidecar:
         return self.process.wait(timeout_s)
 
     def kill(self):
-        self.process.kill()
+        self.process.send_signal(signal.SIGKILL)
         self.wait()
 
     def terminate(self):
         """SIGTERM, without waiting."""
-        self.process.terminate()
+        self.process.send_signal(signal.SIGTERM)
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -161,13 +168,13 @@ class Fleet:
             self._topics = Topics(*(self.settings[name] for name in names))
         return self._topics
 
-    def spawn(self, *, env=None, module="onceward", **settings):
+    def spawn(self, *, env=None, module="onceward", cold=False, **settings):
         """A sidecar that may not be ready yet. One that takes a dead one's `name` takes its
         place in the consumer group too, as a restarted container does."""
         name = settings.setdefault("name", f"pod-{len(self.sidecars) + 1}")
         settings = {"kafka_instance_id": name} | self.settings | settings
         log_file = self.folder / f"{len(self.sidecars) + 1}-{name}.log"
-        sidecar = Sidecar(settings, log_file, env=self.env | (env or {}), module=module)
+        sidecar = Sidecar(settings, log_file, env=self.env | (env or {}), module=module, cold=cold)
         sidecar.name = name
         self.sidecars.append(sidecar)
         return sidecar

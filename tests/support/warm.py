@@ -1,7 +1,7 @@
 """Runs `python -m onceward` in a fork of a process that has already imported it.
 
-The imports are most of what a short command costs. Each command still has a process of its own,
-with its own variables, streams and exit status.
+The imports are most of what a short command or a test's sidecar costs. Each still has a process of
+its own, with its own variables, streams, signals and exit status. A parent has one child at a time.
 """
 
 import atexit
@@ -13,39 +13,86 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import suppress
 from importlib import import_module
+from multiprocessing import connection
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-IMPORTED = ("cli.main", "cli.options", "app.backend", "store.redis", "transport.kafka")
-READ_LATER = ("ONCEWARD_", "SHOP_", "PYTEST_")
+IMPORTED = (
+    "cli.main",
+    "cli.options",
+    "app.sidecar",
+    "api.server",
+    "store.redis",
+    "store.journal",
+    "transport.kafka",
+)
+READ_LATER = ("ONCEWARD_", "SHOP_", "PYTEST_", "CRASH_", "DIE_")
 """Python or an import may read any other variable, so each set of those has its own parents."""
 
 _idle: dict[frozenset, list[subprocess.Popen]] = {}
 
 
+class Process:
+    """The part of `Popen` that tests use. Its stdout and stderr are added to two `files`."""
+
+    def __init__(self, arguments, env, files, module="onceward", input=""):
+        self.args, self.returncode, self._waiting = arguments, None, threading.Lock()
+        early = {name: it for name, it in env.items() if not name.startswith(READ_LATER)}
+        self._idle = _idle.setdefault(frozenset(early.items()), [])
+        try:
+            self._parent = self._idle.pop()
+        except IndexError:
+            self._parent = _start_parent(early)
+        request = [module, arguments, env, input, [*map(str, files)]]
+        print(json.dumps(request), file=self._parent.stdin, flush=True)
+        self.pid = self._hear()
+
+    def _hear(self):
+        if not (line := self._parent.stdout.buffer.raw.readline()):
+            raise RuntimeError("The process that forks commands has ended. See its stderr.")
+        return int(line)
+
+    def poll(self):
+        with self._waiting:
+            if self.returncode is None and connection.wait([self._parent.stdout], 0):
+                self.returncode = self._hear()
+                self._idle.append(self._parent)
+        return self.returncode
+
+    def wait(self, timeout_s):
+        if self.returncode is None:
+            connection.wait([self._parent.stdout], timeout_s)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired(self.args, timeout_s)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
 def run(arguments, env, input, timeout_s):
     """As `subprocess.run` from the project's root, with the output captured as text."""
-    early = {name: it for name, it in env.items() if not name.startswith(READ_LATER)}
-    idle = _idle.setdefault(frozenset(early.items()), [])
-    try:
-        parent = idle.pop()
-    except IndexError:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        parent = subprocess.Popen([sys.executable, "-m", __name__], env=early, cwd=ROOT, **pipes)
-        atexit.register(parent.communicate)
     with tempfile.TemporaryDirectory(prefix="onceward-command-") as folder:
-        files = [f"{folder}/stdout", f"{folder}/stderr"]
-        parent.stdin.write(json.dumps([arguments, env, input, timeout_s, files]).encode() + b"\n")
-        parent.stdin.flush()
-        if not (status := parent.stdout.readline()):
-            raise RuntimeError("The process that forks commands has ended. See its stderr.")
-        idle.append(parent)
-        said = [Path(it).read_text(encoding="utf-8") for it in files]
-    if int(status) == -signal.SIGALRM:
-        raise subprocess.TimeoutExpired(arguments, timeout_s, *said)
-    return subprocess.CompletedProcess(arguments, int(status), *said)
+        files = [Path(folder, "stdout"), Path(folder, "stderr")]
+        process = Process(arguments, env, files, input=input)
+        try:
+            status = process.wait(timeout_s)
+        finally:
+            process.send_signal(signal.SIGKILL)
+        said = [it.read_text(encoding="utf-8") for it in files]
+    return subprocess.CompletedProcess(arguments, status, *said)
+
+
+def _start_parent(env):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    parent = subprocess.Popen([sys.executable, "-m", __name__], env=env, cwd=ROOT, **pipes)
+    atexit.register(parent.stdin.close)
+    return parent
 
 
 def _serve():
@@ -53,20 +100,22 @@ def _serve():
         import_module(f"onceward.{name}")
     gc.freeze()
     for request in sys.stdin.buffer:
-        arguments, env, input, timeout_s, files = json.loads(request)
+        module, arguments, env, input, files = json.loads(request)
         read_end, write_end = os.pipe()
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        streams = [read_end, *(os.open(it, flags) for it in files)]
         if not (child := os.fork()):
             os.close(write_end)
-            streams = [read_end, *(os.open(it, os.O_WRONLY | os.O_CREAT) for it in files)]
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
                 os.close(stream)
             os.environ.update(env)
             sys.argv[1:] = arguments
-            signal.alarm(timeout_s)
-            runpy.run_module("onceward", run_name="__main__", alter_sys=True)
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
             return
-        os.close(read_end)
+        for stream in streams:
+            os.close(stream)
+        print(child, flush=True)
         with suppress(BrokenPipeError), os.fdopen(write_end, "wb") as pipe:
             pipe.write(input.encode())
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
