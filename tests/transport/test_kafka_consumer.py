@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.admin import RecordsToDelete
+from aiokafka.admin import NewPartitions, RecordsToDelete
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.record.memory_records import MemoryRecords
 from structlog.testing import capture_logs
@@ -365,6 +365,10 @@ async def test_a_client_that_never_finds_its_offsets_is_replaced(settings, monke
     assert [code for code, _ in intake.alarms] == ["partition_unreadable"]
 
 
+def coordinator_of(intake):
+    return intake.consumer._member._consumer._coordinator
+
+
 async def test_a_static_member_restarts_without_a_rebalance(settings):
     one, two = (settings.model_copy(update={"kafka_instance_id": n}) for n in ("pod-1", "pod-2"))
     async with consuming(one) as first:
@@ -372,13 +376,49 @@ async def test_a_static_member_restarts_without_a_rebalance(settings):
         with capture_logs() as joining:
             async with consuming(two):
                 await until(lambda: len([e for e in joining if "partitions" in e]) == 2)
-        with capture_logs() as logs:
-            for partition in (0, 1):
-                await write(settings, settings.topics.actions, [b"%d" % partition], partition)
-            async with consuming(two) as second:
-                await until(lambda: first.values and second.values)
+        generation = coordinator_of(first).generation
+        for partition in (0, 1):
+            await write(settings, settings.topics.actions, [b"%d" % partition], partition)
+        async with consuming(two) as second:
+            await until(lambda: first.values and second.values)
+            await until(lambda: not coordinator_of(second)._rejoin_needed_fut.done())
+            assert coordinator_of(second).generation == generation
     assert sorted(first.values + second.values) == [b"0", b"1"]
-    assert len([entry for entry in logs if "partitions" in entry]) == 1
+
+
+async def test_a_static_leader_that_restarted_still_notices_new_partitions(settings):
+    static = settings.model_copy(update={"kafka_instance_id": "pod-1"})
+    topic = settings.topics.actions
+    async with consuming(static) as intake:
+        await write(settings, topic, [b"before"])
+        await intake.gets(b"before")
+    async with consuming(static) as intake, administer(settings) as admin:
+        await write(settings, topic, [b"after"])
+        await intake.gets(b"after")
+        await admin.create_partitions({topic: NewPartitions(3)})
+        client = coordinator_of(intake)._client
+
+        async def is_known():  # It spares the wait for the next routine refresh.
+            await client.force_metadata_update()
+            return 2 in client.cluster.available_partitions_for_topic(topic)
+
+        await until(is_known)
+        await write(settings, topic, [b"added"], partition=2)
+        await intake.gets(b"added")
+
+
+async def test_a_static_member_reads_a_topic_that_was_missing_for_a_while(settings):
+    topic = settings.topics.control
+    async with consuming(settings.model_copy(update={"kafka_instance_id": "pod-1"})) as intake:
+        await write(settings, topic, [b"old"])
+        await intake.gets(b"old")
+        async with administer(settings) as admin:
+            await admin.delete_topics([topic])
+        await until(lambda: len(intake.consumer._member.assigned or ()) == 2)
+        await create_topic(settings, topic, {})
+        await write(settings, topic, [b"new"])
+        await intake.gets(b"new")
+    assert {code for code, _ in intake.alarms} == {"offsets_lost"}
 
 
 async def test_memory_does_not_grow_with_the_backlog(settings):

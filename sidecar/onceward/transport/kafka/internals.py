@@ -98,6 +98,17 @@ class _Coordinator(GroupCoordinator):  # type: ignore[misc]
             raise errors.for_code(code)(self.group_id)
         return response
 
+    async def _do_rejoin_group(self, subscription: Any) -> bool:
+        """A static leader that returns is told that it follows, so nobody sees new partitions.
+
+        A second join gives the lead back to it (KAFKA-13435), and changes nothing for a follower.
+        """
+        may_return = self._group_instance_id and not self.member_id
+        joined: bool = await super()._do_rejoin_group(subscription)
+        if joined and may_return and self._group_subscription is None:
+            self.request_rejoin()
+        return joined
+
 
 _start_consumer, _start_input_consumer = (
     _using(AIOKafkaConsumer.start, Fetcher=_fetcher(largest), GroupCoordinator=_Coordinator)
