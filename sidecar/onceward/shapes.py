@@ -64,7 +64,7 @@ class Shape(Generic[T]):
         # A generator can be read only once, so its owner cannot be searched for defaults.
         self.has_defaults = "default" in self._kinds and "generator" not in self._kinds
         self.stores_defaults = self.has_defaults
-        """Whether `dump` writes fields that were not set."""
+        """Whether `dump` may write fields that were not set."""
         self.runs_code_to_dump = any(callable(node.get("function")) for node in nodes)
         self.may_convert = (
             self.runs_code_to_dump

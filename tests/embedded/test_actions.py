@@ -530,6 +530,20 @@ async def test_a_partial_update_sends_only_its_fields_also_when_it_is_sent_again
     assert (ledger, ended.state) == ([given, given], "succeeded")
 
 
+class Move(BaseModel):
+    to: Annotated[Address, PlainSerializer(lambda it: it.model_dump())]
+
+
+async def test_a_serializer_that_writes_every_field_does_not_make_them_set():
+    @action("crm.move", key="changes.to.city", timeout=5)
+    async def move(changes: Move) -> dict:
+        return changes.to.model_dump(exclude_unset=True)
+
+    async with Sidecar(move) as sidecar:
+        ended = await sidecar.run(await sidecar.submit(move, {"changes": {"to": {"city": "Oslo"}}}))
+    assert ended.result == {"city": "Oslo"}
+
+
 async def test_a_field_that_the_handler_changed_in_place_counts_as_set():
     @effect(timeout=5, settle=5)
     async def update(key: str, changes: Update) -> dict:

@@ -42,7 +42,8 @@ class Arguments(Shape[Payload]):
 
     def __init__(self, annotation: Any) -> None:
         super().__init__(annotation)
-        self._options["exclude_unset"], self.stores_defaults = True, False
+        self._options["exclude_unset"] = True
+        self.stores_defaults &= self.runs_code_to_dump  # A serializer can ignore that option.
 
     def dump(self, value: Payload) -> bytes:
         return super().dump(
