@@ -119,11 +119,14 @@ class _Seen:
         return bool(self._bits and self._bits[byte] >> bit & 1)
 
 
-def _decode(message: Message) -> Event | Exception:
-    try:
-        return decode(message)
-    except Exception as error:
-        return error
+def _decode_each(messages: Sequence[Message]) -> list[Event | Exception]:
+    events: list[Event | Exception] = []
+    for message in messages:
+        try:
+            events.append(decode(message))
+        except Exception as error:
+            events.append(error)
+    return events
 
 
 class Intake:
@@ -240,7 +243,7 @@ class Intake:
             self._left.clear()
         checker = self._admitter.checker
         crowded = behind or self._is_full() or (self._backlog and self._backlog.overload)
-        events = [_decode(message) for message in messages]  # Two passes are faster than one.
+        events = _decode_each(messages)  # Two passes are faster than one.
         for n, (message, event) in enumerate(zip(messages, events, strict=True)):
             item: _Item = None
             try:
