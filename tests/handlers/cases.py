@@ -5,7 +5,6 @@ import json
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import httpx2
@@ -89,7 +88,6 @@ def http(roundup):
     )
 
 
-@cache
 def browser(roundup):
     """With a saved session, which spares each of a drill's many browsers its login."""
     form = {"@action": "login", "__login_name": "sales", "__login_password": "sales-password"}

@@ -13,7 +13,7 @@ NOT_NEEDED = {
 
 
 def test_a_running_sidecar_loads_nothing_that_it_does_not_use(fleet):
-    sidecar = fleet.start(env={"PYTHONVERBOSE": 1})
+    sidecar = fleet.start(env={"PYTHONVERBOSE": 1}, cold=True)
     fleet.topics.send([order("lookup", "A-1")])
     fleet.receipts(1)
     assert sidecar.get("/metrics")[0] == 200

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 from tests.support.tools import cache_dir, cache_lock, missing
@@ -27,6 +28,7 @@ UNUSED_FEATURES = (
 )
 
 
+@cache
 def lean_chromium() -> str:
     """The `executable_path` for Playwright, whose --disable-features a second one would replace."""
     # Playwright's driver is a Node.js program, which this spares half of its start.

@@ -54,7 +54,7 @@ def environment(settings, more=None):
 class Sidecar:
     """One `onceward run`, started at once. `module` may name a launcher that wraps it.
 
-    In a test it is a `warm` fork, unless it must be `cold` because its memory is measured.
+    In a test it is a `warm` fork, unless it must be `cold` to show its memory or its imports.
     """
 
     def __init__(self, settings, log_file, *, env=None, module="onceward", cold=False):

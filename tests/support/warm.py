@@ -33,6 +33,7 @@ READ_LATER = ("ONCEWARD_", "SHOP_", "PYTEST_", "CRASH_", "DIE_")
 """Python or an import may read any other variable, so each set of those has its own parents."""
 
 _idle: dict[frozenset, list[subprocess.Popen]] = {}
+_choosing = threading.Lock()
 
 
 class Process:
@@ -42,10 +43,10 @@ class Process:
         self.args, self.returncode, self._waiting = arguments, None, threading.Lock()
         early = {name: it for name, it in env.items() if not name.startswith(READ_LATER)}
         self._idle = _idle.setdefault(frozenset(early.items()), [])
-        try:
-            self._parent = self._idle.pop()
-        except IndexError:
-            self._parent = _start_parent(early)
+        with _choosing:
+            # A sidecar that takes the last one's place must not inherit its order of sets.
+            spare = 1 if arguments == ["run"] else 0
+            self._parent = self._idle.pop(0) if len(self._idle) > spare else _start_parent(early)
         request = [module, arguments, env, input, [*map(str, files)]]
         print(json.dumps(request), file=self._parent.stdin, flush=True)
         self.pid = self._hear()
