@@ -14,6 +14,7 @@ from tests.handlers.test_http import LIST, answers, declared, key_sent
     [
         {"age": "600"},
         {"age": "0, 600"},
+        {"content-type": "text/javascript; charset=UTF-8", "age": "600"},
         {"x-cache-status": "HIT"},
         {"x-cache": "STALE"},
         {"cache-status": "edge; hit"},

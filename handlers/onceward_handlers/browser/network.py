@@ -70,7 +70,7 @@ class Network:
             async with asyncio.timeout(self._timeout):  # A stream of events never ends.
                 web, notes = self._web_of(url), []
                 try:
-                    answer = await web.read(request["method"], url, headers)
+                    answer = await web.read(request["method"], url, headers, for_page=True)
                 except Cached as error:  # It will do for a form.
                     notes = [(STALE, str(error))]
                     answer = await web.write(request["method"], url, headers, b"")

@@ -245,12 +245,21 @@ class Web:
             raise NotApplied(f"no connection to {self.url.netloc.decode()}: {cause}") from None
 
     async def read(
-        self, method: str, url: httpx2.URL, headers: Mapping[str, str] = {}, body: bytes = b""
+        self,
+        method: str,
+        url: httpx2.URL,
+        headers: Mapping[str, str] = {},
+        body: bytes = b"",
+        *,
+        for_page: bool = False,
     ) -> Answer:
-        """Raises `Cached` unless the answer was made after this call began."""
+        """Raises `Cached` unless the answer was made after this call began.
+
+        Only a read `for_page` takes an old asset, since some APIs label their JSON as a script.
+        """
         began = time.monotonic()
         answer = await self._exchange(method, url, headers, body)
-        if _is_asset(answer.headers):
+        if for_page and _is_asset(answer.headers):
             return answer
         _refuse_old_copy(answer.headers, time.monotonic() - began)
         lag_s = _date_lag_s(answer.headers)
