@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote, quote_plus
@@ -52,9 +53,23 @@ Its value is blanked out of the errors that Onceward logs and stores.
 """
 
 
+@cache
+def _in_any_json(spelling: str) -> re.Pattern[str]:
+    """Encoders escape more than they must: PHP's a slash, .NET's a plus, Gson an equals sign."""
+
+    def either(char: str) -> str:
+        plain = r"\\?/" if char == "/" else re.escape(char)
+        return plain if char.isalnum() else rf"(?:\\u(?i:{ord(char):04x})|{plain})"
+
+    return re.compile("".join(map(either, spelling)))
+
+
 def scrub(text: str) -> str:
+    found = [it for it in _known if it in text]
+    if "\\u" in text or "\\/" in text:
+        found += [escaped for it in list(_known) for escaped in _in_any_json(it).findall(text)]
     # The longest first, or a secret that holds another would be left in part.
-    for secret in sorted([it for it in _known if it in text], key=len, reverse=True):
+    for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, "***")
     return _USERINFO.sub("***@", text).encode(errors="replace").decode()
 

@@ -30,6 +30,23 @@ async def test_an_old_copy_from_a_cache_is_no_proof_of_absence(scripted, signs):
     assert "a cache answered with an old copy" in action.reason
 
 
+@pytest.mark.parametrize(
+    ("auth", "echo"),
+    [
+        ({"bearer": "hunter3/a+b="}, r"hunter3\/a+b="),
+        ({"bearer": "hunter3/a+b="}, r"hunter3/a\u002Bb="),
+        ({"bearer": "hunter3/a+b="}, r"hunter3/a+b\u003d"),
+        ({"headers": {"Authorization": "Token hunter4"}}, "hunter4"),
+    ],
+)
+async def test_an_echo_of_a_credential_is_blanked_out_in_any_spelling(scripted, auth, echo):
+    answers(scripted, (401, f'{{"error": "no such token: {echo}"}}'.encode()))
+    async with declared(scripted, {"auth": auth}).sidecar() as sidecar:
+        action = await sidecar.run(await sidecar.submit("thing.make", {"id": "1"}))
+    assert action.reason.endswith('no such token: ***"}')
+    assert "hunter" not in f"{action.history}{sidecar.events}"
+
+
 async def test_a_lookup_succeeds_once_the_cached_copy_has_expired(scripted):
     def cache(request):
         if len(scripted.requests) < 5:

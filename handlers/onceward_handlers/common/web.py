@@ -90,6 +90,8 @@ class Auth(Closed):
 
     def as_headers(self) -> dict[str, str]:
         headers = {name: value.get_secret_value() for name, value in self.headers.items()}
+        if credential := headers.get("authorization", "").partition(" ")[2].strip():
+            _SECRET.validate_python(credential)  # A provider echoes it without its scheme.
         if self.bearer:
             headers["authorization"] = f"Bearer {self.bearer.get_secret_value()}"
         if self.password:
