@@ -321,6 +321,7 @@ def submissions(server):
 
 OTHERS = "<ul><li>Another entry</ul>"
 OLD = HTML | {"age": "86400"}
+OLD_SCRIPT = OLD | {"content-type": "text/javascript"}
 
 
 @pytest.mark.parametrize(
@@ -330,6 +331,7 @@ OLD = HTML | {"age": "86400"}
         (OTHERS + "<script>fetch('ELSEWHERE/rows')</script>", "also_load_from"),
         (OTHERS + "<script src=ELSEWHERE/rows.js></script>", "/rows.js"),
         (OTHERS + "<script>fetch('/cached')</script>", "Age: 86400"),
+        (OTHERS + "<script>fetch('/labelled')</script>", "Age: 86400"),
         ((200, f"<p id=me></p>{OTHERS}".encode(), OLD), "Age: 86400"),
         ("<ul></ul>", "shows no rows"),
         (OTHERS + "<div>KEY</div>", "outside its rows"),
@@ -338,7 +340,8 @@ OLD = HTML | {"age": "86400"}
 )
 async def test_a_history_that_may_be_wrong_proves_nothing(scripted, bystander, page, cause):
     page = page.replace("ELSEWHERE", bystander.url) if isinstance(page, str) else page
-    case = with_history(scripted, {"/history": page, "/cached": (200, b"[]", OLD)})
+    cached = {"/cached": (200, b"[]", OLD), "/labelled": (200, b"[]", OLD_SCRIPT)}
+    case = with_history(scripted, {"/history": page} | cached)
     action = await run_once_more_at_most(case)
     assert (action.state, len(scripted.writes)) == ("unknown", 1)
     assert cause in action.reason
@@ -346,8 +349,9 @@ async def test_a_history_that_may_be_wrong_proves_nothing(scripted, bystander, p
 
 @pytest.mark.parametrize("page", [OTHERS, "<ul></ul><p class=none>Nothing found for KEY</p>"])
 async def test_other_rows_or_the_sites_own_word_prove_absence(scripted, bystander, page):
-    """A cached form and a picture that is blocked take nothing from that."""
-    pages = {"/history": page + f"<img src={bystander.url}/logo.png>"}
+    """A cached form or script, and a picture that is blocked, take nothing from that."""
+    page += f"<script src=/app.js></script><img src={bystander.url}/logo.png>"
+    pages = {"/history": page, "/app.js": (200, b"0", OLD_SCRIPT)}
     case = with_history(scripted, pages, empty=".none")
     form = (200, f"<p id=me></p>{PLAIN_FORM}".encode(), OLD)
     pages["/form"] = lambda request: form if request.method == "GET" else None

@@ -6,6 +6,7 @@ It also repeats a POST whose connection is reset.
 """
 
 import asyncio
+import re
 from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,6 +27,10 @@ STALE = "x-onceward-stale"
 """The header that says why an answer is a cache's copy, which a history cannot rely on."""
 
 _OF_THE_CONNECTION = ("connection", "content-encoding", "content-length", "transfer-encoding")
+_ASSET = re.compile(r"image/|font/|text/css|\w+/(x-)?(font|wasm)", re.IGNORECASE)
+"""These are meant to be cached, and prove nothing."""
+_SCRIPT = re.compile(r"\w+/(x-)?javascript", re.IGNORECASE)
+"""So is this, but only if the page runs it. Some sites label their JSON so."""
 
 
 class Network:
@@ -55,7 +60,7 @@ class Network:
             with suppress(Error):  # Its page, or the browser, has been closed.
                 if request["method"] not in READS:
                     await devtools.send("Fetch.failRequest", which | {"errorReason": "Aborted"})
-                elif answer := await self._read(request, event["resourceType"] == "Document"):
+                elif answer := await self._read(request, event["resourceType"]):
                     await devtools.send("Fetch.fulfillRequest", which | answer)
                 else:
                     await devtools.send("Fetch.failRequest", which | {"errorReason": "Failed"})
@@ -64,19 +69,20 @@ class Network:
         await devtools.send("Fetch.enable", {"patterns": [{"urlPattern": "http*"}]})
         return devtools
 
-    async def _read(self, request: dict[str, Any], is_page: bool) -> dict[str, Any] | None:
+    async def _read(self, request: dict[str, Any], kind: str) -> dict[str, Any] | None:
         try:
             url, headers = httpx2.URL(request["url"]), _end_to_end(request["headers"])
             async with asyncio.timeout(self._timeout):  # A stream of events never ends.
                 web, notes = self._web_of(url), []
+                cacheable = _SCRIPT if kind == "Script" else _ASSET
                 try:
-                    answer = await web.read(request["method"], url, headers, for_page=True)
+                    answer = await web.read(request["method"], url, headers, may_be_old=cacheable)
                 except Cached as error:  # It will do for a form.
                     notes = [(STALE, str(error))]
                     answer = await web.write(request["method"], url, headers, b"")
             return _response(answer.status, _headers_of(answer) + notes, answer.body)
         except Exception as error:
-            if not is_page:  # A script could show a made-up answer as an empty list.
+            if kind != "Document":  # A script could show a made-up answer as an empty list.
                 return None
             cause = " ".join(str(error).split()) or type(error).__name__
             # A site that sends an account elsewhere to log in has refused it.

@@ -38,7 +38,6 @@ _LINK_PARAMETER = re.compile(rf";\s*+([^\s=;]++)\s*+=\s*+({_QUOTED}|[^;]*)")
 _WEB_PAGE = re.compile(rb"<(!doctype html|html)[\s>]", re.IGNORECASE)
 _CACHE_STATUS = re.compile(r"(.*-)?cache(-status)?")
 _HIT = re.compile(r"\b(hit|stale|updating)\b", re.IGNORECASE)
-_ASSET = re.compile(r"image/|font/|text/css|\w+/(x-)?(javascript|font|wasm)", re.IGNORECASE)
 
 to_json = msgspec.json.Encoder(decimal_format="number").encode
 JSON = {"content-type": "application/json"}
@@ -253,15 +252,12 @@ class Web:
         headers: Mapping[str, str] = {},
         body: bytes = b"",
         *,
-        for_page: bool = False,
+        may_be_old: re.Pattern[str] | None = None,
     ) -> Answer:
-        """Raises `Cached` unless the answer was made after this call began.
-
-        Only a read `for_page` takes an old asset, since some APIs label their JSON as a script.
-        """
+        """Raises `Cached` for an answer from before this call, unless its type `may_be_old`."""
         began = time.monotonic()
         answer = await self._exchange(method, url, headers, body)
-        if for_page and _is_asset(answer.headers):
+        if may_be_old and may_be_old.match(answer.headers.get("content-type", "")):
             return answer
         _refuse_old_copy(answer.headers, time.monotonic() - began)
         lag_s = _date_lag_s(answer.headers)
@@ -306,11 +302,6 @@ class Cached(Exception):
 
     def __init__(self, sign: str) -> None:
         super().__init__(f"a cache answered with an old copy ({sign}); exempt this URL from it")
-
-
-def _is_asset(headers: Mapping[str, str]) -> bool:
-    """A page's images, fonts, styles and scripts are meant to be cached, and prove nothing."""
-    return bool(_ASSET.match(headers.get("content-type", "")))
 
 
 def _refuse_old_copy(headers: Mapping[str, str], waited_s: float) -> None:
