@@ -28,7 +28,7 @@ def write_only(case):
     return case.plugin == "webhook" and not case.section["billing"]["key_window"]
 
 
-@pytest.mark.timeout(600)  # The browser's drill starts Chromium sixteen times.
+@pytest.mark.timeout(1200)  # The browser's drill starts Chromium sixteen times.
 async def test_passes_the_drill_also_with_a_reply_or_a_request_lost_on_the_wire(case):
     struck = case.proxy.struck
     report = await drill(

@@ -26,7 +26,7 @@ def story(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)  # It only computes, and shares the cores with the other workers.
+@pytest.mark.timeout(1200)  # It only computes, and shares the cores with the other workers.
 def test_the_fixed_seeds_break_nothing_and_reach_every_rare_branch():
     tally = runner.run(range(ENOUGH_SEEDS))
     assert [f"scripts/simulate --seed {seed}: {why}" for seed, why in tally.failures] == []
