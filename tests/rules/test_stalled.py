@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from onceward import Clear, NotApplied, handler
+from onceward import Clear, NotApplied, action, handler
 from onceward.core.rules.operator import Decision
 from onceward.errors import BadInput
 from onceward.testing import Sidecar
@@ -160,3 +160,21 @@ async def test_a_result_that_the_provider_gave_cannot(bank):
     async with Sidecar(with_a_bug([1], bank.effect("charge")), max_attempts=1) as sidecar:
         with pytest.raises(BadInput, match="only a result that an operator gave"):
             await sidecar.resolve(await stalled(sidecar), "applied", {"done": "forged"})
+
+
+@pytest.mark.parametrize("failing", [2, 12])
+async def test_actions_that_always_fail_do_not_keep_a_breaker_open(failing):
+    @action("pay", key="order")
+    async def pay(order: str) -> str:
+        if order.startswith("bad"):
+            raise NotApplied("500")
+        return order
+
+    async with Sidecar(pay) as sidecar:
+        bad = [await sidecar.submit(pay, {"order": f"bad{n}"}) for n in range(failing)]
+        await sidecar.advance(60)
+        good = [await sidecar.submit(pay, {"order": f"good{n}"}) for n in range(3)]
+        await sidecar.advance(1)
+        assert "breaker is open" in (await sidecar.get(bad[0])).reason
+        await sidecar.advance(7200)
+        assert [(await sidecar.get(it)).state for it in good] == 3 * ["succeeded"]

@@ -153,6 +153,12 @@ def wait_list(wait: Wait) -> tuple[str, int]:
     return f"wait:{name}", int(name, 16)
 
 
+def _waits_from(record: Record, wait: Wait) -> int:
+    """A failed probe goes to the back, or one action that always fails would be every probe."""
+    sent = [step.sends[-1].at_ms for step in record.steps] if wait.kind == "breaker" else []
+    return max([record.created_ms, *sent])
+
+
 def indexes_of(record: Record) -> dict[str, int]:
     """Each index with the record's score in it, which is a time in all but `WAITING`."""
     if record.alias_of:
@@ -178,7 +184,7 @@ def indexes_of(record: Record) -> dict[str, int]:
                 found[OWNED] = record.quarantine.since_ms
     if record.wait:
         name, found[WAITING] = wait_list(record.wait)
-        found[name] = record.created_ms
+        found[name] = _waits_from(record, record.wait)
     marked = not record.fingerprint or record.kind != "action" or record.state in _UNSUCCESSFUL
     for step in record.steps:
         if step.matches > 1:
