@@ -362,3 +362,22 @@ async def test_a_model_is_told_the_budget_also_after_a_restart(tmp_path):
 async def test_every_path_of_a_drill_has_the_whole_budget():
     report = await drill(an_action([]), {"order": "{{fresh}}", "cents": 40})
     assert len(report.paths) > 5
+
+
+@pytest.mark.parametrize("budget", ["refunds", "others"])
+async def test_a_late_send_of_a_replaced_version_counts_at_its_own_amount(bank, budget):
+    def named(order):
+        return of(100, name=order.get("budget", "refunds"))(order)
+
+    async with Sidecar(capped(bank, named, ConnectionResetError()), max_attempts=1) as sidecar:
+        stalled = await pay(sidecar, 1, 90)
+        assert (stalled.state, await used(sidecar)) == ("stalled", ("0", "0"))
+        smaller = {"order": 1, "cents": 10, "budget": budget}
+        replaced = await sidecar.run(await sidecar.submit("refund", smaller, actionversion=2))
+        assert replaced.state == "succeeded"
+        assert await used(sidecar, budget) == ("10", "0")
+        bank.ledger.append(("refund", bank.ledger[0][1], {"order": 1, "cents": 90}))
+        await sidecar.advance(600)
+        assert (await sidecar.get(replaced)).alarms == ["duplicate"]
+        assert await used(sidecar) == ("100" if budget == "refunds" else "90", "0")
+        assert (await pay(sidecar, 2, 80)).state == "failed"

@@ -36,6 +36,7 @@ class Charge(_Stored, frozen=True):
     """What a step takes of its budgets."""
 
     shares: tuple[Share, ...]
+    """What late evidence takes. That is more than was reserved if an earlier send was larger."""
     tickets: tuple[Ticket, ...]
     """One for each time that it counts. None are left once it is proved not applied."""
 

@@ -40,7 +40,7 @@ from onceward.core.budgets import (
 from onceward.core.change import Change, Policy
 from onceward.core.identity import external_key
 from onceward.core.indexes import forgotten_at
-from onceward.core.record import Fence, Record, Send, Step
+from onceward.core.record import Fence, Record, Send, SendStatus, Step
 from onceward.core.rules import endings, gate, reconciliation, sends
 from onceward.core.states import State
 
@@ -118,10 +118,24 @@ def intend(
             return answer
     send = sends.intend(change, fence, intent, clearance)
     if send and is_new:
-        step = record.step(intent.step)
+        late, step = _shares_if_late(step), record.step(intent.step)
         assert step and isinstance(answer, Charge), "no effect is sent without its reservation"
+        if late:
+            answer = replace(answer, shares=_largest([*late, *answer.shares]))
         change.put(replace(step, charge=answer if answer.shares else None))
     return send
+
+
+def _shares_if_late(step: Step | None) -> tuple[Share, ...]:
+    """What a send that was judged absent would take, should it land after all."""
+    may_land = step and any(send.status is SendStatus.ABSENT for send in step.sends)
+    return step.charge.shares if step and step.charge and may_land else ()
+
+
+def _largest(shares: list[Share]) -> tuple[Share, ...]:
+    """Versions share their external key, so late evidence does not say whose amount it is."""
+    by_balance = {it.balance: it for it in sorted(shares, key=lambda it: it.amount)}
+    return tuple([by_balance[id] for id in sorted(by_balance)])
 
 
 def _gate_comes_first(change: Change, step_name: str, clearance: gate.Clearance) -> bool:
