@@ -8,10 +8,10 @@ from msgspec import json
 from msgspec.structs import replace
 from pydantic import create_model
 
-from onceward import Accepted, action, handler
+from onceward import Accepted, Repair, Stale, action, handler
 from onceward.audit.inquiry import inquire
 from onceward.core import indexes, lineage
-from onceward.core.control import CallbackData
+from onceward.core.control import CallbackData, IncidentData, RepairData
 from onceward.core.identity import KeyRule, external_key
 from onceward.core.naming import Naming
 from onceward.core.rules.samples import Lag, worst_lag_ms
@@ -444,3 +444,45 @@ def test_a_mistake_in_formerly_is_named(formerly, words):
 def test_a_type_without_former_names_has_none_to_read():
     naming = lineage.declared({}, declare(None, "t")._rule)
     assert naming.of_event("n", {"order": "A"}, {}, "", "").candidates == ()
+
+
+def repairing(repair, type, **options):
+    async def run(ctx, payload: Order):
+        return await ctx.perform(repair, payload.order)
+
+    return handler(type, key="order", **options)(run)
+
+
+async def repair_of(sidecar, order):
+    def has_ended(record):
+        return record.quarantine and record.quarantine.holds[0].repair_state == "succeeded"
+
+    held = await until(sidecar, (await send(sidecar, "t", order=order)).record.id, has_ended)
+    return held.quarantine.holds[0].repair_id
+
+
+@local
+@pytest.mark.parametrize("ran", ["sync", "backfill"])
+async def test_a_repair_is_not_done_again_when_its_type_is_merged_with_another(fleet, bank, ran):
+    repair, gated = bank.effect("repair"), declare(fleet, "t", depends_on=["crm"])
+    both = repairing(repair, "sync"), repairing(repair, "backfill")
+    old = await fleet.hub(gated, *both, roles="worker")
+    asked = RepairData(ran, {"order": "all"})
+    opened = IncidentData(dependency="crm", incident="i", status="open", repair=asked)
+    await old.node.operations.report_incident(opened, "ana")
+    first = await repair_of(old, "o1")
+    await old.stop()
+    new = await fleet.hub(gated, repairing(repair, "backfill", formerly=["sync"]), roles="worker")
+    assert (await repair_of(new, "o2"), bank.names) == (first, ["repair"])
+
+
+@local
+async def test_checks_share_a_repair_under_each_of_its_names(fleet, bank):
+    repair, gated, name = bank.effect("repair"), declare(fleet, "t"), "sync"
+    fleet.charge.check(lambda key, order: Stale("crm", repair=Repair(name, {"order": "all"})))
+    old = await fleet.hub(gated, repairing(repair, name), roles="worker")
+    first = await repair_of(old, "o1")
+    await old.stop()
+    name = "backfill"
+    new = await fleet.hub(gated, repairing(repair, name, formerly=["sync"]), roles="worker")
+    assert (await repair_of(new, "o2"), bank.names) == (first, ["repair"])

@@ -7,12 +7,13 @@ quarantined action: it repairs, then verifies, and only then asks for a release.
 import asyncio
 import contextvars
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
 
 from onceward.core import jsonvalue
-from onceward.core.change import Change, FactsChanged, clip
+from onceward.core.change import Change, FactsChanged, RulesChanged, clip
 from onceward.core.identity import action_id, digest, external_key
 from onceward.core.incidents import Dependency, Incident, fact_name, read_dependency
 from onceward.core.record import Hold, Record, RepairRequest, Standing
@@ -132,9 +133,13 @@ def _stale(verdict: Stale, now_ms: int) -> Hold:
         repair = RepairRequest(verdict.repair.type, ANYTHING.dump(verdict.repair.data))
         if len(repair.payload) > jsonvalue.MAX_BYTES:
             raise ValueError(f"a repair's data is larger than {jsonvalue.MAX_BYTES} bytes")
-        incident = "stale-" + digest(repair.type, digest_of(verdict.repair.data))[:12]
+        incident = _stale_incident(repair.type, verdict.repair.data)
     reason = clip(scrub(verdict.reason)) or f"the check found {verdict.dependency} stale"
     return Hold(verdict.dependency, incident, 0, reason, now_ms, by_check=True, repair=repair)
+
+
+def _stale_incident(repair_type: str, data: Any) -> str:
+    return "stale-" + digest(repair_type, digest_of(data))[:12]
 
 
 class Reviewer:
@@ -265,18 +270,19 @@ async def ensure_repair(engine: Engine, hold: Hold, asked_by: Record) -> tuple[H
     """
     request = hold.repair
     assert request
+    given, types = hold, engine.key_rules.synonyms(request.type)
     if hold.by_check and not hold.generation:
         hold = replace(hold, generation=await _current_generation(engine, hold))
-    repair_id = _id_of(engine, hold)
-    (repair,) = await engine.records([repair_id])
+    repair = await _find_repair(engine, hold)
     if repair is None:
+        key, repair_id = _names_of(engine, hold)[0]
         rule = (await engine.key_rules.get(request.type)).rule
         data = jsonvalue.loads(request.payload)
         private = asked_by.scope or "key" in asked_by.conceal  # A repair is shared, never erased.
         proposal = admission.Proposal(
             rule=rule,
             kind="repair",
-            key=_key_of(hold),
+            key=key,
             scope="",
             lane=rule.lane_of(data),
             payload=request.payload,
@@ -289,21 +295,34 @@ async def ensure_repair(engine: Engine, hold: Hold, asked_by: Record) -> tuple[H
         )
 
         def create(change: Change) -> None:
+            if engine.key_rules.synonyms(request.type) != types:
+                raise RulesChanged
             if change.after is None:
                 admission.admit(change, proposal, admission.Delivery("gate", "", asked_by.id))
 
-        _, repair = await engine.submit(repair_id, create)
-    return replace(hold, repair_id=repair_id, repair_state=repair.state.value), repair
+        try:
+            _, repair = await engine.submit(repair_id, create)
+        except RulesChanged:  # It may be stored under a name that was not looked at.
+            return await ensure_repair(engine, given, asked_by)
+    return replace(hold, repair_id=repair.id, repair_state=repair.state.value), repair
 
 
-def _key_of(hold: Hold) -> str:
-    return jsonvalue.dumps([hold.dependency, hold.incident, hold.generation]).decode()
-
-
-def _id_of(engine: Engine, hold: Hold) -> str:
+def _names_of(engine: Engine, hold: Hold) -> list[tuple[str, str]]:
+    """Each key and id that the repair may have under its type's names. A new one gets the first."""
     assert hold.repair
-    type = engine.key_rules.synonyms(hold.repair.type)[0]  # A renamed repair is not done again.
-    return action_id(engine.policy.namespace, type, "", _key_of(hold), "repair")
+    types, incidents = engine.key_rules.synonyms(hold.repair.type), [hold.incident]
+    if hold.by_check and len(types) > 1:  # A check's incident is named after the repair's type.
+        data = jsonvalue.loads(hold.repair.payload)
+        incidents = [_stale_incident(it, data) for it in types]
+    keys = [jsonvalue.dumps([hold.dependency, it, hold.generation]).decode() for it in incidents]
+    namespace = engine.policy.namespace
+    return [(key, action_id(namespace, it, "", key, "repair")) for it, key in product(types, keys)]
+
+
+async def _find_repair(engine: Engine, hold: Hold) -> Record | None:
+    """Types that were merged may each have one, and then the latest counts."""
+    found = filter(None, await engine.records([id for _, id in _names_of(engine, hold)]))
+    return max(found, key=lambda it: (not it.terminal, it.since_ms), default=None)
 
 
 async def _current_generation(engine: Engine, hold: Hold) -> int:
@@ -314,7 +333,7 @@ async def _current_generation(engine: Engine, hold: Hold) -> int:
     """
 
     async def is_past(generation: int) -> bool:
-        (repair,) = await engine.records([_id_of(engine, replace(hold, generation=generation))])
+        repair = await _find_repair(engine, replace(hold, generation=generation))
         return bool(
             repair and repair.terminal and repair.since_ms < hold.observed_ms - _REPAIR_SHARED_MS
         )
