@@ -169,7 +169,7 @@ def build() -> Schema:
         ),
         hub=closed(enabled=BOOLEAN, replicas=whole(1), resources=FREE),
         check=closed(enabled=BOOLEAN),
-        migrate=closed(enabled=BOOLEAN, fromRedis=text("[^@]*")),
+        migrate=closed(enabled=BOOLEAN, fromRedis=text("([^:]*://[^:@]*@)?[^@]*")),
         pod=closed(
             serviceAccountName=text(),
             automountServiceAccountToken=BOOLEAN,

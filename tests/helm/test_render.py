@@ -37,6 +37,9 @@ def test_the_values_schema_is_current():
         ({"durability": "none"}, "set acceptDuplicates"),
         ({"durability": "fsync", "redis": {"url": "redis+cluster://a:1"}}, "Sentinel or Cluster"),
         ({"redis": {"url": "redis://:hunter2@redis"}}, "redis.url holds a password"),
+        ({"redis": {"url": "redis://:hunter/2@redis"}}, "redis.url holds a password"),
+        ({"redis": {"url": "redis://redis?password=hunter2"}}, "redis.url holds a password"),
+        ({"migrate": {"fromRedis": "redis://onceward:hunter2@old"}}, "fromRedis"),
         ({"redis": {"password": None}}, "redis.password is required"),
         ({"redis": {"url": "redis+sentinel://a:1/shop"}}, "redis.sentinelPassword is required"),
         ({"kafka": {"sasl": {"mechanism": "PLAIN"}}}, "in the clear"),
@@ -219,3 +222,10 @@ def test_a_move_runs_before_the_check_with_the_new_settings(helm):
     assert container["command"][1:] == ["migrate", "--to", to, "--from-redis", "redis://old:6379"]
     assert objects[job]["metadata"]["annotations"]["helm.sh/hook-weight"] == "-1"
     assert {"name": "onceward-tmp", "emptyDir": {}} in pod(objects, job)["volumes"]
+
+
+def test_a_move_can_leave_a_redis_that_has_a_user(helm):
+    old = "rediss://onceward@old:6379"
+    objects = helm.render({"migrate": {"enabled": True, "fromRedis": old}})
+    (container,) = pod(objects, ("Job", "shop-onceward-migrate"))["containers"]
+    assert container["command"][-2:] == ["--from-redis", old]

@@ -14,7 +14,7 @@
   (list (not $kafka.brokers) "kafka.brokers is required")
   (list (not $url) "redis.url is required")
   (list (not $values.durability) "durability is required: journal for any Redis, or fsync for one Redis with an append-only file")
-  (list (regexMatch "://[^/]*:[^/]*@" $url) "redis.url holds a password; put it in a Secret and set redis.password")
+  (list (regexMatch "://.*:.*@|[?&]\\w*password=" $url) "redis.url holds a password; put it in a Secret and set redis.password")
   (list (and $needsPassword (not $values.redis.password)) "redis.password is required, or the agent could write to the store, since it shares the pod's network; set it or redis.tls.cert, or set acceptOpenRedis")
   (list (and $needsPassword (contains "+sentinel" $url) (not $values.redis.sentinelPassword)) "redis.sentinelPassword is required, or the agent could point the Sentinels at a store of its own; set it or redis.tls.cert, or set acceptOpenRedis")
   (list (and (eq $values.durability "fsync") (regexMatch "^rediss?\\+" $url)) "durability is fsync, but redis.url is Sentinel or Cluster, where a failover loses writes; set durability to journal")
