@@ -1,7 +1,10 @@
 import asyncio
+import gc
 import itertools
+import sys
 import threading
 from collections import Counter
+from types import ModuleType
 
 import pytest
 
@@ -401,3 +404,77 @@ async def test_drills_side_by_side_leave_the_effects_as_they_were():
 
     assert charge._send is send
     assert len({it["key"] for it in bank.ledger}) == len(bank.ledger) == 24
+
+
+def _retrying(bank, then_raises=False):
+    async def send(key, order):
+        try:
+            return await bank.post(key, order)
+        except OSError:
+            booked = await bank.post(key, order)
+            if then_raises:
+                raise
+            return booked
+
+    return send
+
+
+async def test_an_effect_whose_module_is_imported_by_the_running_handler_is_drilled(monkeypatch):
+    bank = Bank()
+    module = ModuleType("late_effects")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def imported():
+        if not hasattr(module, "charge"):
+
+            async def charge(key: str, order: Order) -> dict:
+                return await _retrying(bank)(key, order)
+
+            charge.__module__ = module.__name__
+            module.charge = effect(timeout=10, settle=30)(charge)
+        return module.charge
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> dict:
+        return await ctx.perform(imported(), order)
+
+    assert (await failing(bank, pay)).mistakes == {"hidden_retry"}
+
+
+async def test_an_effect_that_the_collector_has_frozen_is_drilled():
+    bank = Bank()
+    pay = handler_of(effect_of(bank, "write-only", send=_retrying(bank)))
+    gc.freeze()
+    try:
+        assert (await failing(bank, pay)).mistakes == {"hidden_retry"}
+    finally:
+        gc.unfreeze()
+
+
+async def test_a_duplicate_does_not_stand_in_for_a_step_that_was_never_reached():
+    bank = Bank()
+    charge = effect_of(bank, "write-only", send=_retrying(bank, then_raises=True))
+    pay = handler_of(charge, effect_of(bank, "write-only", "notify"))
+    assert (await failing(bank, pay)).mistakes == {"hidden_retry"}
+
+
+async def test_an_effect_that_is_applied_twice_even_without_a_fault_is_named():
+    bank = Bank()
+
+    async def send(key, order):
+        bank.book(key, order)
+        return await bank.post(key, order)
+
+    report = await failing(bank, handler_of(effect_of(bank, "lookup", send=send)))
+    assert report.mistakes == {"several_matches"}
+
+
+async def test_a_count_that_misses_an_accepted_request_proves_nothing():
+    elsewhere = Bank()
+
+    @effect(timeout=10, settle=30, callback_within=3600)
+    async def text(key: str, order: Order) -> dict:
+        await _retrying(elsewhere)(key, order)
+        raise Accepted
+
+    assert (await failing(Bank(), handler_of(text))).mistakes == {"nothing_counted"}

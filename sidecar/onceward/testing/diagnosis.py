@@ -69,6 +69,7 @@ def was_missed(step: Step, sends: list[Sent]) -> bool:
 
 def mistakes_in(trial: Trial, clean: Trial) -> list[Mistake]:
     duplicate = verdict_of(trial.belief, trial.counts, clean.counts) == "duplicate"
+    duplicate = duplicate or _repeated_before_it_stopped(trial, clean)
     found = [
         mistake
         for step, sends in steps_of(trial.records, trial.sends)
@@ -91,8 +92,34 @@ def mistakes_in(trial: Trial, clean: Trial) -> list[Mistake]:
         found.append(Mistake("work_left_running", f"{LATE_STEP}. Await every step."))
     found += [_divergence(record.reason) for record in trial.records if record.diverged]
     if not found:
+        found += [
+            _several_matches(step)
+            for record in trial.records
+            for step in record.steps
+            if step.matches > 1
+        ]
+    if not found:
         found += _in_clean_run(trial) if trial is clean else _in_ending(trial, clean)
     return list(dict.fromkeys(found))
+
+
+def _repeated_before_it_stopped(trial: Trial, clean: Trial) -> bool:
+    """A count that is no higher than once can hold one step twice and lack the steps after it."""
+    reached = {sent.step for sent in trial.sends}
+    left_out = [sent for sent in clean.sends if sent.step not in reached]
+    if not left_out or not reached <= {sent.step for sent in clean.sends}:
+        return False
+    once = max(sum(left_out[0].before.values()), len(reached))  # That count may have lagged.
+    return sum(trial.counts.values()) > once and any(sent.grew > 1 for sent in trial.sends)
+
+
+def _several_matches(step: Step) -> Mistake:
+    """The count cannot show it if the run with no fault makes as many."""
+    return Mistake(
+        "several_matches",
+        f"the provider holds {step.matches} objects under the key of {step.name!r}, which raises "
+        "the duplicate alarm. An effect must make one object, and its lookup return only that.",
+    )
 
 
 def _in_step(
@@ -201,6 +228,12 @@ def _in_clean_run(trial: Trial) -> Iterator[Mistake]:
             "nothing_counted",
             "the action succeeded, but the provider shows nothing. Either the count (or the "
             "lookup) misses the effect, or the effect returns after a failure.",
+        )
+    elif awaited and not any(trial.counts.values()):
+        yield Mistake(
+            "nothing_counted",
+            "the provider accepted the request, but shows nothing, so a duplicate would not show "
+            "either. Give a count that sees accepted requests.",
         )
 
 

@@ -12,7 +12,7 @@ from onceward.plugins.catalog import Catalog
 from onceward.plugins.handlers import Handler
 from onceward.testing import trials
 from onceward.testing.diagnosis import Trial, mistakes_in
-from onceward.testing.faults import CLEAN, HTTP_FAULTS, STEP_FAULTS, Fault, faults_for, tapped
+from onceward.testing.faults import CLEAN, HTTP_FAULTS, STEP_FAULTS, Fault, faults_for
 from onceward.testing.host import Clock
 from onceward.testing.report import DrillFailed, DrillReport, Mistake, Outcome, Path, verdict_of
 from onceward.testing.sidecar import Source, catalog_of
@@ -98,12 +98,11 @@ class Drill:
         setup = self._setup
         if taken := sorted(own.keys() & {*STEP_FAULTS, *HTTP_FAULTS}):
             raise SetupError(f"the drill has a fault named {taken[0]}; give yours another name")
-        with tapped():
-            first, clean = await self._path(CLEAN, None)
-            paths = [first]
-            if first.passed:
-                steps = {sent.step: sent.interceptor.requests for sent in clean.sends}
-                paths += await self._paths(_chosen(faults_for(steps, own), only), clean, parallel)
+        first, clean = await self._path(CLEAN, None)
+        paths = [first]
+        if first.passed:
+            steps = {sent.step: sent.interceptor.requests for sent in clean.sends}
+            paths += await self._paths(_chosen(faults_for(steps, own), only), clean, parallel)
         return DrillReport(
             setup.handler.type, "count" if setup.count else "lookup", paths, clean.lags
         )

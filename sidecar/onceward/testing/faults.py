@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import gc
 import inspect
 import socket
 import sys
@@ -82,22 +81,19 @@ _users: Counter[Effect[Any, Any]] = Counter()
 
 
 @contextmanager
-def tapped() -> Iterator[None]:
-    """The runtime has no switch for faults, so the effects themselves are wrapped for a while."""
-    effects = [it for it in gc.get_objects() if type(it) is Effect]
-    for effect in effects:
-        if effect not in _originals:
-            _originals[effect] = effect._send
-            effect._send = _wrap(effect, effect._send)
-    _users.update(effects)
+def tapped(effect: Effect[Any, Any]) -> Iterator[None]:
+    """The runtime has no switch for faults, so the effect itself is wrapped for a while."""
+    if effect not in _originals:
+        _originals[effect] = effect._send
+        effect._send = _wrap(effect, effect._send)
+    _users[effect] += 1
     try:
         yield
     finally:
-        _users.subtract(effects)
-        for effect in effects:
-            if not _users[effect]:
-                del _users[effect]
-                effect._send = _originals.pop(effect)
+        _users[effect] -= 1
+        if not _users[effect]:
+            del _users[effect]
+            effect._send = _originals.pop(effect)
 
 
 def _wrap(effect: Effect[Any, Any], send: Send) -> Send:

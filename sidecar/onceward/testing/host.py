@@ -57,7 +57,7 @@ class Clock:
 class Hooks(Observer):
     """The points inside the sidecar at which a drill watches, and injects a crash."""
 
-    async def before_intent(self) -> None:
+    async def before_intent(self, effect: Effect[Any, Any]) -> None:
         """Takes no time from the send's deadline, which has not begun."""
 
     def committing(self, change: Change) -> None: ...
@@ -229,7 +229,9 @@ class _WhileAlive(Encoder):
 
 
 class _Brakes(Brakes):
-    def __init__(self, hook: Callable[[], Awaitable[None]], *arguments: Any) -> None:
+    def __init__(
+        self, hook: Callable[[Effect[Any, Any]], Awaitable[None]], *arguments: Any
+    ) -> None:
         super().__init__(*arguments)
         self._hook = hook
 
@@ -241,7 +243,7 @@ class _Brakes(Brakes):
         """Every intent gets a commit of its own, so that a fault can come before it."""
 
     async def enter(self, record: Record, effect: Effect[Any, Any]) -> Permit | Brake:
-        await self._hook()
+        await self._hook(effect)
         return await super().enter(record, effect)
 
 

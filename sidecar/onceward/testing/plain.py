@@ -37,7 +37,7 @@ class _Context:
         if witness.injects("crash-before-intent", name):
             raise _Crash
         witness.steps[key] = name
-        await witness.before_send()
+        await witness.before_send(effect)
         timeout_ms = effect._terms.timeout_ms
         deadline = datetime.now(UTC) + timedelta(milliseconds=timeout_ms)
         token = sending.set(lambda: Sending(key, 1, deadline))

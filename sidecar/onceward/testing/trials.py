@@ -17,6 +17,7 @@ from onceward.core.rules import reconciliation
 from onceward.core.states import State
 from onceward.plugins import resources
 from onceward.plugins.catalog import Catalog
+from onceward.plugins.effects import Effect
 from onceward.plugins.handlers import Handler
 from onceward.runtime import calls
 from onceward.runtime.sending import result_bytes
@@ -77,8 +78,8 @@ class _Hooks(Hooks):
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
 
-    async def before_intent(self) -> None:
-        await self._witness.before_send()
+    async def before_intent(self, effect: Effect[Any, Any]) -> None:
+        await self._witness.before_send(effect)
 
     def committing(self, change: Change) -> None:
         self._inject(change, "intent", "crash-before-intent", "crash-before-receipt")
@@ -113,7 +114,8 @@ def _label(record: Record, step: str) -> str:
 def _watched_by(witness: Witness) -> Iterator[None]:
     token = tap.set(witness.tap)
     try:
-        yield
+        with witness.taps:
+            yield
     finally:
         tap.reset(token)
     if witness.count_error:

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from secrets import token_hex
 from typing import Any, Literal
@@ -29,6 +29,7 @@ from onceward.testing.faults import (
     cut_in_thread,
     intercepted_by,
     resolved,
+    tapped,
 )
 from onceward.testing.report import Counts
 
@@ -89,6 +90,8 @@ class Witness:
         self.kill: Callable[[], None] = lambda: None
         self.count_error: SetupError | None = None
         """The provider could not be asked, so the path proves nothing."""
+        self.taps = ExitStack()
+        """Closing it leaves the effects as they were."""
         self._ask = ask
         self._start: Counts = {}
         self._latest: Counts = {}
@@ -121,7 +124,9 @@ class Witness:
             seen.append((sent.step, found))
         return counts
 
-    async def before_send(self) -> None:
+    async def before_send(self, effect: Effect[Any, Any]) -> None:
+        """An effect is tapped only now, since a handler may import its module as it runs."""
+        self.taps.enter_context(tapped(effect))
         self._latest = await self.count()
 
     def injects(self, kind: str, step: str = "") -> bool:
