@@ -174,7 +174,27 @@ async def test_actions_that_always_fail_do_not_keep_a_breaker_open(failing):
         bad = [await sidecar.submit(pay, {"order": f"bad{n}"}) for n in range(failing)]
         await sidecar.advance(60)
         good = [await sidecar.submit(pay, {"order": f"good{n}"}) for n in range(3)]
-        await sidecar.advance(1)
-        assert "breaker is open" in (await sidecar.get(bad[0])).reason
         await sidecar.advance(7200)
+        history = [entry for it in bad + good for entry in (await sidecar.get(it)).history]
+        assert any(entry.get("cause") == "breaker" for entry in history)
         assert [(await sidecar.get(it)).state for it in good] == 3 * ["succeeded"]
+
+
+@pytest.mark.parametrize("scope", [{}, {"actionscope": "customer"}])
+@pytest.mark.parametrize("retry_after", [300, 600])
+async def test_a_probe_that_is_due_just_as_the_cooldown_ends_waits_its_turn(retry_after, scope):
+    @action("pay", key="order")
+    async def pay(order: str) -> str:
+        if order.startswith("bad"):
+            raise NotApplied("429", retry_after=retry_after)
+        return order
+
+    async with Sidecar(pay) as sidecar:
+        for n in range(2):
+            await sidecar.submit(pay, {"order": f"bad{n}"}, **scope)
+        await sidecar.advance(11.5 * retry_after)
+        good = await sidecar.submit(pay, {"order": "good"}, **scope)
+        await sidecar.advance(1)
+        assert "breaker is open" in (await sidecar.get(good)).reason
+        await sidecar.advance(4 * retry_after)
+        assert (await sidecar.get(good)).state == "succeeded"

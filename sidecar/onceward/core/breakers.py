@@ -119,6 +119,17 @@ def brake(halts: Halts, provider: str, scope: str, now_ms: int) -> Brake | None:
     return holding(halts, provider, name, until_ms) if until_ms and until_ms > now_ms else None
 
 
+def turn(halts: Halts, provider: str, name: str, record: Record, now_ms: int) -> Brake | None:
+    """An action whose send failed probes only from the list, where the others come first.
+
+    Its own delay can end just when the cooldown does, as both follow the same `retry_after`.
+    """
+    last = record.steps[-1] if record.steps and not record.braked else None
+    if last and last.provider == provider and not last.matches:
+        return holding(halts, provider, name, now_ms + _HEAD_START_MS)
+    return None
+
+
 def holding(halts: Halts, provider: str, name: str, until_ms: int) -> Brake:
     reason = f"{provider} is failing, so its breaker is open"
     if provider not in halts.breakers:

@@ -204,6 +204,8 @@ class Brakes:
         hold_ms = 2 * timeout_ms + self._engine.policy.lease_ms
         permit.holder = _holder(record)
         if name := breakers.in_front_of(self.halts, provider, scope):
+            if brake := breakers.turn(self.halts, provider, name, record, clock.now_ms()):
+                return brake
             tried = provider if provider in self.halts.breakers else name
             if await self._take(permit, [Limit(f"probe/{tried}", concurrency=1)], hold_ms):
                 until_ms = clock.now_ms() + self._engine.policy.lease_ms // 3
