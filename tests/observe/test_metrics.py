@@ -14,7 +14,8 @@ from onceward.core.rules.operator import Acknowledge, Decision, Override
 from onceward.core.states import State
 from onceward.errors import BadInput, OncewardError
 from onceward.observe.counting import MAX_NAMES, Names
-from onceward.observe.metrics import Metrics
+from onceward.observe.metrics import Metrics, read_fleet
+from onceward.testing import Sidecar
 from tests.observe.scenarios import samples, watched
 
 ANA = Decision("ana", "why")
@@ -81,6 +82,23 @@ async def test_an_unknown_is_counted_and_ages_until_it_is_resolved(sidecar):
     value = await sidecar.read()
     assert value("oldest_action_age_seconds") == value("actions", state="unknown") == 0
     assert value("reconciliations_total", outcome="applied") == 0
+
+
+async def test_an_action_in_a_lane_that_nobody_serves_is_overdue_but_a_later_one_is_not():
+    @handler("t", key="k", lane="region")
+    async def post(ctx, payload: dict) -> None: ...
+
+    async with Sidecar(post, lanes=["eu"]) as sidecar:
+
+        async def overdue_in_two_hours():
+            await sidecar.advance(7200)
+            gauges = await read_fleet(sidecar._host.node.engine, Names(), Names())
+            return next(it.samples[0].value for it in gauges if "overdue" in it.name)
+
+        await sidecar.submit("t", {"k": 1, "region": "eu"}, notbefore="2100-01-01T00:00:00Z")
+        assert await overdue_in_two_hours() == 0
+        await sidecar.submit("t", {"k": 2, "region": "EU"})
+        assert 7200 <= await overdue_in_two_hours() < 7500
 
 
 async def test_a_duplicate_is_counted_and_stays_an_alarm_until_acknowledged(sidecar):

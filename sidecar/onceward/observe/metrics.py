@@ -14,7 +14,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from onceward.core import breakers, indexes
-from onceward.core.change import Change
+from onceward.core.change import Change, due_at
 from onceward.core.rules.samples import Lag
 from onceward.core.states import TERMINAL, TRANSITIONS, State
 from onceward.errors import Unavailable
@@ -24,6 +24,7 @@ from onceward.runtime.counts import from_indexes
 from onceward.runtime.engine import Engine
 from onceward.runtime.node import Node
 from onceward.runtime.operations import Operations
+from onceward.runtime.paging import load_each
 from onceward.runtime.sampler import lags
 from onceward.runtime.telemetry import Observer, log
 from onceward.store.protocol import Verdict
@@ -80,6 +81,7 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
         ages,
         failing,
         scopes,
+        await _read_overdue(engine, [rule.type for rule in rules], types),
         *await _read_lags(engine, types, providers),
         await _read_budgets(engine, types),
         Gauge("onceward_due_actions", "Actions that wait for a worker.", sum(depth.due.values())),
@@ -89,6 +91,24 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
         Gauge("onceward_outbox_events", "Events not yet published.", depth.outbox),
         Gauge("onceward_outbox_age_seconds", "The oldest one's age.", depth.outbox_age_ms / 1000),
     ]
+
+
+async def _read_overdue(engine: Engine, stored: list[str], types: Names) -> Gauge:
+    """Only its record shows an action in a lane that no worker serves, since lanes are data."""
+    now_ms, overdue_ms = engine.clock.now_ms(), Counter[str]()
+    for type in stored:
+        oldest = await engine.store.scan(indexes.by_state(State.PENDING, type), limit=_PENDING_READ)
+        ids = [it.id for it in oldest if it.score < now_ms - _OVERDUE_FROM_MS]
+        waits_ms = [
+            now_ms - max(due_ms, it.since_ms)
+            async for it in load_each(engine.store, ids)
+            if (due_ms := due_at(it)) is not None
+        ]
+        overdue_ms[types[type]] = max([overdue_ms[types[type]], *waits_ms])
+    gauge = Gauge("onceward_overdue_seconds", "The longest wait for a worker.", labels=["type"])
+    for type, wait_ms in overdue_ms.items():
+        gauge.add_metric([type], wait_ms / 1000)
+    return gauge
 
 
 async def _read_lags(engine: Engine, types: Names, providers: Names) -> list[Gauge]:
@@ -124,6 +144,8 @@ async def _read_budgets(engine: Engine, types: Names) -> Gauge:
 
 
 _BUDGETS_READ = 200
+_PENDING_READ = 50
+_OVERDUE_FROM_MS = 600_000
 _STORE_TIMEOUT_S = 5
 _CONSTRAINTS = (Verdict.TERMINAL, Verdict.SECOND_RECEIPT, Verdict.SECOND_RELEASE)
 
