@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from onceward.client import ActionError, wording
 from onceward.core.change import Change
 from onceward.core.rules import endings
 from onceward.embedded import Embedded
+from onceward.errors import SetupError
 from onceward.settings.load import load_settings
 from tests.support.sidecars import ROOT, environment
 
@@ -325,3 +327,93 @@ def test_an_erased_key_loses_its_result_and_stays_used(load, shop, tmp_path):
     with Embedded(line, data_dir=tmp_path / "data") as onceward:
         answer = onceward.submit("t.line", {"id": ID, "line": 1, "customer": "acme"})
     assert (answer.imported, answer.result, done) == (True, None, [])
+
+
+BY_LINE = billing("t.bill", key=("order", "sku"))
+COARSER = {
+    "key": billing("t.bill", key="order", formerly={"key": ["order", "sku"]}),
+    "type": billing("t.sum", key="order", formerly={"type": "t.bill", "key": ["order", "sku"]}),
+    "field": billing(
+        "t.bill", key="no", formerly={"key": ["order", "sku"], "renamed": {"order": "no"}}
+    ),
+}
+
+
+def start(tmp_path, *handlers, **settings):
+    with Embedded(*handlers, data_dir=tmp_path / "data", **settings):
+        pass
+
+
+def follow(shop, refused):
+    """Run the pause that a refusal gives, and return the command that lifts it."""
+    pause = re.search(r"`onceward pause (.+?)`", str(refused.value))[1].split()
+    assert shop("pause", *pause).exit_code == 0
+    return ["resume", *pause]
+
+
+def test_a_scope_is_not_dropped_from_under_imported_keys(load, shop, tmp_path):
+    load("order,scope\nA,acme\nB,acme\n")
+    shop("pause", "--type", "t.pay", "--why", "cut-over")  # It says nothing of importing again.
+    with pytest.raises(SetupError, match="imported without a result") as refused:
+        start(tmp_path, pay, unscoped=["t.pay"])
+    shop("resume", "--type", "t.pay", "--why", "cut-over")
+    with Embedded(pay, data_dir=tmp_path / "data") as onceward:
+        assert onceward.submit("t.pay", {"order": "A"}, scope="acme").imported
+
+    resume = follow(shop, refused)
+    with Embedded(pay, data_dir=tmp_path / "data", unscoped=["t.pay"]) as onceward:
+        onceward.submit("t.pay", {"order": "A"}, wait=0.2)
+    assert "Waiting actions stopped: 1" in load("order\nA\nB\n").stdout
+    assert shop(*resume).exit_code == 0
+    with Embedded(pay, data_dir=tmp_path / "data", unscoped=["t.pay"]) as onceward:
+        for order in "ABC":
+            onceward.submit("t.pay", {"order": order}, wait=30)
+    assert done == ["C"]
+
+
+@pytest.mark.parametrize("change", COARSER)
+def test_a_key_does_not_get_coarser_over_imported_keys(load, shop, tmp_path, change):
+    coarser, field = COARSER[change], "no" if change == "field" else "order"
+    rows = "A,x\nA,y\nB,x\n"
+    start(tmp_path, BY_LINE)
+    assert load("order,sku\n" + rows, type="t.bill").exit_code == 0
+    with pytest.raises(SetupError, match="imported without a result") as refused:
+        start(tmp_path, coarser)
+    with Embedded(BY_LINE, data_dir=tmp_path / "data") as onceward:
+        onceward.submit("t.bill", {"order": "live", "sku": "x"}, wait=30)
+
+    resume = follow(shop, refused)
+    with Embedded(coarser, data_dir=tmp_path / "data") as onceward:
+        onceward.submit(coarser.type, {field: "A", "sku": "z"}, wait=0.2)
+    for more in (["--dry-run"], []):
+        told = load(f"{field},sku\n{rows}live,x\n", *more, type="t.bill").stdout
+        assert "Imported: 1\n" in told
+        assert "Waiting actions stopped: 1\nKeys that exist as actions: 1\n" in told
+    assert shop(*resume).exit_code == 0
+    with Embedded(coarser, data_dir=tmp_path / "data") as onceward:
+        for order in "ABC":
+            onceward.submit(coarser.type, {field: order, "sku": "z"}, wait=30)
+    assert done == ["live x", "C z"]
+
+
+def test_a_scope_field_is_not_dropped_from_under_imported_keys(load, tmp_path):
+    start(tmp_path, billing("t.bill", key="order", scope="customer"))
+    load("order,customer\nA,acme\n", type="t.bill")
+    with pytest.raises(SetupError, match="imported without a result"):
+        start(tmp_path, billing("t.bill", key="order", formerly={"scope": "customer"}))
+
+
+def test_keys_with_a_result_and_dry_runs_do_not_stop_a_change(load, tmp_path):
+    load("order,scope,result\nA,acme,1\n")
+    load("order,scope\nB,acme\n", "--dry-run")
+    with Embedded(pay, data_dir=tmp_path / "data", unscoped=["t.pay"]) as onceward:
+        assert onceward.submit("t.pay", {"order": "A"}).imported
+
+
+def test_a_change_that_still_finds_imported_keys_is_not_refused(load, tmp_path):
+    load("A\n")
+    start(tmp_path, pay, scoped=["t.pay"])
+    start(tmp_path, pay, unscoped=["t.pay"])
+    finer = billing("t.pay", key=("order", "sku"), formerly={"key": "order"})
+    with Embedded(finer, data_dir=tmp_path / "data") as onceward:
+        assert onceward.submit("t.pay", {"order": "A", "sku": "x"}).imported

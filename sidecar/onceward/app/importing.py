@@ -84,6 +84,11 @@ class Importer:
                 named += [(n, it) for it in own]
             except BadInput as error:
                 told[n] = Imported(row, fault=str(error))
+        under = self._rule, naming.rule
+        bare = not dry and any(not page[n].result for n, _ in named)
+        if bare and naming.importing_under(*under) != naming:
+            await key_rules.note_import(self._type, *under)
+            return await self._take_page(page, decision, dry)
 
         def rule_for(n: int, names: Names) -> Any:
             def rule(change: Change) -> Taken:
@@ -145,6 +150,9 @@ class Importer:
                 if other.current != names[0].current:
                     spelled = self._key_validators.apply_to(seen) == seen
                     names.append(other if spelled else other.validated_only())
+        if any(map(naming.is_coarser_than, naming.former)):
+            # A tombstone under a finer key has no alias, so it does not use up today's name.
+            names[:0] = [Names(it.current, (), (it.current,)) for it in names]
         return names
 
     def _named(self, naming: Naming, values: dict[str, Any], attributes: dict[str, str]) -> Names:

@@ -15,6 +15,7 @@ from itertools import chain
 from msgspec import json
 from msgspec.structs import replace
 
+from onceward.core import pauses
 from onceward.core.identity import Former, KeyRule, digest
 from onceward.core.naming import Naming, distinct
 from onceward.errors import SetupError
@@ -22,6 +23,8 @@ from onceward.errors import SetupError
 Renames = tuple[dict[str, str], ...]
 _NEARLY = 0.85
 """How alike a name and its misspelling are."""
+_IMPORT_AGAIN = "import-again"
+"""The reason of a pause that lasts until keys are imported again. Another may end before that."""
 
 
 def declared(known: Mapping[str, Naming], handler: KeyRule) -> Naming:
@@ -93,6 +96,24 @@ def require_known(known: Mapping[str, Naming], handler: KeyRule, beside: Sequenc
             )
 
 
+def keeping_imports(naming: Naming, halts: pauses.Halts) -> Naming:
+    """Refuse a naming that would miss imported keys, unless its sends wait for a new import."""
+    kept = tuple([it for it in naming.imported if not naming.is_coarser_than(it)])
+    paused = filter(None, [halts.pauses.get(pauses.target(type=it)) for it in naming.types])
+    if kept != naming.imported and not any(
+        it.why == _IMPORT_AGAIN for first in paused for it in first.each
+    ):
+        type = naming.rule.type
+        raise SetupError(
+            f"keys of {type} were imported without a result, and cannot be found without their "
+            "scope or by a coarser key, so a repeat would look like a new action. Keep the old "
+            f"rule, or run `onceward pause --type {naming.types[0]} --why {_IMPORT_AGAIN}`, start "
+            f"with this change, import all those keys again with --type {type} and without any "
+            "scope that is dropped, and only then resume."
+        )
+    return replace(naming, imported=kept)
+
+
 def is_behind(naming: Naming, handler: KeyRule) -> bool:
     """Whether this handler follows a key rule that came after its own."""
     return _renamed(handler, naming.renamed).identity != naming.rule.identity
@@ -140,6 +161,7 @@ def _merged(lineages: list[Naming], rule: KeyRule, space: str) -> Naming:
         changed[0],
         synonyms=types,
         former=distinct([*chain(*[it.former for it in changed])]),
+        imported=distinct([*chain(*[it.imported for it in changed])]),
         inherited=any(it.inherited for it in changed),
         low_until_ms=max(it.low_until_ms for it in changed),
         renamings=renamings,
@@ -168,7 +190,9 @@ def _since(naming: Naming, renames: Renames) -> Renames:
 def _with(naming: Naming, renames: Renames) -> Naming:
     new = _since(naming, renames)
     former = tuple([_renamed(it, new) for it in naming.former])
-    return replace(naming, rule=_renamed(naming.rule, new), former=former, renamed=renames)
+    imported = tuple([_renamed(it, new) for it in naming.imported])
+    rule = _renamed(naming.rule, new)
+    return replace(naming, rule=rule, former=former, imported=imported, renamed=renames)
 
 
 def _today(field: str, renames: Renames) -> str:

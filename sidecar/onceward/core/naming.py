@@ -140,6 +140,8 @@ class Naming(Struct, frozen=True, kw_only=True):
     """All the names that the type has had, oldest first, if there are several."""
     renamed: tuple[dict[str, str], ...] = ()
     """Each renaming of its payload's fields, oldest first."""
+    imported: tuple[KeyRule, ...] = ()
+    """The rules under which keys were imported as tombstones, which can be given no alias."""
 
     @property
     def types(self) -> tuple[str, ...]:
@@ -192,6 +194,20 @@ class Naming(Struct, frozen=True, kw_only=True):
         if self.rule.scoped is False:
             return self
         return replace(self, rule=replace(self.rule, scoped=False), renamings=self.renamings + 1)
+
+    def importing_under(self, *rules: KeyRule) -> "Naming":
+        new = [replace(_bare(it), type="", forms={}, scoped=self.rule.scoped) for it in rules]
+        new = [it for it in new if not self.is_coarser_than(it)]
+        return replace(self, imported=distinct([*self.imported, *new]))
+
+    def is_coarser_than(self, old: KeyRule) -> bool:
+        """Whether a repeat may lack, or differ in, something that named its action under `old`."""
+        rule = self.rule
+        if old.scoped and not old.scope and rule.scoped is False:
+            return True
+        key, was = set(rule.key or ("actionkey",)), set(old.key or ("actionkey",))
+        fields, former = key | set(rule.scope), was | set(old.scope)
+        return fields < former or (key < was and not was <= fields)
 
     def judged_by_age(self, sent_ms: int | None) -> int | None:
         """An event's time, if its action may be one that leaves no tombstone (R15)."""
@@ -369,7 +385,6 @@ class Naming(Struct, frozen=True, kw_only=True):
             return
         if scoped and not scope:
             undo = f" If they should have none, start a sidecar with --unscoped {type}."
-            undo += " Then import again any keys that you imported with a scope."
             raise BadInput(
                 "missing_key",
                 f"actions of {type} have a scope, so name it: without one, a repeat would look "

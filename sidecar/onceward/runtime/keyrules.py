@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.core import indexes, lineage
+from onceward.core import indexes, lineage, pauses
 from onceward.core.change import Policy
 from onceward.core.facts import encode_over
 from onceward.core.identity import KeyRule, digest
@@ -66,14 +66,16 @@ class _Rules(Rules):
     def put(self, naming: Naming) -> None:
         self.types |= lineage.under_each_name(self.types, naming)
 
-    def declare(self, rule: KeyRule, described: dict[str, Fact], beside: list[KeyRule]) -> Naming:
+    def declare(
+        self, rule: KeyRule, described: dict[str, Fact], beside: list[KeyRule], halts: pauses.Halts
+    ) -> Naming:
         if rule.formerly:
             known = {name.removeprefix(_TYPE): _inherit(it) for name, it in described.items()}
             lineage.require_known(known | self.types, rule, beside)
         for type in (rule.type, *[it.type for it in rule.formerly]):
             if type not in self.types and (fact := described.get(_TYPE + type)):
                 self.types[type] = _inherit(fact)
-        return lineage.declared(self.types, rule)
+        return lineage.keeping_imports(lineage.declared(self.types, rule), halts)
 
 
 def outline_name(outline: Outline) -> str:
@@ -221,12 +223,12 @@ class KeyRules:
     async def pin(self, *types: ActionType, outlines: Sequence[Outline] = ()) -> None:
         """Make these handlers' rules, and the outlines of their payloads, those of the fleet."""
         await self._pinned.refresh()
-        stored = await self._store.list_facts(_TYPE)
+        stored, halts = await self._store.list_facts(_TYPE), await _halts(self._store)
         digests = [await self._store_outline(it) for it in outlines] or [""] * len(types)
 
         def update(rules: _Rules) -> None:
             for it, outline in zip(types, digests, strict=True):
-                naming = rules.declare(it.rule, stored, [own.rule for own in types])
+                naming = rules.declare(it.rule, stored, [own.rule for own in types], halts)
                 naming = replace(naming, outline=outline)
                 both = [own.rule.type for own in types if own.rule.type in naming.types]
                 if len(both) > 1:
@@ -301,12 +303,17 @@ class KeyRules:
                 f"{type} must stay scoped, since the actions {' and '.join(pair)} have one key in "
                 "two scopes. Without a scope, one customer's action would pass for another's."
             )
+        halts = await _halts(self._store)
 
         def update(rules: _Rules) -> None:
-            rules.put(rules.types[type].without_scope())
+            rules.put(lineage.keeping_imports(rules.types[type].without_scope(), halts))
 
         await self._update(update)
         await self.ready(type)
+
+    async def note_import(self, type: str, *under: KeyRule) -> None:
+        """Keys are about to be stored as tombstones, which keep neither their type nor a name."""
+        await self._update(lambda rules: rules.put(rules.types[type].importing_under(*under)))
 
     async def _sharing_a_key(self, types: Sequence[str]) -> list[str]:
         for state, type in product(State, types):
@@ -374,10 +381,10 @@ class KeyRules:
 async def conflicts(store: Store, rules: Iterable[KeyRule]) -> list[str]:
     """Why each of these rules could not be pinned. It changes nothing."""
     pinned = _decode((await store.list_facts(RULES_FACT)).get(RULES_FACT, Fact()).value)
-    described, reasons = await store.list_facts(_TYPE), []
+    described, halts, reasons = await store.list_facts(_TYPE), await _halts(store), []
     for rule in (beside := list(rules)):
         try:
-            pinned.put(pinned.declare(rule, described, beside))
+            pinned.put(pinned.declare(rule, described, beside, halts))
         except SetupError as error:
             reasons.append(str(error))
     return reasons
@@ -386,6 +393,10 @@ async def conflicts(store: Store, rules: Iterable[KeyRule]) -> list[str]:
 async def described_types(store: Store) -> list[ActionType]:
     facts = await store.list_facts(_TYPE)
     return [msgspec.json.decode(facts[name].value, type=ActionType) for name in sorted(facts)]
+
+
+async def _halts(store: Store) -> pauses.Halts:
+    return pauses.read_halts((await store.list_facts(pauses.FACT)).get(pauses.FACT, Fact()).value)
 
 
 def _note_aliased(naming: Naming, count: str, rules: _Rules) -> None:
