@@ -1,5 +1,6 @@
 """Fixtures for every test. Each module tests/support/*_fixtures.py adds its own."""
 
+import gc
 import importlib
 import os
 import uuid
@@ -51,6 +52,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.servers)
     if "PYTEST_XDIST_WORKER" in os.environ:
         items.sort(key=lambda item: [not item.nodeid.startswith(it) for it in LONGEST])
+
+
+def pytest_collection_finish():
+    """What all the test files import lives to the end, so the collector need not look at it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
