@@ -381,7 +381,8 @@ class KeyRules:
 async def conflicts(store: Store, rules: Iterable[KeyRule]) -> list[str]:
     """Why each of these rules could not be pinned. It changes nothing."""
     pinned = _decode((await store.list_facts(RULES_FACT)).get(RULES_FACT, Fact()).value)
-    described, halts, reasons = await store.list_facts(_TYPE), await _halts(store), []
+    halts = pauses.read_halts((await store.list_facts(pauses.FACT)).get(pauses.FACT, Fact()).value)
+    described, reasons = await store.list_facts(_TYPE), []
     for rule in (beside := list(rules)):
         try:
             pinned.put(pinned.declare(rule, described, beside, halts))
@@ -396,7 +397,8 @@ async def described_types(store: Store) -> list[ActionType]:
 
 
 async def _halts(store: Store) -> pauses.Halts:
-    return pauses.read_halts((await store.list_facts(pauses.FACT)).get(pauses.FACT, Fact()).value)
+    (fact,) = await store.facts(0, [pauses.FACT])
+    return pauses.read_halts(fact.value)
 
 
 def _note_aliased(naming: Naming, count: str, rules: _Rules) -> None:
