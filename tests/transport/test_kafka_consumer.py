@@ -369,19 +369,24 @@ def coordinator_of(intake):
     return intake.consumer._member._consumer._coordinator
 
 
+def holds(intake, count):
+    """Whether it has that many partitions, and is not about to join again."""
+    has_them = (member := intake.consumer._member) and len(member.assigned or ()) == count
+    return has_them and not coordinator_of(intake)._rejoin_needed_fut.done()
+
+
 async def test_a_static_member_restarts_without_a_rebalance(settings):
     one, two = (settings.model_copy(update={"kafka_instance_id": n}) for n in ("pod-1", "pod-2"))
     async with consuming(one) as first:
-        await until(lambda: first.consumer.ready)
-        with capture_logs() as joining:
-            async with consuming(two):
-                await until(lambda: len([e for e in joining if "partitions" in e]) == 2)
+        await until(lambda: holds(first, 3))
+        async with consuming(two) as second:
+            await until(lambda: holds(first, 2) and holds(second, 1))
         generation = coordinator_of(first).generation
         for partition in (0, 1):
             await write(settings, settings.topics.actions, [b"%d" % partition], partition)
         async with consuming(two) as second:
             await until(lambda: first.values and second.values)
-            await until(lambda: not coordinator_of(second)._rejoin_needed_fut.done())
+            await until(lambda: holds(second, 1))
             assert coordinator_of(second).generation == generation
     assert sorted(first.values + second.values) == [b"0", b"1"]
 
@@ -414,7 +419,7 @@ async def test_a_static_member_reads_a_topic_that_was_missing_for_a_while(settin
         await intake.gets(b"old")
         async with administer(settings) as admin:
             await admin.delete_topics([topic])
-        await until(lambda: len(intake.consumer._member.assigned or ()) == 2)
+        await until(lambda: holds(intake, 2))
         await create_topic(settings, topic, {})
         await write(settings, topic, [b"new"])
         await intake.gets(b"new")
