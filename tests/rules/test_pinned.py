@@ -123,6 +123,21 @@ async def test_an_old_and_a_new_key_rule_side_by_side_admit_each_order_once(flee
     assert sorted(key.upper() for _, _, key in bank.ledger) == orders + more
 
 
+async def test_a_pod_that_missed_a_new_key_rule_finds_no_conflict_with_a_tombstone(fleet, bank):
+    old = await fleet.deploy(create_model("Untyped", order=str))
+    first = await ended(old, await send(old, ID.upper()))
+    await old.stop()
+    idle = await fleet.hub()
+    await idle.engine.key_rules.get("t")
+    new = await fleet.deploy()
+
+    def retire(change):
+        change.retire = "tombstone" if change.record.terminal else None
+
+    await new.engine.submit(first.id, retire)
+    assert ((await send(idle, ID)).answer, len(bank.ledger)) == ("duplicate", 1)
+
+
 async def test_a_rollback_of_a_key_rule_forgets_no_key(fleet, bank):
     await ended(new := await fleet.deploy(), await send(new, ID.upper()))
     old = await fleet.deploy(create_model("Untyped", order=str))

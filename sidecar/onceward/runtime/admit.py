@@ -190,6 +190,9 @@ class _Admission(Job):
         answer = self._admitter._apply(arrival, change, self._worker is not None)
         if arrival.supersedes and not (arrival.has_stopped or answer in admission.REFUSALS):
             raise RulesChanged  # Its copy was refused, so it has yet to stop its predecessor.
+        if answer is Answer.CONFLICT and not change.dirty:
+            # No write guards it, as with a tombstone. A refusal has the key rules read again.
+            raise Conflict(change.record, arrival.differing_fields(change.record))
         return answer
 
     def last_rule(self, change: Change) -> None:
