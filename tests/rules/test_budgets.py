@@ -13,10 +13,13 @@ from onceward.audit.erasing import erase_scope
 from onceward.client import wording
 from onceward.core import budgets as stored
 from onceward.core.rules import budgets as rules
+from onceward.core.rules import endings
 from onceward.core.rules.operator import Decision
+from onceward.core.states import State
 from onceward.embedded import Embedded
 from onceward.errors import BadInput
 from onceward.runtime import budgets as runtime
+from onceward.runtime.engine import Lease
 from onceward.testing import Sidecar, drill
 from tests.rules.bank import lost, whats
 
@@ -381,3 +384,31 @@ async def test_a_late_send_of_a_replaced_version_counts_at_its_own_amount(bank, 
         assert (await sidecar.get(replaced)).alarms == ["duplicate"]
         assert await used(sidecar) == ("100" if budget == "refunds" else "90", "0")
         assert (await pay(sidecar, 2, 80)).state == "failed"
+
+
+async def test_a_cancel_that_shares_a_releases_commit_leaves_no_reservation(bank, monkeypatch):
+    verdicts, alone = [Stale("crm")], Lease.commit
+
+    async def commit(lease, rule):
+        def then_cancel(change):
+            value = rule(change)
+            if change.before.state is State.QUARANTINED and change.record.state is State.RUNNING:
+                endings.stop(change, State.CANCELED, "not wanted")
+            return value
+
+        return await alone(lease, then_cancel)
+
+    monkeypatch.setattr(Lease, "commit", commit)
+    refund = bank.effect("refund")
+    refund.budgets(lambda key, order: of(100)(order))
+    refund.check(lambda key, order: verdicts.pop() if verdicts else Clear())
+
+    @handler("refund", key="order")
+    async def run(ctx, order: dict):
+        return await ctx.perform(refund, order)
+
+    async with Sidecar(run) as sidecar:
+        action = await sidecar.submit("refund", {"order": 1, "cents": 100})
+        await sidecar.advance(600)
+        assert (await sidecar.get(action)).state == "canceled"
+        assert (await pay(sidecar, 2, 100)).state == "succeeded"

@@ -345,7 +345,9 @@ class Attempt:
         try:
             answer: Any = claims
             if isinstance(claims, list):
-                answer = await engine.budgets.reserve(lease.record, intent.step, claims)
+                answer = await engine.budgets.reserve(
+                    self._fence, lease.record, intent.step, claims
+                )
                 if answer is None:
                     why = "it waits for other actions that have reserved in one of its budgets"
                     brake = attempts.Brake("budget", intent.provider, why)

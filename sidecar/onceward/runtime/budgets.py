@@ -21,7 +21,7 @@ from onceward.core.budgets import (
     total,
 )
 from onceward.core.change import Change, clip
-from onceward.core.record import Record, Step
+from onceward.core.record import Fence, Record, Step
 from onceward.core.rules import budgets
 from onceward.core.rules.budgets import Claim, Fate, OnBalance, Refusal
 from onceward.core.text import iso
@@ -78,10 +78,13 @@ class Budgets(Observer):
         return Claim(budget.name, Decimal(budget.limit), share)
 
     async def reserve(
-        self, record: Record, step: str, claims: Sequence[Claim]
+        self, lease_fence: Fence, record: Record, step: str, claims: Sequence[Claim]
     ) -> Charge | Refusal | None:
-        """Reserve under the record's lease. None means that it cannot be decided now."""
-        ticket, now_ms = (*record.fence, ""), self._clock.now_ms()
+        """None means that it cannot be decided now.
+
+        The record's own fence is later than the lease's if a cancel shared its last commit.
+        """
+        ticket, now_ms = (*lease_fence, ""), self._clock.now_ms()
         with suppress(Unavailable):
             for claim in claims:
                 reservation = budgets.reservation_for(record, step, ticket, claim.share, now_ms)
