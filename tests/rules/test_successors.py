@@ -5,9 +5,13 @@ import json
 import pytest
 
 from onceward.core.states import State
+from onceward.runtime import retention
 from onceward.runtime.admit import Conflict
+from onceward.testing import Sidecar
 from onceward.transport.message import Message
 from tests.rules import test_pinned
+from tests.rules.bank import lost
+from tests.rules.test_handlers import performing
 from tests.rules.test_pinned import LATER, send
 
 flags, fleet = test_pinned.flags, test_pinned.fleet
@@ -49,3 +53,28 @@ async def test_only_a_version_that_is_taken_supersedes(fleet):
 async def test_a_successor_is_not_leased_at_admission(fleet):
     sidecar = await fleet.deploy()
     assert (await send(sidecar, B, supersedes=A)).record.state is State.PENDING
+
+
+@pytest.mark.parametrize("gap", ["retention has passed", "the first stop is not stored yet"])
+async def test_the_end_of_a_chain_waits_for_an_open_effect_at_its_start(bank, gap):
+    charge = performing(bank.effect("a", lost(), lookup=False), key="k")
+    async with Sidecar(charge, retention=60) as sidecar:
+        engine = sidecar._host.node.engine
+        a = await sidecar.run(await sidecar.submit("t", {"k": "a"}))
+        if gap == "retention has passed":
+            b = await sidecar.submit("t", {"k": "b"}, supersedes="a")
+        else:
+            b = await sidecar.submit("t", {"k": "b"}, notbefore=LATER)
+            await engine.submit(b.id, lambda change: change.link("supersedes", a.id))
+        c = await sidecar.submit("t", {"k": "c"}, supersedes="b")
+
+        async def much_later():
+            for _ in range(2):
+                await sidecar.advance(600)
+                await retention.sweep(engine)
+            return await sidecar.get(c)
+
+        assert (a.state, (await much_later()).state, len(bank.ledger)) == ("unknown", "pending", 1)
+        await sidecar.resolve(a, "applied", {})
+        assert ((await much_later()).state, len(bank.ledger)) == ("succeeded", 2)
+        assert (await engine.record(b.id)).tombstone

@@ -1,6 +1,7 @@
 """Retiring finished actions once their retention has passed (R15)."""
 
 import asyncio
+from contextlib import suppress
 
 from onceward.core import indexes
 from onceward.core.change import Change
@@ -9,8 +10,9 @@ from onceward.core.rules import endings
 from onceward.core.states import TERMINAL, State
 from onceward.runtime.engine import LONGEST_COMMIT_MS, Engine
 from onceward.runtime.paging import load_each
+from onceward.runtime.stops import predecessors_of, unsettled_predecessor
 from onceward.store.protocol import Verdict, shard_of
-from onceward.store.records import write_of
+from onceward.store.records import Unreadable, write_of
 
 UNMARKED = "format/unmarked"
 """A fact that has a value while records of format 1 are missing from the indexes of their marks."""
@@ -60,9 +62,21 @@ async def sweep(engine: Engine) -> None:
                 break
             until_ms = min(expired_ms, await _published_until_ms(engine))
             old = [it.id for it in page if it.score <= until_ms]
-            await asyncio.gather(*[engine.submit(id, endings.retire) for id in old])
+            await _retire(engine, old)
             if len(old) < len(page):
                 break
+
+
+async def _retire(engine: Engine, ids: list[str]) -> None:
+    """A successor is kept while its predecessor is unsettled, since it may lead a third to it."""
+
+    def unless_successor(change: Change) -> bool:
+        return not predecessors_of(change.after) and endings.retire(change)
+
+    for _, record in await asyncio.gather(*[engine.submit(id, unless_successor) for id in ids]):
+        with suppress(Unreadable):  # That predecessor has its own alarm, and may be unsettled.
+            if predecessors_of(record) and not await unsettled_predecessor(engine, record):
+                await engine.submit(record.id, endings.retire)
 
 
 async def _published_until_ms(engine: Engine) -> int:

@@ -14,6 +14,8 @@ from onceward.core.states import State
 from onceward.runtime.committer import Committed, Rule
 from onceward.runtime.engine import Engine
 
+_MAX_PREDECESSORS = 100
+
 
 class Stopping(Struct, frozen=True):
     """A stop whose action is named, so that it can be submitted without a wait."""
@@ -88,3 +90,23 @@ async def name_cancel(
 ) -> Stopping:
     stop = Stop(State.CANCELED, why or f"canceled by {by}")
     return await name_stop(engine, type, key, scope, stop, by, sent_ms, reach)
+
+
+def predecessors_of(record: Record | None) -> list[str]:
+    return [id for relation, id in record.links if relation == "supersedes"] if record else []
+
+
+async def unsettled_predecessor(engine: Engine, successor: Record) -> Record | None:
+    """The predecessor of a predecessor counts too, since that one may have ended unsent.
+
+    It can end before its own stop is stored, so an open effect counts also without a stop.
+    """
+    latest, seen = [successor], {successor.id}
+    while latest and len(seen) <= _MAX_PREDECESSORS:
+        ids = [id for record in latest for id in predecessors_of(record) if id not in seen]
+        seen.update(ids)
+        latest = [it for it in await engine.records(ids) if it] if ids else []
+        for record in latest:
+            if record.steps and not record.terminal and (record.stop or record.open_step):
+                return record
+    return None

@@ -23,12 +23,11 @@ from onceward.runtime.reconciler import Reconciler
 from onceward.runtime.sampler import Sampler
 from onceward.runtime.scheduler import Scheduler
 from onceward.runtime.sending import Dispatch
+from onceward.runtime.stops import unsettled_predecessor
 from onceward.runtime.stuck import StuckWork
 from onceward.runtime.telemetry import log
 from onceward.store.protocol import Stored, shard_of
 from onceward.store.records import Unreadable, unpack
-
-_MAX_PREDECESSORS = 100
 
 
 class Worker:
@@ -192,7 +191,7 @@ class Worker:
         if brake and brake.wait:  # It may have been woken by a resume whose signal is on its way.
             await self._brakes.refresh()
         is_next = record.links and record.state is State.PENDING
-        predecessor = await self._unsettled_predecessor(record) if is_next else None
+        predecessor = await unsettled_predecessor(engine, record) if is_next else None
 
         def begin(change: Change) -> Duty:
             return attempts.begin(change, lease.fence, predecessor)
@@ -208,19 +207,6 @@ class Worker:
                 lease.begin_with(begin)
                 return Duty.RUN
         return await lease.commit(begin)
-
-    async def _unsettled_predecessor(self, successor: Record) -> Record | None:
-        """The predecessor of a predecessor counts too, since that one may have ended unsent."""
-        latest, seen = [successor], {successor.id}
-        while latest and len(seen) <= _MAX_PREDECESSORS:
-            links = [link for record in latest for link in record.links]
-            ids = [id for relation, id in links if relation == "supersedes" and id not in seen]
-            seen.update(ids)
-            latest = [it for it in await self._engine.records(ids) if it] if ids else []
-            for record in latest:
-                if record.stop and record.steps and not record.terminal:
-                    return record
-        return None
 
     async def _take_name(self, lease: Lease, program: Program) -> bool:
         """Claim the key as the handler's validators give it. If it is taken, this action ends."""
