@@ -84,6 +84,8 @@ class Watch:
         """By (action, step), the budgets of each step that has ever had an intent."""
         self._chains = {}
         """By id, what it was known to supersede when it was admitted. A link can come too late."""
+        self._given_up = {}
+        """By id, its last send as it became `unknown`. A late reply can move the deadline."""
 
     def stamp_of(self, key):
         (stored,) = at_once(self._world.store.load([key[8:]]))
@@ -153,6 +155,8 @@ class Watch:
         state = before.state if before else "pending"
         news = entries[before.entries if before else 0 :]
         self._judge_ending(record, write, [entry.what for entry in news])
+        if record.open_step and any(entry.what == "unknown" for entry in news):
+            self._given_up[id] = record.open_step.sends[-1]
         for entry in news:
             what, detail = entry.what, entry.detail
             world.say(pod.name, f"[{record.key}] {what}", entry.who, detail)
@@ -437,7 +441,8 @@ class Watch:
         lines = [it for it in provider.ledger if it["key"][8:] == record.id]
         if step := record.state == "unknown" and not record.diverged and record.open_step:
             failed = any(key[8:] == record.id for key in provider.failed_lookups)
-            spent_ms = step.sends[-1].deadline_ms + self._world.policy.reconcile_budget_ms
+            last = self._given_up.get(record.id, step.sends[-1])
+            spent_ms = last.deadline_ms + self._world.policy.reconcile_budget_ms
             excused = failed or provider.lag_s == math.inf or record.since_ms > spent_ms
             if step.terms.lookup and step.terms.proves_absence and not excused:
                 yield "needless_unknown", f"a lookup could settle it: {record.reason}"
