@@ -6,6 +6,7 @@ import pytest
 
 from onceward.errors import BadInput
 from tests.schedules.stage import DROPPED, LOST_REPLY, SLOW, schedule
+from tests.sim.links import Trip
 from tests.sim.provider import WINDOW_S, Fate
 
 
@@ -169,3 +170,19 @@ async def test_the_retention_passes_and_the_same_key_arrives_again(stage):
     assert stage.reached["retired: tombstone"]
     await stage.submit("blind")
     assert await stage.outcome() == ("succeeded", ["a/0"])
+
+
+@schedule
+async def test_no_intent_is_stored_behind_a_beginning_that_failed(stage):
+    def lose_commits(pod):
+        stage.faults.trips["commit"] = Trip(arrives=False, gives_up_s=0.1)
+        stage.later(0.01, stage.faults.trips.clear)
+        stage.later(0.01, pod.pause, 0.3)  # The failure and the handler's step then come together.
+
+    stage.faults.thinks_s = 0.02
+    await stage.submit("lookup", key="z")
+    await stage.rest()
+    stage.faults.at("admitted", lose_commits)
+    await stage.submit("blind", attributes={"supersedes": "z"})  # Admission does not lease it.
+    assert await stage.outcome() == ("succeeded", ["z/0", "a/0"])
+    assert [send.number for send in stage.record.steps[0].sends] == [1]

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product, starmap
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onceward.core import indexes, pauses
 from onceward.core.change import Change, LeaseLost, Policy, RulesChanged
@@ -168,6 +168,7 @@ class Lease:
     """The store refused to renew it."""
     abandoned = False
     """The sidecar is exiting, and waits no longer."""
+    _begun: Committed[Any] | None = None
 
     def __init__(self, engine: Engine, record: Record, stuck: StuckWork) -> None:
         self.engine = engine
@@ -181,13 +182,15 @@ class Lease:
 
     def begin_with(self, rule: Rule[T]) -> None:
         """Submit a rule without waiting for it. If it fails, nothing more is committed."""
+        self._begun = self.engine.submit(self.id, partial(self._own, rule))
+        self._begun.add_done_callback(self._check)
 
-        def check(future: Committed[T]) -> None:
-            self.lost |= future.cancelled() or future.exception() is not None
-
-        self.engine.submit(self.id, partial(self._own, rule)).add_done_callback(check)
+    def _check(self, begun: Committed[Any]) -> None:
+        self.lost |= begun.cancelled() or begun.exception() is not None
 
     async def commit(self, rule: Rule[T]) -> T:
+        if self._begun and self._begun.done():
+            self._check(self._begun)  # Its callback may still be in line.
         if self.lost:
             raise LeaseLost
         value, self.record = await self.engine.submit(self.id, partial(self._own, rule))
