@@ -27,7 +27,7 @@ from onceward.runtime.operations import Operations
 from onceward.runtime.paging import load_each
 from onceward.runtime.sampler import lags
 from onceward.runtime.telemetry import Observer, log
-from onceward.store.protocol import Verdict
+from onceward.store.protocol import Position, Store, Verdict
 
 DUTY = "metrics"
 LEASE_MS = 120_000
@@ -46,12 +46,17 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
 
     counts: Counter[tuple[str, ...]] = Counter()
     ages_ms: dict[tuple[str, ...], int] = {}
+    overdue_ms = Counter[str]()
     for (rule, state), index, size in zip(cells, names, sizes, strict=True):
         labels = types[rule.type], rule.consequence, state.value
         counts[labels] += ended.cells["action", rule.type, state] if state in TERMINAL else size
         if state in TRANSITIONS:
-            oldest = await store.scan(index, limit=1) if size else []
+            limit = _PENDING_READ if state is State.PENDING else 1
+            oldest = await store.scan(index, limit=limit) if size else []
             ages_ms[labels] = max([ages_ms.get(labels, 0), *(now_ms - it.score for it in oldest)])
+            if state is State.PENDING:
+                wait_ms = await _longest_wait_ms(store, oldest, now_ms)
+                overdue_ms[labels[0]] = max(overdue_ms[labels[0]], wait_ms)
 
     by_state = ["type", "consequence", "state"]
     actions = Gauge("onceward_actions", "Actions in the store.", labels=by_state)
@@ -62,6 +67,9 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
     )
     for values, age_ms in ages_ms.items():
         ages.add_metric(values, age_ms / 1000)
+    overdue = Gauge("onceward_overdue_seconds", "The longest wait for a worker.", labels=["type"])
+    for type, wait_ms in overdue_ms.items():
+        overdue.add_metric([type], wait_ms / 1000)
 
     halts = await operations.halts()
     failing = Gauge("onceward_breaker_open", "1 while sends are held back.", labels=["provider"])
@@ -81,7 +89,7 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
         ages,
         failing,
         scopes,
-        await _read_overdue(engine, [rule.type for rule in rules], types),
+        overdue,
         *await _read_lags(engine, types, providers),
         await _read_budgets(engine, types),
         Gauge("onceward_due_actions", "Actions that wait for a worker.", sum(depth.due.values())),
@@ -93,22 +101,15 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
     ]
 
 
-async def _read_overdue(engine: Engine, stored: list[str], types: Names) -> Gauge:
+async def _longest_wait_ms(store: Store, pending: list[Position], now_ms: int) -> int:
     """Only its record shows an action in a lane that no worker serves, since lanes are data."""
-    now_ms, overdue_ms = engine.clock.now_ms(), Counter[str]()
-    for type in stored:
-        oldest = await engine.store.scan(indexes.by_state(State.PENDING, type), limit=_PENDING_READ)
-        ids = [it.id for it in oldest if it.score < now_ms - _OVERDUE_FROM_MS]
-        waits_ms = [
-            now_ms - max(due_ms, it.since_ms)
-            async for it in load_each(engine.store, ids)
-            if (due_ms := due_at(it)) is not None
-        ]
-        overdue_ms[types[type]] = max([overdue_ms[types[type]], *waits_ms])
-    gauge = Gauge("onceward_overdue_seconds", "The longest wait for a worker.", labels=["type"])
-    for type, wait_ms in overdue_ms.items():
-        gauge.add_metric([type], wait_ms / 1000)
-    return gauge
+    ids = [it.id for it in pending if it.score < now_ms - _OVERDUE_FROM_MS]
+    waits_ms = [
+        now_ms - max(due_ms, it.since_ms)
+        async for it in load_each(store, ids)
+        if (due_ms := due_at(it)) is not None
+    ]
+    return max(waits_ms, default=0)
 
 
 async def _read_lags(engine: Engine, types: Names, providers: Names) -> list[Gauge]:
