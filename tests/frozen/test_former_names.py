@@ -2,8 +2,10 @@
 
 import pytest
 
+from onceward import handler
 from onceward.core.states import State
 from onceward.errors import BadInput
+from onceward.runtime import keyrules
 from onceward.runtime.search import Query, Search
 from tests.frozen import spelled, stored
 from tests.frozen.spelled import DONE, RETIRED, WAITING, binary, short
@@ -72,3 +74,11 @@ async def test_supersedes_reaches_the_former_name(sidecar):
     admitted = await sidecar.node.admitter.admit(event, "new")
     assert admitted.record.links == (("supersedes", IDS["waiting"]),)
     assert (await sidecar.engine.record(IDS["waiting"])).state is State.SUPERSEDED
+
+
+async def test_a_key_does_not_get_coarser_over_tombstones_that_format_1_may_have_left(sidecar):
+    @handler("book", key=("room", "at"), formerly={"key": ["room", "at", "price"]})
+    async def book(ctx, slot: spelled.Slot): ...
+
+    (refusal,) = await keyrules.conflicts(sidecar.engine.store, [book._rule])
+    assert "kept past retention" in refusal

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pydantic import create_model
 
 from onceward import Accepted, Repair, Stale, action, handler
+from onceward.audit.erasing import erase_scope
 from onceward.audit.inquiry import inquire
 from onceward.core import indexes, lineage
 from onceward.core.control import CallbackData, IncidentData, RepairData
@@ -18,7 +19,7 @@ from onceward.core.rules.samples import Lag, worst_lag_ms
 from onceward.core.states import State
 from onceward.errors import BadInput, SetupError
 from onceward.plugins.catalog import Catalog
-from onceward.runtime import keyrules
+from onceward.runtime import keyrules, retention
 from onceward.runtime.operations import callback_of
 from onceward.runtime.search import Query, Search
 from onceward.transport.kafka.consumer import as_event
@@ -203,6 +204,45 @@ async def test_a_coarser_key_is_used_up_by_any_of_its_old_actions(fleet, bank):
     with pytest.raises(BadInput, match="lacks 'line', which named actions of t before"):
         await send(new, "t", order="T")
     assert ((await new.node.operations.find("t", "A")).id, len(bank.ledger)) == (a.id, 2)
+
+
+async def pass_retention(sidecar, record):
+    engine, store = sidecar.engine, sidecar.engine.store
+    for shard in range(store.shards):
+        await store.advance_outbox(shard, (await store.read_outbox(shard, 100)).cursor)
+    engine.clock.now_ms = lambda: record.since_ms + 2 * engine.policy.retention_ms
+    await retention.sweep(engine)
+
+
+def erase(sidecar, record):
+    return erase_scope(sidecar.engine, b"secret", record.scope, ANA)
+
+
+@local
+@pytest.mark.parametrize("forget", [pass_retention, erase])
+async def test_a_change_that_would_miss_nameless_actions_is_refused(fleet, bank, forget):
+    acme, fine = {"actionscope": "acme"}, {"key": ["order", "line"]}
+    old = await deploy(fleet, "t", **fine)
+    record = await done(old, "t", acme, order="A", line=1, invoice="i")
+    await old.stop()
+    await forget(await fleet.hub(), record)
+    hub = await fleet.hub()
+    assert (await hub.engine.record(record.id)).key == ""
+    with pytest.raises(SetupError, match="erased or kept past retention"):
+        await deploy(fleet, "t", formerly=fine)
+    with pytest.raises(SetupError, match="erased or kept past retention"):
+        await fleet.hub(unscoped="t")
+    await deploy(fleet, "t", key=("order", "line", "invoice"), formerly=fine)
+    again = await send(hub, "t", acme, order="A", line=1, invoice="i")
+    assert (again.record.id, len(bank.ledger)) == (record.id, 1)
+
+
+@local
+async def test_a_low_consequence_key_can_get_coarser_after_retention(fleet, bank):
+    old = await deploy(fleet, "t", key=("order", "line"), consequence="low")
+    await pass_retention(await fleet.hub(), await done(old, "t", order="A", line=1))
+    new = await deploy(fleet, "t", formerly={"key": ["order", "line"]}, consequence="low")
+    assert new.engine.key_rules.cached("t").rule.key == ("order",)
 
 
 @local

@@ -84,10 +84,9 @@ class Importer:
                 named += [(n, it) for it in own]
             except BadInput as error:
                 told[n] = Imported(row, fault=str(error))
-        under = self._rule, naming.rule
         bare = not dry and any(not page[n].result for n, _ in named)
-        if bare and naming.importing_under(*under) != naming:
-            await key_rules.note_import(self._type, *under)
+        if bare and naming.with_nameless(self._rule) != naming:
+            await key_rules.note_nameless(self._type, self._rule)
             return await self._take_page(page, decision, dry)
 
         def rule_for(n: int, names: Names) -> Any:

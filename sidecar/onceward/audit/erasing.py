@@ -11,6 +11,7 @@ from onceward.core.record import Record
 from onceward.core.rules import erasure
 from onceward.core.rules.operator import Decision, require_author
 from onceward.runtime.engine import Engine
+from onceward.runtime.paging import load_each
 
 _LOOK_EVERY_S = 0.5
 
@@ -51,6 +52,9 @@ async def erase_scope(
     while True:
         outcome.waiting, again = {}, False
         async for page in engine.pages(*map(indexes.by_scope, scopes.texts)):
+            found = load_each(engine.store, [it.id for it in page])
+            for type in {it.type async for it in found if it.kind == "action" and belongs(it)}:
+                await engine.key_rules.note_nameless(type)
             results = await asyncio.gather(*[engine.submit(it.id, rule) for it in page])
             for erased, record in results:
                 if erased:

@@ -96,22 +96,23 @@ def require_known(known: Mapping[str, Naming], handler: KeyRule, beside: Sequenc
             )
 
 
-def keeping_imports(naming: Naming, halts: pauses.Halts) -> Naming:
-    """Refuse a naming that would miss imported keys, unless its sends wait for a new import."""
-    kept = tuple([it for it in naming.imported if not naming.is_coarser_than(it)])
+def keeping_keys(naming: Naming, halts: pauses.Halts) -> Naming:
+    """Refuse a naming that would miss used keys, unless its sends wait for an import of them."""
+    kept = tuple([it for it in naming.nameless if not naming.is_coarser_than(it)])
     paused = filter(None, [halts.pauses.get(pauses.target(type=it)) for it in naming.types])
-    if kept != naming.imported and not any(
+    if kept != naming.nameless and not any(
         it.why == _IMPORT_AGAIN for first in paused for it in first.each
     ):
         type = naming.rule.type
         raise SetupError(
-            f"keys of {type} were imported without a result, and cannot be found without their "
-            "scope or by a coarser key, so a repeat would look like a new action. Keep the old "
-            f"rule, or run `onceward pause --type {naming.types[0]} --why {_IMPORT_AGAIN}`, start "
-            f"with this change, import all those keys again with --type {type} and without any "
-            "scope that is dropped, and only then resume."
+            f"{type} may have keys that were imported without a result, erased or kept past "
+            "retention. Those cannot be found without their scope or by a coarser key, so a repeat "
+            "would look like a new action. Keep the old rule, or run "
+            f"`onceward pause --type {naming.types[0]} --why {_IMPORT_AGAIN}`, start with this "
+            f"change, import all those keys with --type {type} and without any scope that is "
+            "dropped, and only then resume."
         )
-    return replace(naming, imported=kept)
+    return replace(naming, nameless=kept)
 
 
 def is_behind(naming: Naming, handler: KeyRule) -> bool:
@@ -161,7 +162,7 @@ def _merged(lineages: list[Naming], rule: KeyRule, space: str) -> Naming:
         changed[0],
         synonyms=types,
         former=distinct([*chain(*[it.former for it in changed])]),
-        imported=distinct([*chain(*[it.imported for it in changed])]),
+        nameless=distinct([*chain(*[it.nameless for it in changed])]),
         inherited=any(it.inherited for it in changed),
         low_until_ms=max(it.low_until_ms for it in changed),
         renamings=renamings,
@@ -190,9 +191,9 @@ def _since(naming: Naming, renames: Renames) -> Renames:
 def _with(naming: Naming, renames: Renames) -> Naming:
     new = _since(naming, renames)
     former = tuple([_renamed(it, new) for it in naming.former])
-    imported = tuple([_renamed(it, new) for it in naming.imported])
+    nameless = tuple([_renamed(it, new) for it in naming.nameless])
     rule = _renamed(naming.rule, new)
-    return replace(naming, rule=rule, former=former, imported=imported, renamed=renames)
+    return replace(naming, rule=rule, former=former, nameless=nameless, renamed=renames)
 
 
 def _today(field: str, renames: Renames) -> str:

@@ -140,8 +140,8 @@ class Naming(Struct, frozen=True, kw_only=True):
     """All the names that the type has had, oldest first, if there are several."""
     renamed: tuple[dict[str, str], ...] = ()
     """Each renaming of its payload's fields, oldest first."""
-    imported: tuple[KeyRule, ...] = ()
-    """The rules under which keys were imported as tombstones, which can be given no alias."""
+    nameless: tuple[KeyRule, ...] = ()
+    """The rules of its tombstones and erased actions, which keep no name and can get no alias."""
 
     @property
     def types(self) -> tuple[str, ...]:
@@ -195,10 +195,12 @@ class Naming(Struct, frozen=True, kw_only=True):
             return self
         return replace(self, rule=replace(self.rule, scoped=False), renamings=self.renamings + 1)
 
-    def importing_under(self, *rules: KeyRule) -> "Naming":
+    def with_nameless(self, *former: KeyRule) -> "Naming":
+        """Note that some actions keep no name, under today's rule and these former ones."""
+        rules = *former, self.rule
         new = [replace(_bare(it), type="", forms={}, scoped=self.rule.scoped) for it in rules]
         new = [it for it in new if not self.is_coarser_than(it)]
-        return replace(self, imported=distinct([*self.imported, *new]))
+        return replace(self, nameless=distinct([*self.nameless, *new]))
 
     def is_coarser_than(self, old: KeyRule) -> bool:
         """Whether a repeat may lack, or differ in, something that named its action under `old`."""

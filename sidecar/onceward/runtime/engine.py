@@ -18,7 +18,7 @@ from onceward.errors import BadInput
 from onceward.runtime.budgets import Budgets
 from onceward.runtime.clock import Clock, Timeouts
 from onceward.runtime.committer import MAX_BATCH, Committed, Committer, Rule
-from onceward.runtime.keyrules import KeyRules, Validate
+from onceward.runtime.keyrules import KeyRules, Validate, load_halts
 from onceward.runtime.paging import load, resolve
 from onceward.runtime.pinned import Pinned, update_fact
 from onceward.runtime.stuck import StuckWork
@@ -154,8 +154,7 @@ class Engine:
                 raise outcome
 
     async def halts(self) -> pauses.Halts:
-        (fact,) = await self.store.facts(0, [pauses.FACT])
-        return pauses.read_halts(fact.value)
+        return await load_halts(self.store)
 
     async def update_fact(self, name: str, update: Callable[[bytes], bytes]) -> None:
         await update_fact(self.store, name, update)

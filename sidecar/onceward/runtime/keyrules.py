@@ -75,7 +75,7 @@ class _Rules(Rules):
         for type in (rule.type, *[it.type for it in rule.formerly]):
             if type not in self.types and (fact := described.get(_TYPE + type)):
                 self.types[type] = _inherit(fact)
-        return lineage.keeping_imports(lineage.declared(self.types, rule), halts)
+        return lineage.keeping_keys(lineage.declared(self.types, rule), halts)
 
 
 def outline_name(outline: Outline) -> str:
@@ -223,7 +223,7 @@ class KeyRules:
     async def pin(self, *types: ActionType, outlines: Sequence[Outline] = ()) -> None:
         """Make these handlers' rules, and the outlines of their payloads, those of the fleet."""
         await self._pinned.refresh()
-        stored, halts = await self._store.list_facts(_TYPE), await _halts(self._store)
+        stored, halts = await self._store.list_facts(_TYPE), await load_halts(self._store)
         digests = [await self._store_outline(it) for it in outlines] or [""] * len(types)
 
         def update(rules: _Rules) -> None:
@@ -303,17 +303,19 @@ class KeyRules:
                 f"{type} must stay scoped, since the actions {' and '.join(pair)} have one key in "
                 "two scopes. Without a scope, one customer's action would pass for another's."
             )
-        halts = await _halts(self._store)
+        halts = await load_halts(self._store)
 
         def update(rules: _Rules) -> None:
-            rules.put(lineage.keeping_imports(rules.types[type].without_scope(), halts))
+            rules.put(lineage.keeping_keys(rules.types[type].without_scope(), halts))
 
         await self._update(update)
         await self.ready(type)
 
-    async def note_import(self, type: str, *under: KeyRule) -> None:
-        """Keys are about to be stored as tombstones, which keep neither their type nor a name."""
-        await self._update(lambda rules: rules.put(rules.types[type].importing_under(*under)))
+    async def note_nameless(self, type: str, *former: KeyRule) -> None:
+        """Actions are about to lose their names, so any that lack an alias get it first."""
+        await self.get(type)
+        await self._update(lambda rules: rules.put(rules.types[type].with_nameless(*former)))
+        await self.ready(type)
 
     async def _sharing_a_key(self, types: Sequence[str]) -> list[str]:
         for state, type in product(State, types):
@@ -396,7 +398,7 @@ async def described_types(store: Store) -> list[ActionType]:
     return [msgspec.json.decode(facts[name].value, type=ActionType) for name in sorted(facts)]
 
 
-async def _halts(store: Store) -> pauses.Halts:
+async def load_halts(store: Store) -> pauses.Halts:
     (fact,) = await store.facts(0, [pauses.FACT])
     return pauses.read_halts(fact.value)
 
@@ -408,10 +410,11 @@ def _note_aliased(naming: Naming, count: str, rules: _Rules) -> None:
 
 
 def _inherit(fact: Fact) -> Naming:
-    """Format 1 described its types, and had no fact `rules`."""
+    """Format 1 described its types, had no fact `rules`, and may have left tombstones."""
     rule = msgspec.json.decode(fact.value, type=ActionType).rule
     scoped = True if rule.scope or rule.ordered else None
-    return Naming(rule=replace(rule, scoped=scoped), inherited=True)
+    naming = Naming(rule=replace(rule, scoped=scoped), inherited=True)
+    return naming.with_nameless() if rule.consequence == "high" else naming
 
 
 def _decode(value: bytes) -> _Rules:

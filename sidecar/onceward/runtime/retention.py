@@ -52,14 +52,16 @@ async def sweep(engine: Engine) -> None:
     await engine.pinned.refresh()
     await engine.budgets.sweep()  # First, since it reads actions that are about to be retired.
     expired_ms = now_ms - engine.policy.retention_ms
-    types = [it.rule.type for it in await engine.key_rules.types()]
-    names = [indexes.by_state(state, type) for type in types for state in TERMINAL]
-    for index, size in zip(names, await engine.store.count(names), strict=True):
+    rules = [it.rule for it in await engine.key_rules.types()]
+    names = {indexes.by_state(state, it.type): it for it in rules for state in TERMINAL}
+    for (index, rule), size in zip(names.items(), await engine.store.count([*names]), strict=True):
         if not size:
             continue
         async for page in engine.pages(index):
             if page[0].score > expired_ms:
                 break
+            if rule.consequence == "high":
+                await engine.key_rules.note_nameless(rule.type)
             until_ms = min(expired_ms, await _published_until_ms(engine))
             old = [it.id for it in page if it.score <= until_ms]
             await _retire(engine, old)
