@@ -78,3 +78,12 @@ async def test_the_end_of_a_chain_waits_for_an_open_effect_at_its_start(bank, ga
         await sidecar.resolve(a, "applied", {})
         assert ((await much_later()).state, len(bank.ledger)) == ("succeeded", 2)
         assert (await engine.record(b.id)).tombstone
+
+
+async def test_a_long_chain_waits_too(bank):
+    async with Sidecar(performing(bank.effect("a", lost(), lookup=False), key="k")) as sidecar:
+        await sidecar.run(await sidecar.submit("t", {"k": "0"}))
+        for n in range(1, 130):
+            last = await sidecar.submit("t", {"k": str(n)}, supersedes=str(n - 1))
+        await sidecar.advance(60)
+        assert ((await sidecar.get(last)).state, len(bank.ledger)) == ("pending", 1)

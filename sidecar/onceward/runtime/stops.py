@@ -14,8 +14,6 @@ from onceward.core.states import State
 from onceward.runtime.committer import Committed, Rule
 from onceward.runtime.engine import Engine
 
-_MAX_PREDECESSORS = 100
-
 
 class Stopping(Struct, frozen=True):
     """A stop whose action is named, so that it can be submitted without a wait."""
@@ -102,7 +100,7 @@ async def unsettled_predecessor(engine: Engine, successor: Record) -> Record | N
     It can end before its own stop is stored, so an open effect counts also without a stop.
     """
     latest, seen = [successor], {successor.id}
-    while latest and len(seen) <= _MAX_PREDECESSORS:
+    while latest:
         ids = [id for record in latest for id in predecessors_of(record) if id not in seen]
         seen.update(ids)
         latest = [it for it in await engine.records(ids) if it] if ids else []
