@@ -46,7 +46,7 @@ CASES = [
     ("ActionStalled", 'actions{state="stalled"}', RISES, 20),
     ("ActionWaiting", AGE % ("low", "unknown"), "0x19 3000+60x40", 31),
     ("ActionWaiting", AGE % ("high", "quarantined"), "0x19 3000+60x40", 31),
-    ("ActionWaiting", "overdue_seconds", "0x19 3000+60x40", 31),
+    ("ActionWaiting", "overdue_seconds", "0x9 7200 0x8 3000+60x40", 34),
     ("UnacknowledgedAlarm", "unacknowledged_alarms", RISES, 20),
     ("LookupLags", "lookup_lagging", RISES, 20),
     ("BreakerOpen", "breaker_open", BORN, 30),

@@ -1,6 +1,7 @@
 import asyncio
 import re
 import threading
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -84,21 +85,26 @@ async def test_an_unknown_is_counted_and_ages_until_it_is_resolved(sidecar):
     assert value("reconciliations_total", outcome="applied") == 0
 
 
-async def test_an_action_in_a_lane_that_nobody_serves_is_overdue_but_a_later_one_is_not():
+@pytest.mark.parametrize("scheduled", [1, 120])
+async def test_an_action_in_a_lane_that_nobody_serves_is_overdue_but_a_later_one_is_not(scheduled):
     @handler("t", key="k", lane="region")
     async def post(ctx, payload: dict) -> None: ...
 
     async with Sidecar(post, lanes=["eu"]) as sidecar:
+        places = {}
 
         async def overdue_in_two_hours():
+            """The last three of six scrapes."""
             await sidecar.advance(7200)
-            gauges = await read_fleet(sidecar._host.node.engine, Names(), Names())
-            return next(it.samples[0].value for it in gauges if "overdue" in it.name)
+            engine = sidecar._host.node.engine
+            scrapes = [await read_fleet(engine, Names(), Names(), places) for _ in range(6)]
+            return [it.samples[0].value for it in chain(*scrapes[3:]) if "overdue" in it.name]
 
-        await sidecar.submit("t", {"k": 1, "region": "eu"}, notbefore="2100-01-01T00:00:00Z")
-        assert await overdue_in_two_hours() == 0
-        await sidecar.submit("t", {"k": 2, "region": "EU"})
-        assert 7200 <= await overdue_in_two_hours() < 7500
+        for n in range(scheduled):
+            await sidecar.submit("t", {"k": n, "region": "eu"}, notbefore="2100-01-01T00:00:00Z")
+        assert await overdue_in_two_hours() == [0, 0, 0]
+        await sidecar.submit("t", {"k": -1, "region": "EU"})
+        assert [7200 <= it < 7500 for it in await overdue_in_two_hours()] == [True] * 3
 
 
 async def test_a_duplicate_is_counted_and_stays_an_alarm_until_acknowledged(sidecar):

@@ -91,7 +91,7 @@ async def test_the_alarm_and_the_metrics_give_the_declared_and_the_observed_time
         await sidecar.advance(60)
         (told,) = [it for it in (await sidecar.get(action)).history if it["what"] == "alarm"]
         assert (told["declared_ms"], told["observed_ms"] // 1000) == (3000, 5)
-        gauges = await read_fleet(sidecar._host.node.engine, Names(), Names())
+        gauges = await read_fleet(sidecar._host.node.engine, Names(), Names(), {})
     values = {it.name: it for gauge in gauges for it in gauge.samples}
     lag = values["onceward_lookup_lag_seconds"]
     assert lag.labels == {"type": "ticket", "provider": "tracker", "effect": "create"}

@@ -217,7 +217,7 @@ groups:
               onceward_oldest_action_age_seconds{state=~"quarantined|awaiting_approval|reconciling|running"}[3m]
             )
             or max_over_time(onceward_oldest_action_age_seconds{state="unknown",consequence="low"}[3m])
-            or label_replace(max_over_time(onceward_overdue_seconds[3m]), "state", "pending", "", "")
+            or label_replace(min_over_time(onceward_overdue_seconds[3m]), "state", "pending", "", "")
           ) > 3600
         labels: {severity: warning}
         annotations:

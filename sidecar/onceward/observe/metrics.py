@@ -34,7 +34,10 @@ LEASE_MS = 120_000
 """Renewed by each scrape, so it must outlast the scrape interval."""
 
 
-async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gauge]:
+async def read_fleet(
+    engine: Engine, types: Names, providers: Names, places: dict[str, Position]
+) -> list[Gauge]:
+    """`places` keeps, from one call to the next, how far the search for overdue actions has got."""
     store, operations, now_ms = engine.store, Operations(engine), engine.clock.now_ms()
     rules = [it.rule for it in await engine.key_rules.types()]
     cells = [(rule, state) for rule in rules for state in State]
@@ -51,11 +54,11 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
         labels = types[rule.type], rule.consequence, state.value
         counts[labels] += ended.cells["action", rule.type, state] if state in TERMINAL else size
         if state in TRANSITIONS:
-            limit = _PENDING_READ if state is State.PENDING else 1
-            oldest = await store.scan(index, limit=limit) if size else []
+            oldest = await store.scan(index, limit=1) if size else []
             ages_ms[labels] = max([ages_ms.get(labels, 0), *(now_ms - it.score for it in oldest)])
             if state is State.PENDING:
-                wait_ms = await _longest_wait_ms(store, oldest, now_ms)
+                is_old = any(it.score < now_ms - _OVERDUE_FROM_MS for it in oldest)
+                wait_ms = await _overdue_ms(store, index, places, now_ms) if is_old else 0
                 overdue_ms[labels[0]] = max(overdue_ms[labels[0]], wait_ms)
 
     by_state = ["type", "consequence", "state"]
@@ -101,15 +104,23 @@ async def read_fleet(engine: Engine, types: Names, providers: Names) -> list[Gau
     ]
 
 
-async def _longest_wait_ms(store: Store, pending: list[Position], now_ms: int) -> int:
-    """Only its record shows an action in a lane that no worker serves, since lanes are data."""
-    ids = [it.id for it in pending if it.score < now_ms - _OVERDUE_FROM_MS]
+async def _overdue_ms(store: Store, index: str, places: dict[str, Position], now_ms: int) -> int:
+    """Only its record shows an action in a lane that no worker serves, since lanes are data.
+
+    Each call reads one page of the pending actions, and stays there while it has an overdue one.
+    """
+    page = await store.scan(index, after=places.get(index), limit=_PENDING_READ)
+    old = [it for it in page if it.score < now_ms - _OVERDUE_FROM_MS]
     waits_ms = [
         now_ms - max(due_ms, it.since_ms)
-        async for it in load_each(store, ids)
+        async for it in load_each(store, [at.id for at in old])
         if (due_ms := due_at(it)) is not None
     ]
-    return max(waits_ms, default=0)
+    if (longest_ms := max([0, *waits_ms])) < _OVERDUE_FROM_MS:
+        places.pop(index, None)
+        if len(old) == _PENDING_READ:
+            places[index] = old[-1]
+    return longest_ms
 
 
 async def _read_lags(engine: Engine, types: Names, providers: Names) -> list[Gauge]:
@@ -168,6 +179,7 @@ class Metrics(Observer):
         self._lag: Callable[[], int] = int
         self._watchdog: Watchdog | None = None
         self._reports_fleet = False
+        self._places: dict[str, Position] = {}
         self._scraping: asyncio.Task[bytes] | None = None
         for constraint in _CONSTRAINTS:
             self._it.refused_writes[constraint.value,] += 0
@@ -235,7 +247,9 @@ class Metrics(Observer):
                 me = node.options.instance
                 self._reports_fleet = await engine.store.lead(DUTY, me, LEASE_MS)
                 if self._reports_fleet:
-                    shared = await read_fleet(engine, counting.types, counting.providers)
+                    shared = await read_fleet(
+                        engine, counting.types, counting.providers, self._places
+                    )
             up = True
         except (Unavailable, TimeoutError):
             up = False
