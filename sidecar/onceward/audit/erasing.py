@@ -52,11 +52,12 @@ async def erase_scope(
     while True:
         outcome.waiting, again = {}, False
         async for page in engine.pages(*map(indexes.by_scope, scopes.texts)):
-            found = load_each(engine.store, [it.id for it in page])
+            damaged: list[str] = []
+            found = load_each(engine.store, [it.id for it in page], damaged)
             for type in {it.type async for it in found if it.kind == "action" and belongs(it)}:
                 await engine.key_rules.note_nameless(type)
-            results = await asyncio.gather(*[engine.submit(it.id, rule) for it in page])
-            for erased, record in results:
+            outcome.waiting |= dict.fromkeys(damaged, "its record cannot be read")
+            for erased, record in await engine.apply_to(page, rule):
                 if erased:
                     outcome.erased += 1
                     repairs.update(id for relation, id in record.links if relation == "repair")

@@ -146,12 +146,15 @@ class Engine:
         async for page in self.pages(index):
             await self.apply_to(page, rule)
 
-    async def apply_to(self, page: Sequence[Position], rule: Rule[None]) -> None:
-        """An unreadable record raises an alarm, and does not hold up the others."""
-        changes = [self.submit(position.id, rule) for position in page]
+    async def apply_to(self, page: Sequence[Position], rule: Rule[T]) -> list[tuple[T, Record]]:
+        """An unreadable record raises an alarm, has no outcome, and does not hold up the others."""
+        changes, outcomes = [self.submit(position.id, rule) for position in page], []
         for outcome in await asyncio.gather(*changes, return_exceptions=True):
-            if isinstance(outcome, BaseException) and not isinstance(outcome, Unreadable):
+            if not isinstance(outcome, BaseException):
+                outcomes.append(outcome)
+            elif not isinstance(outcome, Unreadable):
                 raise outcome
+        return outcomes
 
     async def halts(self) -> pauses.Halts:
         return await load_halts(self.store)

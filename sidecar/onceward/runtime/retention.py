@@ -11,7 +11,7 @@ from onceward.core.states import TERMINAL, State
 from onceward.runtime.engine import LONGEST_COMMIT_MS, Engine
 from onceward.runtime.paging import load_each
 from onceward.runtime.stops import predecessors_of, unsettled_predecessor
-from onceward.store.protocol import Verdict, shard_of
+from onceward.store.protocol import Position, Verdict, shard_of
 from onceward.store.records import Unreadable, write_of
 
 UNMARKED = "format/unmarked"
@@ -63,19 +63,19 @@ async def sweep(engine: Engine) -> None:
             if rule.consequence == "high":
                 await engine.key_rules.note_nameless(rule.type)
             until_ms = min(expired_ms, await _published_until_ms(engine))
-            old = [it.id for it in page if it.score <= until_ms]
+            old = [it for it in page if it.score <= until_ms]
             await _retire(engine, old)
             if len(old) < len(page):
                 break
 
 
-async def _retire(engine: Engine, ids: list[str]) -> None:
+async def _retire(engine: Engine, page: list[Position]) -> None:
     """A successor is kept while its predecessor is unsettled, since it may lead a third to it."""
 
     def unless_successor(change: Change) -> bool:
         return not predecessors_of(change.after) and endings.retire(change)
 
-    for _, record in await asyncio.gather(*[engine.submit(id, unless_successor) for id in ids]):
+    for _, record in await engine.apply_to(page, unless_successor):
         with suppress(Unreadable):  # That predecessor has its own alarm, and may be unsettled.
             if predecessors_of(record) and not await unsettled_predecessor(engine, record):
                 await engine.submit(record.id, endings.retire)

@@ -67,7 +67,7 @@ async def command(
             say(f"Events removed from {OUTBOX_FILE}: {purged.events}.")
             say(f"Dead letters removed from {DEAD_FILE}: {purged.letters}.")
         for id, reason in outcome.waiting.items():
-            say(f"Not erased: {id}, since {reason}. Run this again once it has ended.")
+            say(f"Not erased: {id}, since {reason}. Run this again once that has changed.")
         say("This does not reach:")
         for place in remains:
             say(f"  - {place}")
