@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import Any, Unpack
+from uuid import NAMESPACE_OID, uuid5
 
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Interrupt, interrupt
@@ -19,6 +20,8 @@ from pydantic import PrivateAttr
 from onceward.client import context
 from onceward.client.connection import Address, Options
 from onceward.client.toolbox import DEFAULT_WAIT_S, ActionTool, Offered, load_tools
+from onceward.core.identity import key_text
+from onceward.errors import BadInput, SetupError, Unavailable
 
 __all__ = ["tools"]
 
@@ -74,7 +77,12 @@ class _Tool(BaseTool):
     def _run(self, /, onceward_turn: ToolRuntime = _ABSENT, **arguments: Any) -> str:
         with _turn(onceward_turn) as (earlier, patience_s, on_queued):
             if self._suspend and (saved := _checkpoint()):
-                _require_same_scope(saved[0].get_tuple(saved[1]))
+                saver, step = saved
+                _require_same_scope(saver.get_tuple(step))
+                if claim := _Claim.of(self._tool, arguments):
+                    found = saver.get_tuple(claim.mine) or saver.get_tuple(claim.anyones)
+                    if claim.is_new(found):
+                        saver.put(claim.anyones, claim.checkpoint, claim.metadata, {})
             futures.wait(earlier, patience_s)
             outcome = self._tool.call(arguments, on_queued)
         while self._suspend and (waiting := outcome.waiting):
@@ -85,7 +93,12 @@ class _Tool(BaseTool):
     async def _arun(self, /, onceward_turn: ToolRuntime = _ABSENT, **arguments: Any) -> str:
         with _turn(onceward_turn) as (earlier, patience_s, on_queued):
             if self._suspend and (saved := _checkpoint()):
-                _require_same_scope(await saved[0].aget_tuple(saved[1]))
+                saver, step = saved
+                _require_same_scope(await saver.aget_tuple(step))
+                if claim := _Claim.of(self._tool, arguments):
+                    found = await saver.aget_tuple(claim.mine)
+                    if claim.is_new(found or await saver.aget_tuple(claim.anyones)):
+                        await saver.aput(claim.anyones, claim.checkpoint, claim.metadata, {})
             if earlier:
                 await asyncio.wait(map(asyncio.wrap_future, earlier), timeout=patience_s)
             outcome = await self._tool.call_async(arguments, on_queued)
@@ -114,6 +127,49 @@ def _require_same_scope(saved: CheckpointTuple | None) -> None:
         for it in written if isinstance(written, list | tuple) else [written]:
             if task == mine and isinstance(it, Interrupt):
                 context.require_same_scope(it.value)
+
+
+class _Claim:
+    """An empty checkpoint, which says that a node of this thread asked for a key under a scope.
+
+    A fork gives every task a new id and leaves its interrupts behind. So a claim is saved before
+    the call, in a namespace that is named after the node and the key, with the scope as its id.
+    """
+
+    def __init__(self, tool: str, key: str, scope: str) -> None:
+        given = ensure_config()["configurable"]
+        nodes = [it.partition(":")[0] for it in given["checkpoint_ns"].split("|")]
+        name = uuid5(NAMESPACE_OID, repr((nodes, tool, key)))
+        place = given | {"checkpoint_ns": f"onceward:{name}", "checkpoint_id": None}
+        self.checkpoint = empty_checkpoint()
+        self.checkpoint["id"] = id = str(uuid5(name, scope))
+        self.mine: RunnableConfig = {"configurable": place | {"checkpoint_id": id}}
+        self.anyones: RunnableConfig = {"configurable": place}
+        self._task, self._steps = given["checkpoint_ns"], given["checkpoint_map"]
+        self.metadata: Any = {"step": -1, "parents": self._steps, "task": self._task}
+
+    @classmethod
+    def of(cls, tool: ActionTool, arguments: Any) -> "_Claim | None":
+        """None if the application gives the call no scope, or if it cannot be submitted."""
+        with suppress(BadInput, Unavailable, ValueError):
+            key, scope = tool.key_and_scope(arguments)
+            if scope and context.scope_text():
+                return cls(tool.name, key_text(key, "key"), key_text(scope, "scope"))
+        return None
+
+    def is_new(self, found: CheckpointTuple | None) -> bool:
+        """Raises if another scope has the key, unless that is a parallel branch of this step."""
+        if found and found.checkpoint["id"] == self.checkpoint["id"]:
+            return False
+        if found and (
+            found.metadata.get("task") == self._task
+            or any(self._steps.get(it, id) != id for it, id in found.metadata["parents"].items())
+        ):
+            raise SetupError(
+                "this thread asked for the same key under another scope, so this call would be a "
+                "second action; use the same `conversation(scope=...)`, or a thread for each scope"
+            )
+        return True
 
 
 @contextmanager

@@ -126,14 +126,18 @@ class ActionTool:
         except (OncewardError, ValueError) as error:
             return self._outcome(error)
 
+    def key_and_scope(self, arguments: Any) -> list[Any]:
+        """What this call would submit in this conversation. Raises if it cannot be submitted."""
+        given, _ = self._submission(arguments, self._given_scope())
+        return [
+            [value_at(given["data"], it) for it in fields] or given.get(name, "")
+            for name, fields in (("key", self._type.key), ("scope", self._type.scope))
+        ]
+
     async def require_submitted(self, arguments: Any) -> None:
         """Raises unless this call, in this conversation, names an action that exists."""
         try:
-            given, _ = self._submission(arguments, self._given_scope())
-            key, scope = (
-                [value_at(given["data"], it) for it in fields] or given.get(name, "")
-                for name, fields in (("key", self._type.key), ("scope", self._type.scope))
-            )
+            key, scope = self.key_and_scope(arguments)
             async with AsyncClient(self._address(), **self._options) as client:
                 found = await client.find(self._type.type, key, scope)
         except (BadInput, ValueError):  # It cannot be submitted either, and the model is told why.
