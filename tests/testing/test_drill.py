@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from collections import Counter
+from contextlib import nullcontext, suppress
 from types import ModuleType
 
 import pytest
@@ -266,6 +267,36 @@ async def test_a_drill_that_can_prove_nothing_fails():
     assert "price" in str(report)
     elsewhere = handler_of(effect_of(Bank(), "lookup"))
     assert (await failing(bank, elsewhere)).mistakes == {"nothing_counted"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("caught", [False, True])
+async def test_a_sample_that_the_provider_always_rejects_fails(kind, caught):
+    bank = Bank()
+
+    async def decline(key, order):
+        raise Rejected("no such card")
+
+    charge = effect_of(bank, kind, send=decline)
+
+    @handler("shop.charge", key="order")
+    async def pay(ctx: Context, order: Order) -> None:
+        with suppress(Rejected) if caught else nullcontext():
+            await ctx.perform(charge, order)
+
+    report = await failing(bank, pay)
+    assert (report.mistakes, len(report.paths)) == ({"nothing_counted"}, 1)
+    assert "no such card" in report["clean"].mistakes[0].message
+
+
+async def test_a_rejection_does_not_hide_that_the_count_misses_an_earlier_effect():
+    bank = Bank()
+
+    async def decline(key, order):
+        raise Rejected("no such card")
+
+    pay = handler_of(effect_of(Bank(), "key", "reserve"), effect_of(bank, "key", send=decline))
+    assert (await failing(bank, pay)).mistakes == {"nothing_counted"}
 
 
 async def test_a_clean_run_that_gives_up_names_what_its_sends_raised():

@@ -235,6 +235,13 @@ def _in_clean_run(trial: Trial) -> Iterator[Mistake]:
             "the provider accepted the request, but shows nothing, so a duplicate would not show "
             "either. Give a count that sees accepted requests.",
         )
+    elif not any(trial.counts.values()):
+        cause = next((sent.error for sent in reversed(trial.sends) if sent.error), action.reason)
+        yield Mistake(
+            "nothing_counted",
+            f"the action ended as {action.state} and the provider shows nothing, so there is "
+            f"nothing to drill. Use a sample that it accepts, and a count that sees it. {cause}",
+        )
 
 
 def _in_ending(trial: Trial, clean: Trial) -> Iterator[Mistake]:
