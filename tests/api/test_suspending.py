@@ -1,5 +1,6 @@
 """A run is suspended for a person, its process dies, and another process resumes it."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -170,6 +171,51 @@ def test_a_resumer_cannot_change_the_arguments(held):
     with conversation(scope=CUSTOMER) as chat, pytest.raises(SetupError, match="second action"):
         talk.names["agent"].run_sync(message_history=messages, deferred_tool_results=edit)
     assert chat.waiting == []
+
+
+def test_a_streamed_run_that_also_asks_for_an_approval_keeps_its_scope(tmp_path):
+    from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, Tool
+    from pydantic_ai.models.test import TestModel
+
+    from onceward.client.pydantic_ai import tools
+
+    ledger = []
+
+    @action("mail", key="order", scope="customer")
+    def mail(order: str, customer: str) -> None:
+        ledger.append(customer)
+        raise ConnectionResetError
+
+    ask = Tool(lambda: "Yes.", name="ask", requires_approval=True)
+    offered = [*tools([mail.tool], suspend=True), ask]
+    agent = Agent(TestModel(), tools=offered, output_type=[str, DeferredToolRequests])
+
+    async def stream():
+        async with agent.run_stream("Go.") as run:
+            return await run.get_output(), run.all_messages()
+
+    with Embedded(mail, data_dir=tmp_path):
+        with conversation(scope=CUSTOMER):
+            asked, messages = asyncio.run(stream())
+        approvals = {it.tool_call_id: True for it in asked.approvals}
+        results = DeferredToolResults(approvals=approvals, metadata=asked.metadata)
+        with conversation(scope="another"), pytest.raises(SetupError, match="another scope"):
+            agent.run_sync(message_history=messages, deferred_tool_results=results)
+    assert ledger == [CUSTOMER]
+
+
+def test_an_agents_tool_timeout_does_not_tell_the_model_to_try_again(tmp_path):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.test import TestModel
+
+    from onceward.client.pydantic_ai import tools
+
+    ledger = []
+    note = action("note", key="n")(lambda n: ledger.append(n))
+    agent = Agent(TestModel(), tools=tools([note.tool]), tool_timeout=1e-9)
+    with Embedded(note, data_dir=tmp_path):
+        (told,) = json.loads(agent.run_sync("Go.").output).values()
+    assert (json.loads(told)["message"], len(ledger)) == ("It is done.", 1)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -1,5 +1,6 @@
 """Actions as tools for Pydantic AI. Needs the extra `pydantic-ai`."""
 
+from math import inf
 from typing import Any, Unpack
 
 from pydantic_ai import ApprovalRequired, ModelResponse, RunContext, Tool, ToolCallPart
@@ -37,6 +38,7 @@ def _adapt(tool: ActionTool, suspend: bool) -> Tool[Any]:
         if call and run.tool_call_approved and call.args_as_dict() != arguments:
             raise SetupError(f"resume {tool.name} as it was called, or it may be a second action")
         context.require_same_scope(turn and turn.metadata)
+        context.require_same_scope(run.tool_call_metadata)  # `run_stream` may not keep the turn's.
         outcome = await tool.call_async(arguments)
         if suspend and (waiting := outcome.waiting):
             if turn:  # It is saved with the messages, and no model is shown it.
@@ -45,9 +47,12 @@ def _adapt(tool: ActionTool, suspend: bool) -> Tool[Any]:
             raise ApprovalRequired(waiting)
         return outcome.as_json()
 
-    return Tool.from_schema(
+    made = Tool.from_schema(
         invoke, tool.name, tool.description, tool.schema, takes_ctx=True, sequential=tool.ordered
     )
+    # The call bounds itself. The agent's timeout would ask for a retry while the action goes on.
+    made.timeout = inf
+    return made
 
 
 def _made(run: RunContext[Any]) -> tuple[ModelResponse, ToolCallPart] | tuple[None, None]:
