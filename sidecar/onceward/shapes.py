@@ -9,9 +9,10 @@ import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -68,6 +69,7 @@ class Shape(Generic[T]):
         self.runs_code_to_dump = any(callable(node.get("function")) for node in nodes)
         self.may_convert = (
             self.runs_code_to_dump
+            or "json" in self._kinds
             or any(node.get("post_init") or node.get("custom_init") for node in nodes)
             or any("ser_json_bytes" in config for config in configs)
         )
@@ -187,6 +189,18 @@ class Shape(Generic[T]):
         """The JSON key of a field, given by name or alias. `KeyError` if it has none."""
         return ".".join([key for _, key, _ in path_to(self.core_schema, field)])
 
+    @cached_property
+    def json_keys(self) -> dict[type, dict[str, str]]:
+        """For each of its models and dataclasses, the key under which `dump` writes each field."""
+        return {
+            node["cls"]: {
+                name: name if self._by_name else field.get("serialization_alias", name)
+                for name, field in (fields_of(node) or {}).items()
+            }
+            for node in nodes_of(self.core_schema)
+            if node["type"] in ("model", "dataclass") and not node.get("root_model")
+        }
+
     def _number(self, text: str) -> float | Decimal:
         number = jsonvalue.read_number(text)
         if isinstance(number, Decimal):
@@ -233,8 +247,8 @@ class Shape(Generic[T]):
             return written
         if isinstance(original, dict) and type(written) is dict:
             if len(written) == len(original):
-                pairs = zip(written.items(), original.values(), strict=True)
-                return {name: self._mend(item, was) for (name, item), was in pairs}
+                both = zip(written.items(), original.values(), strict=True)
+                return {name: self._mend(item, was) for (name, item), was in both}
             if len({str(name) for name in original}) < len(original):
                 raise ValueError("two keys of a dict are the same as strings")
         elif isinstance(original, set | frozenset) and type(written) is list:
@@ -271,6 +285,25 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 class _NeedsDecimals(Exception):
     """The JSON holds a number that a float would change."""
+
+
+def pairs(value: Any, other: Any) -> Iterator[tuple[Any, Any]]:
+    """Each part of a value with the same part of another, as deep as their types agree."""
+    yield value, other
+    if type(value) in _SCALARS or not isinstance(other, type(value)):
+        return
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, BaseModel):
+        value, other = vars(value), vars(other)
+    if isinstance(value, dict):
+        parts = [(item, other.get(name)) for name, item in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = zip(value, other, strict=False)
+    elif dataclasses.is_dataclass(value):
+        names = [it.name for it in dataclasses.fields(value)]
+        parts = [(getattr(value, it, None), getattr(other, it, None)) for it in names]
+    for part in parts:
+        yield from pairs(*part)
 
 
 def _sets_as_lists(value: Any) -> Any:

@@ -319,7 +319,7 @@ async def test_an_open_action_function_is_settled_and_undone_under_its_new_names
     new = await fleet.hub(after._onceward_handler, roles="worker")
     assert ((await ended(new, admitted)).state, ledger) == ("succeeded", ["A"])
     effect = after._onceward_handler._step._undo
-    pair = effect._arguments(effect._request.load(b'[{"order":"A","cents":5},"A"]'))
+    pair = effect._arguments(b'[{"order":"A","cents":5},"A"]')
     effect._send("key", *pair)
     assert undone == [("A", 5, "A")]
 

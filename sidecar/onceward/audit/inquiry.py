@@ -141,7 +141,7 @@ class _LookupContext:
 
 async def _look_up(effect: Effect[Any, Any], request: Any, lookup: StepLookup) -> None:
     try:
-        matches = await look_up(effect, lookup.key, effect._request.dump(request))
+        matches = await look_up(effect, lookup.key, effect._stored(request))
     except Exception as error:
         lookup.outcome, lookup.note = "error", describe(error)
         return

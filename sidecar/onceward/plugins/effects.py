@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from onceward.core import jsonvalue
 from onceward.core.record import Terms
 from onceward.plugins.signals import Duration, require_type, to_ms
+from onceward.plugins.unset import mark_unset, restore_unset
 from onceward.shapes import Shape
 
 Request = TypeVar("Request")
@@ -234,12 +235,17 @@ class Effect(Generic[Request, Result]):
         """For its lookup, poll, check and budgets."""
         return max(self._terms.timeout_ms, _MIN_READ_TIMEOUT_MS)
 
-    def _arguments(self, request: Any) -> tuple[Any, ...]:
+    def _stored(self, request: Request) -> bytes:
+        raw = self._request.dump(request)
+        return mark_unset(self._request, request, raw) if self._request.stores_defaults else raw
+
+    def _arguments(self, stored: bytes, is_new: bool = False) -> tuple[Any, ...]:
         """What follows the key in a call. An undo's request is the undone request and result."""
+        request: Any = (self._request.read_back if is_new else self._request.load)(stored)
         if self._undoes is None:
-            return (request,)
+            return (restore_unset(self._request, request, stored),)
         first, second = map(bytes, request)
-        return self._undoes._request.load(first), self._undoes._result.load(second)
+        return *self._undoes._arguments(first), self._undoes._result.load(second)
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -229,11 +229,10 @@ class Attempt:
             self._performed.add(intent.step)
             key = external_key(self._lease.id, intent.step)
             # The effect is given the values that its lookup will be given: the stored ones.
-            stored = effect._request.read_back(intent.request)
-            if effect._request.stores_defaults:
-                leave_unset(stored, self._program.payload() if intended else request)
-                set_unless_default(stored)
-            arguments = effect._arguments(stored)
+            arguments = effect._arguments(intent.request, is_new=True)
+            if effect._request.may_convert and effect._request.stores_defaults:
+                leave_unset(arguments[0], request)  # A serializer can leave no field to mark.
+                set_unless_default(arguments[0])
             dispatch = intended or await self._intend(effect, intent, key)
             reply = await dispatch.run(self._lease, key, arguments)
             if reply.status is SendStatus.APPLIED and not reply.reason:
@@ -266,7 +265,7 @@ class Attempt:
         if name in self._performed:
             raise attempts.Diverged(f"the step {name!r} was performed twice; use step=")
         self._performed.add(name)
-        raw = effect._request.dump(request)
+        raw = effect._stored(request)
         if effect._undoes is None:  # An undo's is a request and a result, each within its limit.
             attempts.within_limit(raw, "the request of", name)
 
@@ -335,7 +334,7 @@ class Attempt:
         if (step := self._lease.record.step(intent.step)) and step.open:
             return None
         # It has a copy of its own, so that it cannot change what is sent.
-        arguments = effect._arguments(effect._request.load(intent.request))
+        arguments = effect._arguments(intent.request)
         return await self._engine.budgets.claims(effect, key, arguments)
 
     async def _intend_within(

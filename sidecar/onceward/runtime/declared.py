@@ -58,7 +58,7 @@ class FirstIntents:
             return None
         try:
             payload = program.payload()
-            request = attempts.within_limit(effect._request.dump(payload), "the request", "")
+            request = attempts.within_limit(effect._stored(payload), "the request", "")
             named = effect.name, effect.name, effect.provider
             intent = sends.SendIntent(*named, effect._terms, request, program.origin(effect))
         except Exception:  # Its first attempt meets the same, and tells of it.

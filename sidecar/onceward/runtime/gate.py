@@ -107,7 +107,7 @@ class Gate:
         now_ms = self._engine.clock.now_ms()
         timeout_ms = effect._read_timeout_ms
         try:
-            arguments = effect._arguments(effect._request.load(request))
+            arguments = effect._arguments(request)
             with self._engine.observer.span("check", record, key=key):
                 verdict = await calls.read(effect._check, key, *arguments, timeout_ms=timeout_ms)
             if isinstance(verdict, Clear):

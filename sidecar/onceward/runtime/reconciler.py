@@ -177,7 +177,7 @@ async def look_up(effect: Effect[Any, Any], key: str, request: bytes) -> list[An
     """Run an effect's lookup for a stored request."""
     if effect._lookup is None:
         raise LookupError(f"the effect {effect.name!r} has no lookup")
-    arguments = effect._arguments(effect._request.load(request))
+    arguments = effect._arguments(request)
     matches = await calls.read(effect._lookup, key, *arguments, timeout_ms=effect._read_timeout_ms)
     if not isinstance(matches, list | tuple):  # A forgotten `return` must not read as "no match".
         raise TypeError(f"a lookup returns a list of matches, not {type(matches).__name__}")

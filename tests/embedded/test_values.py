@@ -1,0 +1,122 @@
+"""Requests and results come back from the store as they were given."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import pytest
+from pydantic import BaseModel, Field, RootModel, create_model
+
+from onceward import Clear, Context, Rejected, effect, handler
+from onceward.embedded import Embedded
+
+QUICK = {"max_skew": 0.5, "backoff": 0.01, "max_attempts": 2}
+
+
+class Address(BaseModel):
+    city: str | None = None
+    street: str | None = None
+
+
+class Update(BaseModel):
+    email: str | None = None
+    full_name: str | None = Field(default=None, alias="fullName")
+    addresses: list[Address] = []
+
+
+def given(changes):
+    return changes.model_dump(by_alias=True, exclude_unset=True)
+
+
+def run(folder, declared, payload):
+    with Embedded(declared, data_dir=folder, **QUICK) as onceward:
+        return onceward.submit(declared.type, payload, wait=30)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_lookup_finds_a_partial_update_by_the_fields_that_were_sent(tmp_path, declared):
+    ledger, payload = [], {"email": None, "addresses": [{"city": "Oslo"}]}
+
+    @effect(timeout=0.5, settle=0)
+    async def update(key: str, changes: Update) -> dict:
+        ledger.append(given(changes))
+        if len(ledger) == 1:
+            raise ConnectionError("the reply was lost")
+        return {}
+
+    @update.lookup
+    async def find(key: str, changes: Update) -> list[dict]:
+        return [it for it in ledger if it == given(changes)]
+
+    async def perform(ctx: Context, changes: Update) -> dict:
+        return await ctx.perform(update, changes)
+
+    updating = handler("t", consequence="low")(update.as_handler() if declared else perform)
+    assert (run(tmp_path, updating, payload).state, ledger) == ("succeeded", [payload])
+
+
+def test_a_check_budgets_and_an_undo_get_only_the_fields_that_were_sent(tmp_path):
+    contact, seen = {"email": "old@example.com", "fullName": "Ada"}, []
+
+    @effect(timeout=5, settle=5)
+    async def update(key: str, changes: Update) -> dict:
+        before = {name: contact[name] for name in given(changes)}
+        contact.update(given(changes))
+        return before
+
+    update.check(lambda key, changes: seen.append(given(changes)) or Clear())
+    update.budgets(lambda key, changes: seen.append(given(changes)) or [])
+
+    @update.undo
+    async def restore(key: str, changes: Update, before: dict) -> None:
+        contact.update({name: before.get(name) for name in given(changes)})
+
+    @handler("t", consequence="low")
+    async def updating(ctx: Context, changes: Update) -> None:
+        await ctx.perform(update, changes)
+        raise Rejected("a later step was refused")
+
+    with Embedded(updating, data_dir=tmp_path) as onceward:
+        (undo,) = onceward.submit("t", {"email": None}, wait=30).links
+        assert onceward.get(undo.id, wait=30).state == "succeeded"
+    assert contact == {"email": "old@example.com", "fullName": "Ada"}
+    assert seen == [{"email": None}] * 2
+
+
+def taking(kind):
+    def send(key, request): ...
+
+    send.__annotations__ = {"request": kind}
+    return effect(timeout=5, settle=5)(send)
+
+
+@dataclass
+class Parcel:
+    to: Address
+
+
+class Everywhere(BaseModel, extra="allow"):
+    lopsided: Address = Field(validation_alias="in", serialization_alias="out")
+    parcels: tuple[Parcel, ...]
+    by_number: dict[int, Address]
+    rooted: RootModel[list[Address]]
+    home: Address = Address(city="Oslo")
+    loose: Any = None
+
+
+def test_unset_fields_are_kept_at_any_depth_and_no_value_changes():
+    part, made = {"street": '"city": \\'}, taking(Everywhere)
+    nested = {"in": part, "parcels": [{"to": part}], "by_number": {7: part}, "rooted": [part, {}]}
+    loose = [Decimal("0.10"), 0.1, 10**40, {'a": ': "é\n"}]
+    request = Everywhere(**nested, loose=loose, more=1)
+    (got,) = made._arguments(made._stored(request))
+    assert (got, given(got), given(got.home)) == (request, given(request), {"city": "Oslo"})
+
+
+def test_a_deploy_changes_neither_a_stored_default_nor_whether_it_was_set():
+    before = create_model("Before", cents=(int, 5), note=(str, ""))
+    stored = taking(before)._stored(before(note=""))
+    later = taking(create_model("Later", memo=(str, "none"), amount=(int, 9)))
+    later._request.renamed = ({"cents": "amount", "note": "memo"},)
+    (got,) = later._arguments(stored)
+    assert (got.amount, given(got)) == (5, {"memo": ""})
