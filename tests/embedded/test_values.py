@@ -1,13 +1,15 @@
 """Requests and results come back from the store as they were given."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import pytest
 from pydantic import BaseModel, Field, RootModel, create_model
 
-from onceward import Clear, Context, Rejected, effect, handler
+from onceward import ActionError, Clear, Context, Rejected, action, effect, handler
 from onceward.embedded import Embedded
 
 QUICK = {"max_skew": 0.5, "backoff": 0.01, "max_attempts": 2}
@@ -120,3 +122,98 @@ def test_a_deploy_changes_neither_a_stored_default_nor_whether_it_was_set():
     later._request.renamed = ({"cents": "amount", "note": "memo"},)
     (got,) = later._arguments(stored)
     assert (got.amount, given(got)) == (5, {"memo": ""})
+
+
+class Charge(BaseModel):
+    cents: int
+
+
+class Refund(BaseModel):
+    cents: int
+
+
+@dataclass(frozen=True)
+class Debit:
+    cents: int
+
+
+@dataclass(frozen=True)
+class Credit:
+    cents: int
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        (Charge | Refund, Charge(cents=5), Refund(cents=5)),
+        (list[Charge] | list[Refund], [Charge(cents=5)], [Refund(cents=5)]),
+        (dict[str, Debit | Credit], {"a": Debit(5)}, {"a": Credit(5)}),
+        (set[Debit | Credit], {Debit(5)}, {Debit(5), Credit(6)}),
+        (datetime | str, "soon", "12"),
+        (Decimal | str, "none", "007"),
+        (list[UUID | str], [UUID(int=1)], [UUID(int=1).hex]),
+    ],
+)
+def test_a_request_that_would_become_another_member_is_not_sent(tmp_path, kind, first, second):
+    ledger = []
+
+    @effect(timeout=5, settle=5)
+    async def book(key: str, request: kind) -> None:
+        ledger.append(request)
+
+    @handler("t", consequence="low")
+    async def booking(ctx: Context, payload: dict) -> None:
+        await ctx.perform(book, first, step="first")
+        await ctx.perform(book, second, step="second")
+
+    ended = run(tmp_path, booking, {})
+    assert (ended.state, ledger) == ("failed", [first])
+    assert "another member of its union" in ended.reason
+
+
+def test_a_payload_that_its_defaults_would_make_another_member_is_not_sent(tmp_path):
+    ledger = []
+    timed = create_model("Timed", cents=(int, ...), days=(int, ...))
+    instant = create_model("Instant", cents=(int, ...), days=(int, 0))
+
+    @effect(timeout=5, settle=5)
+    async def book(key: str, request: timed | instant) -> None:
+        ledger.append(request)
+
+    ended = run(tmp_path, handler("t", consequence="low")(book.as_handler()), {"cents": 5})
+    assert (ended.state, ledger) == ("failed", [])
+
+
+def test_a_result_that_would_become_another_member_is_not_returned(tmp_path):
+    ledger = []
+
+    @action("t", key="order", wait=30)
+    def settle(order: str) -> Charge | Refund:
+        ledger.append(order)
+        return Refund(cents=5)
+
+    with Embedded(settle, data_dir=tmp_path), pytest.raises(ActionError) as raised:
+        settle("A-1")
+    assert (raised.value.state, ledger) == ("unknown", ["A-1"])
+    assert "Refund would be read back as another member" in raised.value.detail
+
+
+def test_a_value_that_would_become_another_member_is_not_remembered(tmp_path):
+    def decide() -> Charge | Refund:
+        return Refund(cents=5)
+
+    @handler("t", consequence="low")
+    async def deciding(ctx: Context, payload: dict) -> None:
+        await ctx.remember("decision", decide)
+
+    assert "another member of its union" in run(tmp_path, deciding, {}).reason
+
+
+@pytest.mark.parametrize("kind", [str | datetime, str | Decimal, int | str])
+def test_a_union_that_keeps_a_text_returns_it(tmp_path, kind):
+    @action("t", key="order")
+    def make(order: str) -> kind:
+        return "012"
+
+    with Embedded(make, data_dir=tmp_path):
+        assert [make("A-1"), make("A-1")] == ["012", "012"]

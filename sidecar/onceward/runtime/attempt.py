@@ -280,6 +280,7 @@ class Attempt:
         if why := attempts.skipped(record.steps, self._performed):
             raise attempts.Diverged(why)
         effect._request.require_steady(raw)
+        effect._request.require_same_members(request, raw)
         if known is None:
             attempts.check_room(record, name)
             attempts.check_size(record, self._unsaved, raw)
@@ -397,6 +398,7 @@ class Attempt:
                 value = await value if inspect.isawaitable(value) else value
                 raw = attempts.within_limit(shape.dump(value), "the value", name)
                 shape.require_steady(raw)
+                shape.require_same_members(value, raw)
                 attempts.check_size(self._lease.record, self._unsaved, raw)
                 self._unsaved[name] = raw
             except BaseException:

@@ -59,6 +59,7 @@ class FirstIntents:
         try:
             payload = program.payload()
             request = attempts.within_limit(effect._stored(payload), "the request", "")
+            effect._request.require_same_members(payload, request)
             named = effect.name, effect.name, effect.provider
             intent = sends.SendIntent(*named, effect._terms, request, program.origin(effect))
         except Exception:  # Its first attempt meets the same, and tells of it.

@@ -186,6 +186,7 @@ def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
             with suppress(BadInput):  # What the type does not name must not reach a receipt.
                 result = effect._result.dump(effect._result.load(result))
         effect._result.require_steady(result)
+        effect._result.require_same_members(value, result)
     except Exception as error:
         return b"null", f"its result {scrub(str(error))}"
     if len(result) > jsonvalue.MAX_BYTES:
