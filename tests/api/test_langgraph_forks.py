@@ -175,3 +175,12 @@ def test_branches_that_share_a_key_keep_their_scopes_in_a_fork(shop, nested):
     with pytest.raises(SetupError, match="another scope"):
         graph.invoke(None, at_the_first_checkpoint(graph))
     assert sorted(shop.ledger) == [("one", "A-1"), ("other", "A-1"), ("third", "A-1")]
+
+
+def test_a_claim_is_never_listed_as_the_newest_checkpoint(shop):
+    graph = agent([shop.tool], orders=[f"A-{n}" for n in range(5)])
+    with conversation(scope="acme"):
+        graph.invoke(START_WITH, THREAD)
+    saved = sorted(graph.checkpointer.list(THREAD), key=lambda it: it.checkpoint["id"])
+    claims = [it.config["configurable"]["checkpoint_ns"].startswith("onceward:") for it in saved]
+    assert claims[:5] == [True] * 5

@@ -142,11 +142,13 @@ class _Claim:
         name = uuid5(NAMESPACE_OID, repr((nodes, tool, key)))
         place = given | {"checkpoint_ns": f"onceward:{name}", "checkpoint_id": None}
         self.checkpoint = empty_checkpoint()
-        self.checkpoint["id"] = id = str(uuid5(name, scope))
+        # Checkpoints are listed by id, and the zeros make this one older than any real one.
+        self.checkpoint["id"] = id = "0" * 8 + str(uuid5(name, scope))[8:]
         self.mine: RunnableConfig = {"configurable": place | {"checkpoint_id": id}}
         self.anyones: RunnableConfig = {"configurable": place}
         self._task, self._steps = given["checkpoint_ns"], given["checkpoint_map"]
-        self.metadata: Any = {"step": -1, "parents": self._steps, "task": self._task}
+        self.metadata: Any = {"source": "update", "step": -1, "parents": self._steps}
+        self.metadata["task"] = self._task
 
     @classmethod
     def of(cls, tool: ActionTool, arguments: Any) -> "_Claim | None":
