@@ -3,8 +3,10 @@
 import pytest
 
 from onceward import handler
+from onceward.audit.erasing import erase_scope
+from onceward.core.rules.operator import Decision
 from onceward.core.states import State
-from onceward.errors import BadInput
+from onceward.errors import BadInput, SetupError
 from onceward.runtime import keyrules
 from onceward.runtime.search import Query, Search
 from tests.frozen import spelled, stored
@@ -82,3 +84,14 @@ async def test_a_key_does_not_get_coarser_over_tombstones_that_format_1_may_have
 
     (refusal,) = await keyrules.conflicts(sidecar.engine.store, [book._rule])
     assert "kept past retention" in refusal
+
+
+@pytest.mark.parametrize("how", ["it has become scoped", "a scope was erased"])
+async def test_nor_is_a_scope_dropped_from_under_them(sidecar, how):
+    engine = sidecar.engine
+    if how == "a scope was erased":
+        await erase_scope(engine, b"secret", "acme", Decision("ana", "asked"), cancel=True)
+    else:
+        await engine.key_rules.require_scope("mail")
+    with pytest.raises(SetupError, match="kept past retention"):
+        await engine.key_rules.drop_scope("mail")

@@ -238,6 +238,25 @@ async def test_a_change_that_would_miss_nameless_actions_is_refused(fleet, bank,
 
 
 @local
+async def test_a_tombstone_counts_although_its_type_is_low_consequence_by_then(fleet, bank):
+    record = await done(await deploy(fleet, "t"), "t", {"actionscope": "acme"}, order="A")
+    await deploy(fleet, "t", consequence="low")
+    await pass_retention(await fleet.hub(), record)
+    with pytest.raises(SetupError, match="kept past retention"):
+        await fleet.hub(unscoped="t")
+
+
+@local
+async def test_a_tombstone_counts_under_the_key_that_it_was_stored_with(fleet, bank):
+    fine = {"key": ["order", "line"]}
+    record = await done(await deploy(fleet, "t", **fine), "t", order="A", line=1, invoice="i")
+    await deploy(fleet, "t", key="invoice", formerly=fine)
+    await pass_retention(await fleet.hub(), record)
+    with pytest.raises(SetupError, match="kept past retention"):
+        await deploy(fleet, "t", formerly={"key": "invoice"})
+
+
+@local
 async def test_a_low_consequence_key_can_get_coarser_after_retention(fleet, bank):
     old = await deploy(fleet, "t", key=("order", "line"), consequence="low")
     await pass_retention(await fleet.hub(), await done(old, "t", order="A", line=1))

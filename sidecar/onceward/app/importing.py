@@ -84,9 +84,10 @@ class Importer:
                 named += [(n, it) for it in own]
             except BadInput as error:
                 told[n] = Imported(row, fault=str(error))
+        under = replace(self._rule, scoped=naming.rule.scoped)
         bare = not dry and any(not page[n].result for n, _ in named)
-        if bare and naming.with_nameless(self._rule) != naming:
-            await key_rules.note_nameless(self._type, self._rule)
+        if bare and naming.with_nameless(under) != naming:
+            await key_rules.note_nameless(self._type, under)
             return await self._take_page(page, decision, dry)
 
         def rule_for(n: int, names: Names) -> Any:

@@ -54,8 +54,7 @@ async def erase_scope(
         async for page in engine.pages(*map(indexes.by_scope, scopes.texts)):
             damaged: list[str] = []
             found = load_each(engine.store, [it.id for it in page], damaged)
-            for type in {it.type async for it in found if it.kind == "action" and belongs(it)}:
-                await engine.key_rules.note_nameless(type)
+            await engine.key_rules.note_losing_names(it async for it in found if belongs(it))
             outcome.waiting |= dict.fromkeys(damaged, "its record cannot be read")
             for erased, record in await engine.apply_to(page, rule):
                 if erased:

@@ -175,6 +175,9 @@ class Naming(Struct, frozen=True, kw_only=True):
             self,
             rule=replace(rule, scoped=scoped),
             former=distinct(former),
+            nameless=tuple(
+                [replace(it, scoped=scoped) if it.scoped is None else it for it in self.nameless]
+            ),
             renamings=self.renamings + renames,
             space="" if space == rule.type else space,
         )
@@ -198,7 +201,7 @@ class Naming(Struct, frozen=True, kw_only=True):
     def with_nameless(self, *former: KeyRule) -> "Naming":
         """Note that some actions keep no name, under today's rule and these former ones."""
         rules = *former, self.rule
-        new = [replace(_bare(it), type="", forms={}, scoped=self.rule.scoped) for it in rules]
+        new = [KeyRule(type="", key=it.key, scope=it.scope, scoped=it.scoped) for it in rules]
         new = [it for it in new if not self.is_coarser_than(it)]
         return replace(self, nameless=distinct([*self.nameless, *new]))
 
@@ -286,7 +289,7 @@ class Naming(Struct, frozen=True, kw_only=True):
 
     def of_action(self, namespace: str, record: Record, fields: Any = None) -> Names:
         """What a stored action would be named today, or with these values in its fields."""
-        rule = self._rule_of(namespace, record)
+        rule = self.rule_of(namespace, record)
         payload = self.fields_of(namespace, record) | self.in_todays_fields(fields or {})
         if record.payload and any(it.lacking(payload) for it in self.rules):
             stored = self.in_todays_fields(jsonvalue.loads(record.payload))
@@ -308,11 +311,11 @@ class Naming(Struct, frozen=True, kw_only=True):
                 yield from self.in_former_fields(spelled)
 
     def fields_of(self, namespace: str, record: Record) -> dict[str, Any]:
-        rule = self._rule_of(namespace, record)
+        rule = self.rule_of(namespace, record)
         scope = self._fields(rule.scope, record.scope, "the scope")
         return scope | self._fields(rule.key, record.key, "the key")
 
-    def _rule_of(self, namespace: str, record: Record) -> KeyRule:
+    def rule_of(self, namespace: str, record: Record) -> KeyRule:
         """The rule under which a stored action got its id."""
         for rule in self.former:
             if action_id(namespace, rule.type, record.scope, record.key) == record.id:

@@ -317,6 +317,18 @@ class KeyRules:
         await self._update(lambda rules: rules.put(rules.types[type].with_nameless(*former)))
         await self.ready(type)
 
+    async def note_losing_names(self, records: AsyncIterator[Record]) -> None:
+        """As `note_nameless`, for each rule under which one of these actions is stored."""
+        found: dict[str, list[KeyRule]] = {}
+        async for it in records:
+            if it.kind == "action":
+                naming = self._known.get(it.type) or await self.get(it.type)
+                rule = replace(naming.rule_of(self.policy.namespace, it), scoped=bool(it.scope))
+                if rule not in found.setdefault(it.type, []):
+                    found[it.type].append(rule)
+        for type, rules in found.items():
+            await self.note_nameless(type, *rules)
+
     async def _sharing_a_key(self, types: Sequence[str]) -> list[str]:
         for state, type in product(State, types):
             async for it in self._scoped_actions(indexes.by_state(state, type), types):

@@ -52,16 +52,14 @@ async def sweep(engine: Engine) -> None:
     await engine.pinned.refresh()
     await engine.budgets.sweep()  # First, since it reads actions that are about to be retired.
     expired_ms = now_ms - engine.policy.retention_ms
-    rules = [it.rule for it in await engine.key_rules.types()]
-    names = {indexes.by_state(state, it.type): it for it in rules for state in TERMINAL}
-    for (index, rule), size in zip(names.items(), await engine.store.count([*names]), strict=True):
+    types = [it.rule.type for it in await engine.key_rules.types()]
+    names = [indexes.by_state(state, type) for type in types for state in TERMINAL]
+    for index, size in zip(names, await engine.store.count(names), strict=True):
         if not size:
             continue
         async for page in engine.pages(index):
             if page[0].score > expired_ms:
                 break
-            if rule.consequence == "high":
-                await engine.key_rules.note_nameless(rule.type)
             until_ms = min(expired_ms, await _published_until_ms(engine))
             old = [it for it in page if it.score <= until_ms]
             await _retire(engine, old)
@@ -75,6 +73,9 @@ async def _retire(engine: Engine, page: list[Position]) -> None:
     def unless_successor(change: Change) -> bool:
         return not predecessors_of(change.after) and endings.retire(change)
 
+    found, now_ms = load_each(engine.store, [it.id for it in page]), engine.clock.now_ms()
+    permanent = (it async for it in found if endings.leaves_tombstone(it, now_ms))
+    await engine.key_rules.note_losing_names(permanent)
     for _, record in await engine.apply_to(page, unless_successor):
         with suppress(Unreadable):  # That predecessor has its own alarm, and may be unsettled.
             if predecessors_of(record) and not await unsettled_predecessor(engine, record):

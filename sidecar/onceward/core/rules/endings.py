@@ -173,9 +173,13 @@ def retire(change: Change) -> bool:
         kept_until_ms = max(kept_until_ms, history_of(record)[-1].at_ms + _LAST_NOTICE_MS)
     if record.alarms or owes_a_lookup(record) or change.now_ms < kept_until_ms:
         return False
-    permanent = record.high_consequence or never_too_old or not record.fingerprint
+    permanent = leaves_tombstone(record, change.now_ms)
     change.retire = "tombstone" if permanent else "delete"
     return True
+
+
+def leaves_tombstone(record: Record, now_ms: int) -> bool:
+    return record.high_consequence or record.dated_ms > now_ms or not record.fingerprint
 
 
 def first_late_lookup_at(record: Record, step: Step) -> int:
