@@ -130,6 +130,42 @@ def test_a_proxy_moves_to_a_stale_replica_and_keeps_its_connections(
             load.judge()
 
 
+def copy_by_replication(source, target):
+    target.call("REPLICAOF", "127.0.0.1", source.port)
+    wait_until(lambda: target.call("INFO", "replication")["master_link_status"] == "up", "the copy")
+    target.call("REPLICAOF", "NO", "ONE")
+
+
+def test_a_worker_that_was_frozen_while_a_copy_was_made_and_loaded_repeats_nothing(
+    deploy, start_redis, provider
+):
+    """The copy has the actions as pending, and whoever saw them sent has died."""
+    server, older = [
+        start_redis(RedisServer(appendonly="no", repl_diskless_sync_delay=0)) for _ in range(2)
+    ]
+    fleet, load = deploy(server.url, durability="journal")
+    provider.lose = 0
+    away = fleet.start(roles="worker")
+    away.freeze()
+    intake = fleet.start(name="pod", roles="consumer,relay")
+    away_at = server.call("TIME")[0]
+    names = load.send("lookup", 5)
+    fleet.until(lambda: not fleet.topics.lag(), "the offsets")
+    copy_by_replication(server, older)
+    busy = fleet.start(roles="worker")
+    load.ended(names)
+    busy.kill()
+    intake.kill()
+    copy_by_replication(older, server)
+    fleet.until(lambda: server.call("TIME")[0] > away_at + 3, "the worker to be out of touch")
+    away.thaw()
+    once = dict.fromkeys(names, 1)
+    fleet.until(lambda: "recovered the store" in away.log or provider.applied() != once, "the end")
+    assert provider.applied() == once
+    fleet.start(name="pod")
+    load.judge()
+
+
 async def mirror(source, target, frames):
     """Copy a journal, offset for offset, up to so many frames."""
     await ensure_topics(target, [target.topics.journal])

@@ -150,6 +150,13 @@ class RedisServer(_Running):
 
         return go_back
 
+    def copy_keys(self):
+        """Returns a function that puts back the keys as they are now, at once and in this run."""
+        saved = {key: self.call("DUMP", key) for key in self.call("KEYS", "*")}
+        script = """redis.call('FLUSHALL')
+            for i = 1, #ARGV, 2 do redis.call('RESTORE', ARGV[i], 0, ARGV[i + 1]) end"""
+        return lambda: self.call("EVAL", script, 0, *chain(*filter(all, saved.items())))
+
     def close(self):
         self.kill()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -180,6 +180,7 @@ async def _open_journal(
         settings.journal_checkpoint if "relay" in settings.roles else 0,
         partial(notarized, settings),
         alarm=serving.alarm,
+        ping_s=1,
     )
     await store.open()
     if sealed:

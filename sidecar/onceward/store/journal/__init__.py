@@ -15,8 +15,9 @@ back. No lease survives a recovery.
 Every call also tells Redis of the last frame that its process appended, the anchor. A Redis that
 still has its data lacks only what came after its anchor, so only that tail is read and replayed.
 One that is empty is rebuilt from the whole journal. And a journal that lacks the anchor's frame is
-behind the store, and is refused. Frames also tell how many writes each shard had, so a process that
-joins can tell an older copy of Redis even on the same server.
+behind the store, and is refused. Frames also tell how many writes each shard had, which gives away
+an older copy of Redis even on the same server. A process that is in touch with a shard knows that
+number itself. One that is new or was away is turned back until it has read the latest frames.
 
 A checkpoint appends the fold to the journal and drops all that came before, which bounds its size.
 

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 import structlog
 from msgspec import Struct, json
 
-from onceward.errors import StoreLost, Unavailable
+from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.store.journal.fold import folded
 from onceward.store.journal.frames import Form, Frame, batches_of, decode_frame
 from onceward.store.journal.markers import (
     NEW,
     OLD,
-    counters_since,
     read_markers,
     require_frame,
     require_own_store,
@@ -83,6 +82,8 @@ class Keeper:
                 self._note(error)
                 await asyncio.sleep(_RETRY_S)
         self._tasks.append(asyncio.create_task(self._keep_joined(duties), name="journal"))
+        if duties and duties.ping_s:
+            self._tasks.append(asyncio.create_task(self._keep_in_touch(duties), name="ping"))
         if duties and duties.checkpoint_s:
             work = self._keep_checkpointing(journaled, duties)
             self._tasks.append(asyncio.create_task(work, name="checkpoint"))
@@ -114,6 +115,18 @@ class Keeper:
             self._lost.clear()
             closed_s = round(clock() - began, 2)
             logger.info("the store is open again", epoch=self._writer.epoch, closed_s=closed_s)
+
+    async def _keep_in_touch(self, duties: Duties) -> None:
+        """No action then waits for a read of the journal because the sidecar was idle."""
+        while True:
+            await asyncio.sleep(duties.ping_s)
+            if writer := self._writer:
+                try:
+                    await self._store.ping()
+                except StoreLost as error:
+                    self.lost(writer, str(error))
+                except (Unavailable, SetupError):
+                    pass  # The other calls meet the same fault, and report it.
 
     def _note(self, error: Unavailable) -> None:
         if not isinstance(error, StoreLost) and str(error) != str(self._closed):
@@ -166,13 +179,12 @@ class Keeper:
         if found.problem or found.epoch != markers.epoch:
             self._backoff.see(markers.epoch, asyncio.get_running_loop().time())
             return found.problem or "it is behind the journal"
-        counters = await counters_since(self._log, found.least_anchor, found.epoch)
-        self._tip = Tip(anchor, anchor.offset if anchor else -1, counters)
+        self._tip = Tip(anchor, anchor.offset if anchor else -1)
+        writer = Writer(self._log, found.epoch, self._horizon_s, self._tip)
+        self._tip.catch_up = writer.catch_up
         self._store.adopt(found.identity, found.epoch, self._tip)
-        if counters:  # An older copy that was loaded without a restart closes at this call.
-            await self._store.ping()
-        self._backoff, self._failure = _Backoff(found.epoch), ""
-        self._writer = Writer(self._log, found.epoch, self._horizon_s, self._tip)
+        await self._store.ping()  # An older copy that was loaded without a restart closes here.
+        self._backoff, self._failure, self._writer = _Backoff(found.epoch), "", writer
         return ""
 
     async def _recover(self, duties: Duties, why: str) -> None:
@@ -262,6 +274,7 @@ async def checkpoint(store: Store, log: Log, writer: Writer) -> int:
     """
     epoch = writer.epoch
     cut = await writer.append([Frame(epoch)])
+    await store.ping()  # The new frames then tell of as many writes as those that are dropped.
     async with folded(log, cut) as fold:
         entries = chain(fold.facts(), fold.records(), fold.new_deletions(), fold.unpublished())
         for batch in batches_of(entries):

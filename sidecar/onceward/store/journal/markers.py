@@ -162,15 +162,13 @@ async def require_frame(log: Log, anchor: Anchor | None) -> None:
         raise JournalLost(f"is behind the store: it lacks what it held at offset {anchor.offset}")
 
 
-async def counters_since(log: Log, anchor: Anchor | None, epoch: int) -> dict[int, int]:
-    """By shard, the most writes that the frames after an anchor have seen in this epoch."""
-    counters: dict[int, int] = {}
-    if anchor and (end := await log.end(Part.FRAMES)) > anchor.offset + 1:
-        async with aclosing(log.read(Part.FRAMES, end, anchor.offset + 1, False)) as pages:
+async def raise_counters(counters: dict[int, int], log: Log, after: int, epoch: int) -> None:
+    """By shard, to the most writes that the frames after an offset have seen in this epoch."""
+    if (end := await log.end(Part.FRAMES)) > after + 1:
+        async with aclosing(log.read(Part.FRAMES, end, after + 1, False)) as pages:
             async for page in pages:
                 for offset, value in page:
                     with suppress(SetupError):  # A checkpoint or a recovery reports a foreign one.
                         frame = decode_frame(offset, value)
                         for shard, seen in frame.counters.items() if frame.epoch == epoch else ():
                             counters[shard] = max(seen, counters.get(shard, 0))
-    return counters

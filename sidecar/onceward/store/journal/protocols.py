@@ -3,7 +3,7 @@
 Every method raises `Unavailable` when its server gives no answer.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -42,6 +42,8 @@ class Tip(Struct):
     """The highest of any anchor that it has made or seen."""
     counters: dict[int, int] = {}
     """By shard, the most writes that it knows of in this epoch. Every append takes them along."""
+    catch_up: Callable[[int], Awaitable[None]] | None = None
+    """Raises `counters` to those of the frames after an offset."""
 
 
 class Log(Protocol):
@@ -96,7 +98,6 @@ class Condition(Struct, frozen=True, kw_only=True):
     """Where this process was told to find it."""
     anchor: Anchor | None = None
     """The latest of its shards."""
-    least_anchor: Anchor | None = None
     replay_from: Anchor | None = None
     """The least, if every shard is an unchanged copy of how it once stood."""
 

@@ -55,6 +55,8 @@ class Duties(Struct, frozen=True):
     encoder_under: Callable[[Mapping[str, Fact]], Encoder] = lambda facts: Encoder()
     """How changes are written and their events signed, given the namespace's facts."""
     alarm: Callable[[str, str], None] = lambda code, detail: None
+    ping_s: float = 0
+    """The time between the pings that keep it in touch with every shard. With 0 it makes none."""
 
 
 class Recovered(Struct, frozen=True):

@@ -11,6 +11,7 @@ from typing import Any
 
 from onceward.errors import SetupError, StoreLost, Unavailable
 from onceward.store.journal.frames import Form, Frame, JournalEntry, batches_of, encode, new_tag
+from onceward.store.journal.markers import raise_counters
 from onceward.store.journal.protocols import Anchor, Log, Part, Tip
 from onceward.store.protocol import OutboxEvent, Stored
 
@@ -36,6 +37,8 @@ class Writer:
         self._bodies: dict[str, tuple[int, int]] = {}
         """By id, the version and the hash of the body that this process last journaled."""
         self._events: dict[int, None] = {}
+        self._unread_after: list[int] = []
+        self._reading = asyncio.Lock()
 
     def has(self, id: str, body: bytes) -> bool:
         """Whether this process lately journaled the same."""
@@ -92,6 +95,14 @@ class Writer:
             if now - self._looked_at < self._horizon_s:
                 return
             await _outcome(self._look)
+
+    async def catch_up(self, after: int) -> None:
+        """All calls that wait at the same moment share one read, which begins after they did."""
+        self._unread_after.append(after)
+        async with self._reading:
+            if asked := self._unread_after.copy():
+                await raise_counters(self._tip.counters, self._log, min(asked), self.epoch)
+                del self._unread_after[: len(asked)]
 
     def close(self) -> None:
         for task in self._tasks:

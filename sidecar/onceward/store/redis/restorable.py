@@ -109,7 +109,6 @@ class RestorableRedis(RedisStore):
             recovery=head.recovery.decode(),
             format=min(it.format for it in found),
             anchor=max(anchors, default=None),
-            least_anchor=min(anchors, default=None),
             replay_from=min(anchors) if intact else None,
             has_key=servers.has_key,
             address=self.address,
@@ -132,8 +131,6 @@ class RestorableRedis(RedisStore):
         for shard in self._shards:
             shard.identity, shard.epoch, shard.oldest_format = identity, epoch, oldest_format
             shard.tip = tip
-            if counter := tip.counters.get(shard.number):
-                shard.seen = counter, self._inspected[shard.number].server.decode()
         for subscription in self._subscriptions.values():
             subscription.start()
 

@@ -27,6 +27,8 @@ PAUSES_S = (0.0, 0.0, 0.1, 0.4)
 """Before each try of a call."""
 SLOW_WAIT_S = 0.4
 SLOW_WAITS_TO_WARN = 3
+_IN_TOUCH_MS = 3000
+"""A process that has not heard from a journaled shard for longer must catch up with the journal."""
 
 _encode = msgpack.Encoder().encode
 
@@ -85,6 +87,7 @@ class Shard:
         """The relay was told, since its last read, that a commit has begun."""
         self.seen = (0, "")
         """The highest counter that was acknowledged as durable, and the server that did so."""
+        self._in_touch_until_ms = 0
         self._numbers = itertools.count(1)
         self._free_tokens: list[str] = []
         self._token_ms = int(max(60.0, 6 * servers.timeout_s) * 1000)
@@ -102,11 +105,15 @@ class Shard:
         call = script, token, next(self._numbers), (_encode(args), *blobs)
         try:
             try:
-                return await self._retry(*call)
+                reply = await self._retry(*call)
             except _NewServer as new:
                 assert self._servers.marks
                 await self._servers.marks.learn(new.server, self.number)
-                return await self._retry(*call, again=True)
+                reply = await self._retry(*call, again=True)
+            if reply[0] == b"away":
+                await self._catch_up(reply)
+                reply = await self._retry(*call, again=True)
+            return self._result(reply)
         except SetupError as error:
             if self.identity is None:
                 raise
@@ -114,6 +121,16 @@ class Shard:
         finally:
             if token:
                 self._free_tokens.append(token)
+
+    async def _catch_up(self, refusal: list[Any]) -> None:
+        """Learn how many writes the shard must have, so that the next try tells an older copy."""
+        _, now_ms, counter, _, (offset, server), *_ = refusal
+        assert self.tip.catch_up
+        await self.tip.catch_up(offset)
+        counter = max(counter, self.seen[0], self.tip.counters.get(self.number, 0))
+        self.seen = counter, server.decode()
+        # This allows for a slow journal, and ends while the reply of an earlier try is still kept.
+        self._in_touch_until_ms = now_ms + self._token_ms // 2
 
     async def _retry(
         self, script: Script, token: str | None, number: int, argv: Command, *, again: bool = False
@@ -146,7 +163,7 @@ class Shard:
                     raise self.denied(problem) from None
                 await servers.distrust(address)
             else:
-                return self._result(reply)
+                return reply
         raise Unavailable(
             f"Redis at {servers} is unavailable: {problem}. Check that it is running, and that "
             "--redis has its address and the right scheme (rediss:// for TLS)."
@@ -171,6 +188,7 @@ class Shard:
             "epoch": self.epoch,
             "seen_counter": self.seen[0],
             "seen_server": self.seen[1],
+            "in_touch_until": self._in_touch_until_ms if self.tip.catch_up else None,
             "server": link.server,
             "promoted": link.promoted,
             "marks": self._servers.durability == "fsync",
@@ -215,9 +233,11 @@ class Shard:
             if waits:
                 self._check_sync(link, synced, clock() - answered_at)
             self.reading = Reading(now_ms, asked_at, answered_at)
+            self._in_touch_until_ms = now_ms + _IN_TOUCH_MS
             if counter > self.seen[0] and (not link.must_wait or (waits and wrote)):
                 self.seen = (counter, link.server)
-                self.tip.counters[self.number] = counter
+            counters = self.tip.counters
+            counters[self.number] = max(self.seen[0], counters.get(self.number, 0))
         return reply
 
     def _check_sync(self, link: Link, synced: Any, waited_s: float) -> None:
@@ -249,6 +269,8 @@ class Shard:
                     f"{where} lost acknowledged writes (shard {self.number}: {result.decode()}) "
                     f"and is closed. {AFTER_A_LOSS}"
                 )
+            case b"away":
+                raise Unavailable(f"{where} could not be checked against the journal in time.")
             case b"journaled":
                 raise SetupError(f"{where} is kept with a journal. Pass --durability journal.")
             case b"encrypted":

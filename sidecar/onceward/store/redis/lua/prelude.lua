@@ -20,6 +20,8 @@
 --   'foreign'     the meta is not Onceward's
 --   'newer'       the meta has a newer format, which is the result
 --   'older'       the shard has yet to be migrated
+--   'away'        the caller must first catch up with the journal, and the result is
+--                 {the anchor's offset, the server}
 --   'superseded'  the caller gave this call up and has made a later one
 --
 -- An error undoes nothing, so every script checks first and writes last.
@@ -70,8 +72,8 @@ if identified and not string.find(info, caller.server, 1, true) then
   return redis.error_reply('ERR another server has taken over the connection')
 end
 
-local function refuse(status, why)
-  return {status, now, 0, 0, why or '', 0, identified and 1 or 0}
+local function refuse(status, why, counter)
+  return {status, now, counter or 0, 0, why or '', 0, identified and 1 or 0}
 end
 
 local token_key = caller.token and prefix .. ':call:' .. caller.token
@@ -148,6 +150,11 @@ if caller.identity then -- Only `open` and the unchecked scripts come without on
     or meta.format < caller.oldest_format then
     meta.diverged = true -- Callers who had not seen as much may have written to it since.
     return close('it went back to an earlier state')
+  end
+  -- A caller that was away would miss a copy that was both made and loaded meanwhile. Its writes
+  -- and its anchor would then hide the loss from everyone else.
+  if caller.in_touch_until and now > caller.in_touch_until then
+    return refuse('away', {meta.anchor and meta.anchor[1] or 0, meta.server}, meta.counter)
   end
 end
 
