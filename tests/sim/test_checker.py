@@ -168,6 +168,14 @@ def test_an_action_that_rests_with_an_owner_passes(state):
     assert run.names() == set()
 
 
+def test_a_loss_of_data_excuses_a_stalls_missing_notice_only_once_the_action_has_ended():
+    ended, waiting = Run(), Run()
+    ended.before("running", entry("stalled"))
+    waiting.leave("stalled")
+    assert "miscounted_stall" not in ended.names(lost_data=True)
+    assert "miscounted_stall" in waiting.names(lost_data=True)
+
+
 def test_progress_is_not_asked_for_while_faults_go_on():
     run = Run()
     run.leave("reconciling")

@@ -430,6 +430,7 @@ class Watch:
             states={id: record.state.value for id, record in self.records.items()},
             gated=["gated"],
             queued=queued,
+            lost_data=bool(world.journal and world.journal.losses),
         )
         found += [checker.Violation("overspent", *it) for it in spending.exceeded(ledger)]
         for id, record in self.records.items():

@@ -38,6 +38,7 @@ def check(
     gated: Collection[str] = (),
     queued: Collection[str] = (),
     settled: bool = True,
+    lost_data: bool = False,
 ) -> list[Violation]:
     """Every way in which a run broke the guarantees.
 
@@ -53,6 +54,7 @@ def check(
         queued: The ids of actions that wait for one that is `unknown` or `stalled`.
         settled: Faults have stopped and the outbox is drained, so every action must have ended
             or be `unknown` or `stalled` with an owner.
+        lost_data: Redis lost writes, and with them perhaps a notice that was not yet journaled.
     """
     lines = [{"key": line} if isinstance(line, str) else line for line in ledger]
     events = [it if isinstance(it, Mapping) else json.loads(it) for it in outbox]
@@ -81,7 +83,7 @@ def check(
             entries = [_entry(it) for it in histories[id]]
             faults += _completeness(entries, receipt, states.get(id), applied[id])
             faults += _releases(entries, id in names and names[id]["type"] in gated)
-            faults += _stalls(entries, told[id], settled)
+            faults += _stalls(entries, told[id], settled, lost_data)
         found += [Violation(name, id, detail) for name, detail in faults]
     return found
 
@@ -219,9 +221,15 @@ def _completeness(
 
 
 def _stalls(
-    entries: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]], settled: bool
+    entries: Sequence[Mapping[str, Any]],
+    events: Sequence[Mapping[str, Any]],
+    settled: bool,
+    lost_data: bool,
 ) -> Faults:
-    """A recovery repeats the notice of a stalled action, since the store may have lost it."""
+    """A recovery repeats the notice of a stalled action, since the store may have lost it.
+
+    For one that has ended by then it does not, since no notice may follow a receipt.
+    """
     state, stalls, repeats, asked, recovered = "pending", 0, 0, False, False
     for what in (entry["what"] for entry in entries):
         if what in ("retried", "resolved", "replaced"):
@@ -236,7 +244,8 @@ def _stalls(
             state, stalls, asked = what, stalls + (what == "stalled"), False
     notices = [it["data"] for it in events if it["type"] == "onceward.state"]
     told = sum(it["state"] == "stalled" and not it.get("alarm") for it in notices)
-    if told > stalls + repeats or (settled and not recovered and told < stalls):
+    may_be_lost = recovered or (lost_data and state in ENDINGS)
+    if told > stalls + repeats or (settled and not may_be_lost and told < stalls):
         yield "miscounted_stall", f"it stalled {stalls} times, and that was announced {told} times"
 
 
