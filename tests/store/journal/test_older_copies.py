@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from onceward.errors import StoreLost
+from onceward.errors import StoreLost, Unavailable
 from onceward.runtime.engine import Engine
 from onceward.store.journal import Duties, JournalStore
 from onceward.store.journal.keeper import checkpoint
@@ -109,3 +109,39 @@ async def test_in_a_cluster_only_a_copy_closes_the_store_for_those_who_were_away
         assert len(log.parts[Part.MARKERS]) == 1
         await lose_and_recover(one, load)
         assert all(await one.store.load(ids))
+
+
+@on_one_server
+async def test_calls_that_wait_for_the_journal_share_its_failure(always_away, world):
+    reads = []
+
+    async def unreachable(part):
+        reads.append(part)
+        await asyncio.sleep(0.5)
+        raise Unavailable("Kafka is down")
+
+    world.own_log.end = unreachable
+    calls = [world.inner_store.facts(0, ["x"]) for _ in range(10)]
+    errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert {str(it) for it in errors} == {"Kafka is down"}
+    assert reads.count(Part.FRAMES) < 5
+
+
+@on_one_server
+async def test_a_call_is_not_run_again_once_its_reply_may_be_forgotten(always_away, world):
+    (only,), end = world.inner_store._shards, world.own_log.end
+    only._token_ms, tries = 200, []
+    retry = only._retry
+
+    async def slow(part):
+        await asyncio.sleep(0.3)
+        return await end(part)
+
+    def counted(script, *call, **options):
+        tries.append(script)
+        return retry(script, *call, **options)
+
+    world.own_log.end, only._retry = slow, counted
+    with pytest.raises(Unavailable, match="in time"):
+        await world.inner_store.set_fact("f", 0, b"mine")
+    assert tries.count(tries[0]) == 1

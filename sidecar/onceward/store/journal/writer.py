@@ -39,6 +39,7 @@ class Writer:
         self._events: dict[int, None] = {}
         self._unread_after: list[int] = []
         self._reading = asyncio.Lock()
+        self._read_error: Unavailable | None = None
 
     def has(self, id: str, body: bytes) -> bool:
         """Whether this process lately journaled the same."""
@@ -99,9 +100,17 @@ class Writer:
     async def catch_up(self, after: int) -> None:
         """All calls that wait at the same moment share one read, which begins after they did."""
         self._unread_after.append(after)
+        earlier = self._read_error
         async with self._reading:
+            if self._read_error is not earlier:  # Else each would wait out a timeout of its own.
+                raise Unavailable(str(self._read_error))
             if asked := self._unread_after.copy():
-                await raise_counters(self._tip.counters, self._log, min(asked), self.epoch)
+                try:
+                    await raise_counters(self._tip.counters, self._log, min(asked), self.epoch)
+                except Unavailable as error:
+                    self._read_error = error
+                    self._unread_after.clear()
+                    raise
                 del self._unread_after[: len(asked)]
 
     def close(self) -> None:

@@ -126,11 +126,16 @@ class Shard:
         """Learn how many writes the shard must have, so that the next try tells an older copy."""
         _, now_ms, counter, _, (offset, server), *_ = refusal
         assert self.tip.catch_up
+        clock = asyncio.get_running_loop().time
+        began = clock()
         await self.tip.catch_up(offset)
         counter = max(counter, self.seen[0], self.tip.counters.get(self.number, 0))
         self.seen = counter, server.decode()
         # This allows for a slow journal, and ends while the reply of an earlier try is still kept.
-        self._in_touch_until_ms = now_ms + self._token_ms // 2
+        allowed_ms = self._token_ms // 2
+        if (clock() - began) * 1000 > allowed_ms:
+            self._result(refusal)  # It raises, since another call may renew the allowance.
+        self._in_touch_until_ms = now_ms + allowed_ms
 
     async def _retry(
         self, script: Script, token: str | None, number: int, argv: Command, *, again: bool = False
