@@ -151,8 +151,11 @@ class Shape(Generic[T]):
             raise ValueError(f"cannot be stored as JSON: {' '.join(cause.split())}") from None
         return raw
 
-    def require_same_members(self, value: T, raw: bytes) -> None:
-        """Raise `ValueError` if a union would read a model as another, or would change a text."""
+    def require_same_members(self, value: T, raw: bytes, texts: bool = True) -> None:
+        """Raise `ValueError` if a union would read a model as another, or would change a text.
+
+        Without `texts` the value did not have this type, so its texts were meant to be converted.
+        """
         if not self._ambiguous:
             return
         try:
@@ -160,11 +163,12 @@ class Shape(Generic[T]):
         except Exception:  # There is nothing to compare, and its reader reports a refusal.
             return
         for given, back in pairs(value, read):
-            if back is None:
-                continue
+            if back is None or (type(back) is dict and dict not in self._ambiguous):
+                continue  # An untyped field turns a model into a dict, with no union at work.
             if lost := self._members_in(given) - self._members_in(back):
-                what, remedy = lost.pop().__name__, "give each member a Literal field of its own"
-            elif _was_converted(given, back):
+                what = lost.pop().__name__
+                remedy = "put models first, and give each a Literal field of its own"
+            elif texts and _was_converted(given, back):
                 what, remedy = "a str", "put str first"
             else:
                 continue
@@ -340,6 +344,8 @@ def _ambiguous_members(nodes: list[dict[str, Any]]) -> Iterator[type]:
             if "cls" in node or node["type"] == "str":
                 yield node.get("cls", str)
                 continue
+            if node["type"] in ("dict", "typed-dict", "any"):
+                yield dict
             inner = node.get("schema") or node.get("items_schema") or node.get("values_schema")
             for it in inner if isinstance(inner, list) else [inner or node]:
                 if (it := named.get(it.get("schema_ref"), it)) not in seen:

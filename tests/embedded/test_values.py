@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 import pytest
 from pydantic import BaseModel, Field, RootModel, create_model
+from typing_extensions import TypedDict
 
 from onceward import ActionError, Clear, Context, Rejected, action, effect, handler
 from onceward.embedded import Embedded
@@ -149,6 +150,7 @@ class Credit:
         (list[Charge] | list[Refund], [Charge(cents=5)], [Refund(cents=5)]),
         (dict[str, Debit | Credit], {"a": Debit(5)}, {"a": Credit(5)}),
         (set[Debit | Credit], {Debit(5)}, {Debit(5), Credit(6)}),
+        (dict[str, Any] | Charge, {"a": 1}, Charge(cents=5)),
         (datetime | str, "soon", "12"),
         (Decimal | str, "none", "007"),
         (list[UUID | str], [UUID(int=1)], [UUID(int=1).hex]),
@@ -217,3 +219,27 @@ def test_a_union_that_keeps_a_text_returns_it(tmp_path, kind):
 
     with Embedded(make, data_dir=tmp_path):
         assert [make("A-1"), make("A-1")] == ["012", "012"]
+
+
+def test_a_providers_json_is_still_converted_beside_a_union(tmp_path):
+    class Paid(TypedDict):
+        created: datetime
+        status: Literal["paid", "open"] | str
+
+    @action("t", key="order")
+    def pay(order: str) -> Paid:
+        return {"created": "2026-01-01T00:00:00+00:00", "status": "paid"}
+
+    with Embedded(pay, data_dir=tmp_path):
+        assert pay("A-1")["created"].year == 2026
+
+
+def test_a_member_may_also_stand_in_an_untyped_field(tmp_path):
+    changed = create_model("Changed", now=(Charge | Refund, ...), meta=(dict[str, Any], ...))
+
+    @action("t", key="order")
+    def change(order: str) -> changed:
+        return changed(now=Charge(cents=1), meta={"before": Refund(cents=2)})
+
+    with Embedded(change, data_dir=tmp_path):
+        assert change("A-1").meta == {"before": {"cents": 2}}

@@ -180,13 +180,13 @@ def result_bytes(effect: Effect[Any, Any], value: Any) -> tuple[bytes, str]:
     """The result to store, and why it cannot be stored."""
     try:
         try:
-            result = effect._result.dump(value)
+            result, fits = effect._result.dump(value), True
         except ValueError:
-            result = ANYTHING.dump(value)
+            result, fits = ANYTHING.dump(value), False
             with suppress(BadInput):  # What the type does not name must not reach a receipt.
                 result = effect._result.dump(effect._result.load(result))
         effect._result.require_steady(result)
-        effect._result.require_same_members(value, result)
+        effect._result.require_same_members(value, result, texts=fits)
     except Exception as error:
         return b"null", f"its result {scrub(str(error))}"
     if len(result) > jsonvalue.MAX_BYTES:
