@@ -9,7 +9,7 @@ import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
@@ -18,6 +18,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
+from onceward import unions
 from onceward.core import jsonvalue
 from onceward.core.identity import rename_fields
 from onceward.errors import BadInput
@@ -29,13 +30,6 @@ _SCALARS = frozenset({str, int, bool, type(None)})
 _DECIMAL_MARK = "E0"
 """Ends a Decimal in an untyped place, which would else come back as a float. Still a number."""
 _NUMBER_OR_TEXT = re.compile(rb'(-?\d[-.e\d]*)|("(?:[^"\\]|\\.)*")')
-_FORMS = {
-    **dict.fromkeys(("model", "dataclass", "dict", "typed-dict"), "object"),
-    **dict.fromkeys(("list", "tuple", "set", "frozenset"), "array"),
-    **dict.fromkeys(("literal", "str", "uuid", "date", "datetime", "time", "timedelta"), "text"),
-    **{kind: kind for kind in ("int", "float", "bool", "none")},
-}
-"""What each kind of core schema looks like in JSON. Any other kind may look like anything."""
 _EXACT_IN_PYDANTIC = {
     *("definitions", "nullable", "default", "model", "dataclass"),
     *("definition-ref", "model-fields", "model-field", "dataclass-args", "dataclass-field"),
@@ -80,7 +74,7 @@ class Shape(Generic[T]):
             or any(node.get("post_init") or node.get("custom_init") for node in nodes)
             or any("ser_json_bytes" in config for config in configs)
         )
-        self._ambiguous = set(_ambiguous_members(nodes))
+        self._ambiguous = set(unions.ambiguous_members(nodes))
         self._any_object = annotation in (Any, dict, dict[str, Any])
         # Where a field is read and written under different aliases, only its name can round-trip.
         by_alias = all(
@@ -162,27 +156,7 @@ class Shape(Generic[T]):
             read = self.load(raw)
         except Exception:  # There is nothing to compare, and its reader reports a refusal.
             return
-        for given, back in pairs(value, read):
-            if back is None or (type(back) is dict and dict not in self._ambiguous):
-                continue  # An untyped field turns a model into a dict, with no union at work.
-            if lost := self._members_in(given) - self._members_in(back):
-                what = lost.pop().__name__
-                remedy = "put models first, and give each a Literal field of its own"
-            elif texts and _was_converted(given, back):
-                what, remedy = "a str", "put str first"
-            else:
-                continue
-            raise ValueError(
-                f"cannot be stored as JSON: {what} would be read back as another member of its "
-                f"union, so {remedy}"
-            )
-
-    def _members_in(self, part: Any) -> set[type]:
-        """Its ambiguous models. An instance of a subclass counts as what it is written as."""
-        items = part if isinstance(part, set | frozenset) else [part]
-        models = [it for it in items if isinstance(it, BaseModel) or dataclasses.is_dataclass(it)]
-        bases = [[it for it in type(model).__mro__ if it in self._ambiguous] for model in models]
-        return {it[0] for it in bases if it}
+        unions.require_same_members(value, read, self._ambiguous, texts)
 
     def require_steady(self, raw: bytes) -> None:
         """Raise `ValueError` if reading what `dump` wrote would convert it a second time.
@@ -324,55 +298,8 @@ class Shape(Generic[T]):
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
-def _was_converted(text: Any, back: Any) -> bool:
-    """As when `datetime | str` reads "12" as a time in 1970."""
-    if type(text) is not str or isinstance(back, str):
-        return False
-    return bool(_ANY.dump_python(back, mode="json", fallback=str) != text)
-
-
-def _ambiguous_members(nodes: list[dict[str, Any]]) -> Iterator[type]:
-    """The classes in each union whose members may have the same JSON, or in its containers."""
-    named = {it["ref"]: it for it in nodes if "ref" in it}
-    for union in [it for it in nodes if it["type"] == "union"]:
-        choices = [it[0] if isinstance(it, tuple) else it for it in union["choices"]]
-        choices = [named.get(it.get("schema_ref"), it) for it in choices]
-        forms = {_FORMS.get(it["type"]) for it in choices if not it.get("root_model")} - {None}
-        seen: list[Any] = []
-        while len(forms) < len(union["choices"]) and choices:
-            seen.append(node := choices.pop())
-            if "cls" in node or node["type"] == "str":
-                yield node.get("cls", str)
-                continue
-            if node["type"] in ("dict", "typed-dict", "any"):
-                yield dict
-            inner = node.get("schema") or node.get("items_schema") or node.get("values_schema")
-            for it in inner if isinstance(inner, list) else [inner or node]:
-                if (it := named.get(it.get("schema_ref"), it)) not in seen:
-                    choices.append(it)
-
-
 class _NeedsDecimals(Exception):
     """The JSON holds a number that a float would change."""
-
-
-def pairs(value: Any, other: Any) -> Iterator[tuple[Any, Any]]:
-    """Each part of a value with the same part of another, as deep as their types agree."""
-    yield value, other
-    if type(value) in _SCALARS or not isinstance(other, type(value)):
-        return
-    parts: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, BaseModel):
-        value, other = vars(value), vars(other)
-    if isinstance(value, dict):
-        parts = [(item, other.get(name)) for name, item in value.items()]
-    elif isinstance(value, list | tuple):
-        parts = zip(value, other, strict=False)
-    elif dataclasses.is_dataclass(value):
-        names = [it.name for it in dataclasses.fields(value)]
-        parts = [(getattr(value, it, None), getattr(other, it, None)) for it in names]
-    for part in parts:
-        yield from pairs(*part)
 
 
 def _sets_as_lists(value: Any) -> Any:

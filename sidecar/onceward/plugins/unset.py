@@ -16,7 +16,8 @@ from pydantic import BaseModel, RootModel
 from pydantic.fields import FieldInfo
 
 from onceward.core.identity import rename_fields
-from onceward.shapes import Shape, pairs
+from onceward.shapes import Shape
+from onceward.unions import pairs
 
 _TEXT = re.compile(rb'"((?:[^"\\]|\\.)*)"(: )?')
 _UNSET = "\ud800"

@@ -1,0 +1,89 @@
+"""JSON does not say which member of a union a value was. This finds where that changes it."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+_FORMS = {
+    **dict.fromkeys(("model", "dataclass", "dict", "typed-dict"), "object"),
+    **dict.fromkeys(("list", "tuple", "set", "frozenset"), "array"),
+    **dict.fromkeys(("literal", "str", "uuid", "date", "datetime", "time", "timedelta"), "text"),
+    **{kind: kind for kind in ("int", "float", "bool", "none")},
+}
+"""What each kind of core schema looks like in JSON. Any other kind may look like anything."""
+
+
+def require_same_members(value: Any, read: Any, ambiguous: set[type], texts: bool) -> None:
+    """Compare a value with what was `read` back from its JSON, and raise `ValueError`."""
+    for given, back in pairs(value, read):
+        if back is None or (type(back) is dict and dict not in ambiguous):
+            continue  # An untyped field turns a model into a dict, with no union at work.
+        if lost := _members_in(given, ambiguous) - _members_in(back, ambiguous):
+            what = lost.pop().__name__
+            remedy = "put models first, and give each a Literal field of its own"
+        elif texts and _was_converted(given, back):
+            what, remedy = "a str", "put str first"
+        else:
+            continue
+        raise ValueError(
+            f"cannot be stored as JSON: {what} would be read back as another member of its "
+            f"union, so {remedy}"
+        )
+
+
+def _members_in(part: Any, ambiguous: set[type]) -> set[type]:
+    """Its ambiguous models. An instance of a subclass counts as what it is written as."""
+    items = part if isinstance(part, set | frozenset) else [part]
+    models = [it for it in items if isinstance(it, BaseModel) or dataclasses.is_dataclass(it)]
+    bases = [[it for it in type(model).__mro__ if it in ambiguous] for model in models]
+    return {it[0] for it in bases if it}
+
+
+def _was_converted(text: Any, back: Any) -> bool:
+    """As when `datetime | str` reads "12" as a time in 1970."""
+    if type(text) is not str or isinstance(back, str):
+        return False
+    return bool(to_jsonable_python(back, fallback=str) != text)
+
+
+def ambiguous_members(nodes: list[dict[str, Any]]) -> Iterator[type]:
+    """The classes in each union whose members may have the same JSON, or in its containers."""
+    named = {it["ref"]: it for it in nodes if "ref" in it}
+    for union in [it for it in nodes if it["type"] == "union"]:
+        choices = [it[0] if isinstance(it, tuple) else it for it in union["choices"]]
+        choices = [named.get(it.get("schema_ref"), it) for it in choices]
+        forms = {_FORMS.get(it["type"]) for it in choices if not it.get("root_model")} - {None}
+        seen: list[Any] = []
+        while len(forms) < len(union["choices"]) and choices:
+            seen.append(node := choices.pop())
+            if "cls" in node or node["type"] == "str":
+                yield node.get("cls", str)
+                continue
+            if node["type"] in ("dict", "typed-dict", "any"):
+                yield dict
+            inner = node.get("schema") or node.get("items_schema") or node.get("values_schema")
+            for it in inner if isinstance(inner, list) else [inner or node]:
+                if (it := named.get(it.get("schema_ref"), it)) not in seen:
+                    choices.append(it)
+
+
+def pairs(value: Any, other: Any) -> Iterator[tuple[Any, Any]]:
+    """Each part of a value with the same part of another, as deep as their types agree."""
+    yield value, other
+    if type(value) in (str, int, bool) or not isinstance(other, type(value)):
+        return
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, BaseModel):
+        value, other = vars(value), vars(other)
+    if isinstance(value, dict):
+        parts = [(item, other.get(name)) for name, item in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = zip(value, other, strict=False)
+    elif dataclasses.is_dataclass(value):
+        names = [it.name for it in dataclasses.fields(value)]
+        parts = [(getattr(value, it, None), getattr(other, it, None)) for it in names]
+    for part in parts:
+        yield from pairs(*part)
