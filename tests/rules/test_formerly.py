@@ -257,6 +257,22 @@ async def test_a_tombstone_counts_under_the_key_that_it_was_stored_with(fleet, b
 
 
 @local
+async def test_a_sweep_passes_an_action_that_another_has_just_retired(fleet, bank):
+    worker, hub = await deploy(fleet, "t"), await fleet.hub()
+    first, second = [await done(worker, "t", order=it) for it in "AB"]
+    scan = hub.engine.store.scan
+
+    async def scan_and_retire(*args, **options):
+        page = await scan(*args, **options)
+        await retire_now(worker, first)
+        return page
+
+    hub.engine.store.scan = scan_and_retire
+    await pass_retention(hub, second)
+    assert (await hub.engine.record(second.id)).tombstone
+
+
+@local
 async def test_a_low_consequence_key_can_get_coarser_after_retention(fleet, bank):
     old = await deploy(fleet, "t", key=("order", "line"), consequence="low")
     await pass_retention(await fleet.hub(), await done(old, "t", order="A", line=1))

@@ -321,7 +321,7 @@ class KeyRules:
         """As `note_nameless`, for each rule under which one of these actions is stored."""
         found: dict[str, list[KeyRule]] = {}
         async for it in records:
-            if it.kind == "action":
+            if it.kind == "action" and not it.tombstone:
                 naming = self._known.get(it.type) or await self.get(it.type)
                 rule = replace(naming.rule_of(self.policy.namespace, it), scoped=bool(it.scope))
                 if rule not in found.setdefault(it.type, []):
