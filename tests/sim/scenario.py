@@ -95,10 +95,10 @@ class Scenario(World):
             self.policy,
             lease_ms=random.choice((600, 900, 1500)),
             max_attempts=random.choice((1, 1, 2) if self.has("stalls") else (2, 5, 5)),
-            # A release must outlast the time for which a worker waits for a permit.
+            # A release must outlast the time for which a worker waits for a permit or a budget.
             release_ttl_ms=1200
             if self.has("limits") or self.has("revoked_key")
-            else random.choice((60, 500)),
+            else random.choice((500 if self.has("budgets") else 60, 500)),
             retention_ms=1000 if self.has("retention") else self.policy.retention_ms,
             reconcile_budget_ms=4000 if self.has("bad_index") else self.policy.reconcile_budget_ms,
         )
