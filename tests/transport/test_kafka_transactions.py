@@ -68,6 +68,8 @@ async def begun(relay, cursor):
 
 
 async def test_an_expected_receipt_waits_for_two_requests(settings, relay, successor, wire):
+    # A new partition refuses writes until it has a leader, and this read waits for that.
+    assert await published(settings) == []
     await begun(relay, "c1")
     wire.sent.clear()
     await relay.publish([receipt(b"one")], "c1")
