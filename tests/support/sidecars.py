@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
@@ -150,6 +151,7 @@ class Fleet:
         self.folder = Path(folder)
         self.sidecars = []
         self._topics = None
+        self._opening = threading.Lock()
 
     def __enter__(self):
         return self
@@ -163,10 +165,11 @@ class Fleet:
     @property
     def topics(self):
         """The namespace's topics, which are created on first use."""
-        if self._topics is None:
-            names = ("kafka", "namespace", "kafka_partitions")
-            self._topics = Topics(*(self.settings[name] for name in names))
-        return self._topics
+        with self._opening:  # A load's thread asks too, and a second reader would never be closed.
+            if self._topics is None:
+                names = ("kafka", "namespace", "kafka_partitions")
+                self._topics = Topics(*(self.settings[name] for name in names))
+            return self._topics
 
     def spawn(self, *, env=None, module="onceward", cold=False, **settings):
         """A sidecar that may not be ready yet. One that takes a dead one's `name` takes its
