@@ -138,3 +138,22 @@ def test_a_key_cannot_write_to_the_terminal(shop):
     shown = shop("show", key="\x1b[2J\rState     failed").stdout
     assert "Key       \\x1b[2J\\rState     failed" in shown
     assert "\x1b" not in shown
+
+
+def test_send_gives_an_event_its_attributes(shop):
+    shop.run()
+    send = ("send", "shop.charge", "--data", '{"order": "A"}', "--attribute")
+    assert "NAME=VALUE" in shop(*send, "correlationid").stderr
+    assert shop(*send, "correlationid=ticket=7").exit_code == 0
+    assert json.loads(shop("list", "ticket=7", "--json").stdout)["key"] == "A"
+
+
+def test_erase_names_a_type_whose_older_actions_lack_the_scope(shop):
+    shop.run({"order": "A"})
+    erase = ("erase", "--scope", "acme", "--yes", *WHY)
+    assert "shop.charge" not in shop(*erase).stdout
+    shop.env["ONCEWARD_SCOPED"] = "shop.charge"
+    assert shop.run().returncode == 0
+    said = shop(*erase).stdout
+    assert "has nothing of acme under that scope" in said
+    assert "any actions of shop.charge from before" in said

@@ -238,6 +238,26 @@ async def test_a_change_that_would_miss_nameless_actions_is_refused(fleet, bank,
 
 
 @local
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        ({}, {"scope": "invoice", "formerly": {"scope": []}}, True),
+        ({"scope": "line"}, {"scope": "invoice", "formerly": {"scope": "line"}}, True),
+        ({}, {"key": ["order", "line"], "formerly": {"key": "order"}}, False),
+        (
+            {"scope": "invoice"},
+            {"scope": "invoice", "key": ["order", "line"], "formerly": {"key": "order"}},
+            False,
+        ),
+    ],
+)
+async def test_erasure_can_tell_that_a_type_had_another_scope(fleet, bank, old, new, differs):
+    await done(await deploy(fleet, "t", **old), "t", order="A", line=1, invoice="i")
+    naming = await (await deploy(fleet, "t", **new)).engine.key_rules.get("t")
+    assert naming.had_another_scope == differs
+
+
+@local
 async def test_a_tombstone_counts_although_its_type_is_low_consequence_by_then(fleet, bank):
     record = await done(await deploy(fleet, "t"), "t", {"actionscope": "acme"}, order="A")
     await deploy(fleet, "t", consequence="low")

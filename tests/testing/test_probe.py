@@ -407,3 +407,10 @@ def test_a_secret_in_a_short_flag_or_a_webhooks_address_is_left_out(word, secret
     written = Secrets(words).command(words)
     assert "SECRET_1" in written
     assert not any(secret[at : at + 6] in written for at in range(len(secret) - 5))
+
+
+@pytest.mark.parametrize("flags", [(), ("--show-output",)])
+def test_what_a_program_prints_is_shown_only_on_request(shop, flags):
+    done = run(shop.command("sys.exit('my own words')", "--sandbox", *flags))
+    assert done.returncode != 0
+    assert ("my own words" in done.stdout + done.stderr) == bool(flags)

@@ -157,6 +157,13 @@ class Naming(Struct, frozen=True, kw_only=True):
         """Until its aliases are stored a repeat could look new, so no event is admitted."""
         return self.aliased < self.renamings
 
+    @property
+    def had_another_scope(self) -> bool:
+        """Whether some actions may be stored under another scope than today's, or under none."""
+        return bool(self.rule.scoped) and any(
+            it.scope != self.rule.scope or it.scoped is False for it in self.former
+        )
+
     def changed_to(self, rule: KeyRule, space: str = "") -> "Naming":
         """A type that is scoped stays so, since an event without a scope cannot say whose it is."""
         old, former = self.rules[-1], list(self.former)

@@ -56,13 +56,20 @@ async def command(
         )
     purged = await purge.run() if purge else None
     remains = _remains(backend.settings)
+    namings = await engine.key_rules.namings()
+    if types := [type for type, it in namings.items() if it.had_another_scope]:
+        remains.append(
+            f"any actions of {', '.join(types)} from before their type had its present scope; "
+            "erase those by their old scope, or wait until retention passes"
+        )
     if outcome.repairs:
         remains.append(f"the shared repairs {', '.join(outcome.repairs)}, until retention passes")
 
     if as_json:
         print_json(msgspec.structs.asdict(outcome) | {"remains": remains})
     else:
-        say(f"Actions erased: {outcome.erased}." if total else f"The store has nothing of {name}.")
+        nothing = f"The store has nothing of {name}{' under that scope' if types else ''}."
+        say(f"Actions erased: {outcome.erased}." if total else nothing)
         if purged:
             say(f"Events removed from {OUTBOX_FILE}: {purged.events}.")
             say(f"Dead letters removed from {DEAD_FILE}: {purged.letters}.")
