@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from onceward import NotApplied, Rejected, Secret, current_send, effect, handler, resource
+from onceward.core.identity import compensation_id
 from onceward.errors import BadInput, SetupError
 from onceward.testing import Sidecar
 from tests.rules.bank import lost, whats
@@ -156,6 +157,51 @@ async def test_a_result_that_cannot_be_stored_is_applied_and_goes_to_an_operator
         assert (action.state, action.effects[0]["state"]) == ("unknown", "applied")
         assert (await sidecar.resolve(action, "applied", 7)).result == [7]
     assert len(sent) == 1
+
+
+def paying_by_card_or_else(ledger):
+    """The card's result is too large to store, and its type allows `None` too."""
+
+    @effect(timeout=5, settle=0)
+    async def card(key: str, order: int) -> str | None:
+        ledger.append("card")
+        return "x" * 300_000
+
+    @card.undo
+    async def refund(key: str, order: int, charge: str | None) -> None:
+        ledger.append(f"refund of {charge}")
+
+    @effect(timeout=5, settle=0)
+    async def debit(key: str, order: int) -> str:
+        ledger.append("debit")
+        return "dd_1"
+
+    @handler("t", key="k")
+    async def pay(ctx, _):
+        return await ctx.perform(card, 1) or await ctx.perform(debit, 1)
+
+    return pay
+
+
+async def test_a_result_that_could_not_be_stored_is_not_replayed_as_none():
+    ledger = []
+    async with Sidecar(paying_by_card_or_else(ledger)) as sidecar:
+        action = await sidecar.run(await sidecar.submit("t", {"k": 1}))
+        action = await sidecar.resolve(action, "recheck")
+        assert (action.state, ledger) == ("unknown", ["card"])
+        assert "its result could not be stored" in action.reason
+        assert (await sidecar.resolve(action, "applied", "ch_1")).result == "ch_1"
+    assert ledger == ["card"]
+
+
+async def test_an_undo_is_not_given_none_for_a_result_that_could_not_be_stored():
+    ledger = []
+    async with Sidecar(paying_by_card_or_else(ledger), max_attempts=2) as sidecar:
+        action = await sidecar.run(await sidecar.submit("t", {"k": 1}))
+        assert (await sidecar.cancel(action)).state == "canceled"
+        undo = await sidecar.get(compensation_id(action.id, "card"))
+    assert (undo.state, ledger) == ("stalled", ["card"])
+    assert "undo it by hand" in undo.reason
 
 
 @pytest.mark.parametrize("error", [SystemExit(1), asyncio.CancelledError(), KeyError("x")])

@@ -25,6 +25,8 @@ _MOST_CHARGED = 10
 """The duplicates of one effect that its budgets count."""
 DEFAULTS = "\0defaults"
 """Among the remembered values: the defaults that the payload's type filled in."""
+NOT_STORED = b""
+"""In place of a step's result that could not be stored. A `null` could pass for that result."""
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):

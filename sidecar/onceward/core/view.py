@@ -286,7 +286,7 @@ def effects_of(record: Record) -> list[EffectView]:
             external_key(record.id, step.name),
             step.state,
             len(step.sends),
-            Raw(step.result),
+            Raw(step.result or b"null"),
         )
         for step in record.steps
     ]

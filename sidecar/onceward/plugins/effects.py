@@ -244,6 +244,10 @@ class Effect(Generic[Request, Result]):
         request: Any = (self._request.read_back if is_new else self._request.load)(stored)
         if self._undoes is None:
             return (restore_unset(self._request, request, stored),)
+        if len(request) < 2:
+            raise ValueError(
+                f"the result of {self._undoes.name} could not be stored, so undo it by hand"
+            )
         first, second = map(bytes, request)
         return *self._undoes._arguments(first), self._undoes._result.load(second)
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from onceward.core.change import MAX_STEPS, Change, FactsChanged, LeaseLost, clip
 from onceward.core.identity import external_key
-from onceward.core.record import Record, Send, SendStatus, Step
+from onceward.core.record import NOT_STORED, Record, Send, SendStatus, Step
 from onceward.core.rules import approvals, attempts, budgets, sends
 from onceward.core.rules.budgets import Claim, Refusal
 from onceward.core.states import State
@@ -49,6 +49,8 @@ def _step_came_late(change: Change) -> None:
 def _replayed(effect: Effect[Any, Any], step: Step) -> Any:
     if not step.matches:
         raise Rejected(step.rejection or "")
+    if step.result == NOT_STORED:
+        raise attempts.Diverged(f"{step.name!r} was applied, but its result could not be stored")
     try:
         return effect._result.load(step.result)
     except BadInput as error:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onceward.core.change import Change
 from onceward.core.identity import external_key
-from onceward.core.record import Record, Send, Step
+from onceward.core.record import NOT_STORED, Record, Send, Step
 from onceward.core.rules import endings, reconciliation, samples, sends
 from onceward.core.rules.samples import Control
 from onceward.plugins.effects import Effect
@@ -168,9 +168,9 @@ async def _look(
     if not matches:
         return sends.Lookup(began_ms)
     result, problem = result_bytes(effect, matches[0])
-    if problem and step.open:  # The handler would go on with null in its place.
+    if problem and step.open:  # The handler could not go on, and a later lookup may do better.
         return sends.Lookup(began_ms, error=f"there is a match, but {problem}")
-    return sends.Lookup(began_ms, len(matches), result)
+    return sends.Lookup(began_ms, len(matches), NOT_STORED if problem else result)
 
 
 async def look_up(effect: Effect[Any, Any], key: str, request: bytes) -> list[Any]:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from onceward.core import jsonvalue
 from onceward.core.change import MAX_DELAY_MS, Change
-from onceward.core.record import Fence, Send, SendStatus
+from onceward.core.record import NOT_STORED, Fence, Send, SendStatus
 from onceward.core.rules import sends
 from onceward.core.rules.sends import Reply, SendIntent
 from onceward.errors import BadInput
@@ -147,7 +147,7 @@ def _applied(effect: Effect[Any, Any], value: Any, deadline: Deadline) -> Reply:
     if wrong:
         reason = f"its result {wrong}"
         return Reply(SendStatus.AMBIGUOUS, reason=reason, overran_ms=deadline.overran_ms())
-    return Reply(SendStatus.APPLIED, result, problem, value=loaded)
+    return Reply(SendStatus.APPLIED, NOT_STORED if problem else result, problem, value=loaded)
 
 
 async def _doubt(reply: Reply, background: Background, deadline: Deadline) -> str:

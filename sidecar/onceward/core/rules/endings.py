@@ -144,7 +144,7 @@ def _compensate(change: Change, step: Step) -> None:
         created_ms=change.now_ms,
         since_ms=change.now_ms,
         due_ms=change.now_ms,
-        payload=b"[%b,%b]" % (step.request, step.result),
+        payload=b"[%b,%b]" % (step.request, step.result) if step.result else b"[%b]" % step.request,
         conceal=parent.conceal,
         traceparent=parent.traceparent,
         correlation=parent.correlation,
