@@ -156,7 +156,7 @@ class Shape(Generic[T]):
             read = self.load(raw)
         except Exception:  # There is nothing to compare, and its reader reports a refusal.
             return
-        unions.require_same_members(value, read, self._ambiguous, texts)
+        unions.require_same_members(value, read, self._ambiguous, self._unionless, texts)
 
     def require_steady(self, raw: bytes) -> None:
         """Raise `ValueError` if reading what `dump` wrote would convert it a second time.
@@ -214,6 +214,17 @@ class Shape(Generic[T]):
             }
             for node in nodes_of(self.core_schema)
             if node["type"] in ("model", "dataclass") and not node.get("root_model")
+        }
+
+    @cached_property
+    def _unionless(self) -> set[tuple[type, str]]:
+        """The fields of its models and dataclasses that cannot have a union in them."""
+        return {
+            (node["cls"], name)
+            for node in nodes_of(self.core_schema)
+            if node["type"] in ("model", "dataclass") and not node.get("root_model")
+            for name, field in (fields_of(node) or {}).items()
+            if not any(it["type"] in ("union", "definition-ref") for it in nodes_of(field))
         }
 
     def _number(self, text: str) -> float | Decimal:

@@ -1,7 +1,8 @@
 """JSON does not say which member of a union a value was. This finds where that changes it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,30 +15,35 @@ _FORMS = {
     **{kind: kind for kind in ("int", "float", "bool", "none")},
 }
 """What each kind of core schema looks like in JSON. Any other kind may look like anything."""
+SEQUENCE = (list, tuple, deque)
+Fields = Container[tuple[type, str]]
+"""Each is a class and the name of one of its fields."""
 
 
-def require_same_members(value: Any, read: Any, ambiguous: set[type], texts: bool) -> None:
+def require_same_members(
+    value: Any, read: Any, ambiguous: set[type], unionless: Fields, texts: bool
+) -> None:
     """Compare a value with what was `read` back from its JSON, and raise `ValueError`."""
-    for given, back in pairs(value, read):
+    for given, back in pairs(value, read, unionless):
         if back is None or (type(back) is dict and dict not in ambiguous):
             continue  # An untyped field turns a model into a dict, with no union at work.
         if lost := _members_in(given, ambiguous) - _members_in(back, ambiguous):
             what = lost.pop().__name__
-            remedy = "put models first, and give each a Literal field of its own"
+            remedy = "give each model a Literal field of its own, put models first"
         elif texts and _was_converted(given, back):
             what, remedy = "a str", "put str first"
         else:
             continue
         raise ValueError(
             f"cannot be stored as JSON: {what} would be read back as another member of its "
-            f"union, so {remedy}"
+            f'union, so {remedy} and set Field(union_mode="left_to_right")'
         )
 
 
 def _members_in(part: Any, ambiguous: set[type]) -> set[type]:
     """Its ambiguous models. An instance of a subclass counts as what it is written as."""
     items = part if isinstance(part, set | frozenset) else [part]
-    models = [it for it in items if isinstance(it, BaseModel) or dataclasses.is_dataclass(it)]
+    models = filter(_is_model, items)
     bases = [[it for it in type(model).__mro__ if it in ambiguous] for model in models]
     return {it[0] for it in bases if it}
 
@@ -70,20 +76,32 @@ def ambiguous_members(nodes: list[dict[str, Any]]) -> Iterator[type]:
                     choices.append(it)
 
 
-def pairs(value: Any, other: Any) -> Iterator[tuple[Any, Any]]:
-    """Each part of a value with the same part of another, as deep as their types agree."""
+def pairs(value: Any, other: Any, skip: Fields = ()) -> Iterator[tuple[Any, Any]]:
+    """Each part of a value with the same part of another, as deep as their types agree.
+
+    A subclass agrees with its base, as does one kind of sequence with another.
+    """
     yield value, other
-    if type(value) in (str, int, bool) or not isinstance(other, type(value)):
-        return
     parts: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, BaseModel):
-        value, other = vars(value), vars(other)
-    if isinstance(value, dict):
-        parts = [(item, other.get(name)) for name, item in value.items()]
-    elif isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCE) and isinstance(other, SEQUENCE):
         parts = zip(value, other, strict=False)
-    elif dataclasses.is_dataclass(value):
-        names = [it.name for it in dataclasses.fields(value)]
-        parts = [(getattr(value, it, None), getattr(other, it, None)) for it in names]
+    elif isinstance(value, dict) and isinstance(other, dict):
+        parts = [(item, other.get(name)) for name, item in value.items()]
+    elif _is_model(value) and (isinstance(other, type(value)) or isinstance(value, type(other))):
+        parts = [
+            (getattr(value, name, None), getattr(other, name, None))
+            for name in _field_names(value)
+            if (type(other), name) not in skip
+        ]
     for part in parts:
-        yield from pairs(*part)
+        yield from pairs(*part, skip)
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
+
+
+def _field_names(model: Any) -> Iterable[str]:
+    if isinstance(model, BaseModel):
+        return vars(model)
+    return [it.name for it in dataclasses.fields(model)]

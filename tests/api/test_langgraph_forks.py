@@ -177,6 +177,28 @@ def test_branches_that_share_a_key_keep_their_scopes_in_a_fork(shop, nested):
     assert sorted(shop.ledger) == [("one", "A-1"), ("other", "A-1"), ("third", "A-1")]
 
 
+@pytest.mark.parametrize("changed", [0, 1])
+def test_a_branch_keeps_its_scope_beside_another_with_the_same_key(shop, changed):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.types import Send
+
+    customers = ["one", "other"]
+
+    def refund(place):
+        with conversation(scope=customers[place]):
+            shop.tool.invoke({"order": "A-1"})
+
+    builder = StateGraph(MessagesState).add_node("refund", refund)
+    builder.add_conditional_edges(START, lambda _: [Send("refund", it) for it in range(2)])
+    graph = builder.compile(InMemorySaver())
+    graph.invoke(START_WITH, THREAD)
+    customers[changed] = "another"
+    with pytest.raises(SetupError, match="another scope"):
+        graph.invoke(None, THREAD)
+    assert sorted(shop.ledger) == [("one", "A-1"), ("other", "A-1")]
+
+
 def test_a_claim_is_never_listed_as_the_newest_checkpoint(shop):
     graph = agent([shop.tool], orders=[f"A-{n}" for n in range(5)])
     with conversation(scope="acme"):

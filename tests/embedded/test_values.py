@@ -1,9 +1,12 @@
 """Requests and results come back from the store as they were given."""
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Literal
+from enum import Enum
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
 import pytest
@@ -116,6 +119,24 @@ def test_unset_fields_are_kept_at_any_depth_and_no_value_changes():
     assert (got, given(got), given(got.home)) == (request, given(request), {"city": "Oslo"})
 
 
+class Office(Address):
+    floor: int = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (list[Address], [Office(city="Oslo")]),
+        (Sequence[Address], (Address(city="Oslo"),)),
+        (deque[Address], deque([Address(city="Oslo")])),
+    ],
+)
+def test_unset_fields_are_kept_where_a_value_is_read_back_as_another_class(kind, value):
+    made = taking(kind)
+    ((got,),) = made._arguments(made._stored(value))
+    assert given(got) == {"city": "Oslo"}
+
+
 def test_a_deploy_changes_neither_a_stored_default_nor_whether_it_was_set():
     before = create_model("Before", cents=(int, 5), note=(str, ""))
     stored = taking(before)._stored(before(note=""))
@@ -143,6 +164,14 @@ class Credit:
     cents: int
 
 
+class Order(BaseModel):
+    booking: Charge | Refund
+
+
+class RushOrder(Order):
+    pass
+
+
 @pytest.mark.parametrize(
     ("kind", "first", "second"),
     [
@@ -151,6 +180,7 @@ class Credit:
         (dict[str, Debit | Credit], {"a": Debit(5)}, {"a": Credit(5)}),
         (set[Debit | Credit], {Debit(5)}, {Debit(5), Credit(6)}),
         (dict[str, Any] | Charge, {"a": 1}, Charge(cents=5)),
+        (Order, Order(booking=Charge(cents=5)), RushOrder(booking=Refund(cents=5))),
         (datetime | str, "soon", "12"),
         (Decimal | str, "none", "007"),
         (list[UUID | str], [UUID(int=1)], [UUID(int=1).hex]),
@@ -171,6 +201,47 @@ def test_a_request_that_would_become_another_member_is_not_sent(tmp_path, kind, 
     ended = run(tmp_path, booking, {})
     assert (ended.state, ledger) == ("failed", [first])
     assert "another member of its union" in ended.reason
+
+
+class Currency(Enum):
+    EUR = "eur"
+
+
+class Price(BaseModel):
+    kind: Literal["price"] = "price"
+    currency: Currency
+
+
+def sent(folder, kind, value):
+    ledger = []
+
+    @effect(timeout=5, settle=5)
+    async def book(key: str, request: kind) -> None:
+        ledger.append(request)
+
+    @handler("t", consequence="low")
+    async def booking(ctx: Context, payload: dict) -> None:
+        await ctx.perform(book, value)
+
+    return run(folder, booking, {}).reason, ledger
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [(str | UUID, UUID(int=1).hex), (Price | dict[str, Any], Price(currency=Currency.EUR))],
+)
+def test_the_advice_of_a_refusal_gets_the_request_sent(tmp_path, kind, value):
+    reason, ledger = sent(tmp_path / "as-it-was", kind, value)
+    assert ('union_mode="left_to_right"' in reason, ledger) == (True, [])
+    in_order = Annotated[kind, Field(union_mode="left_to_right")]
+    assert sent(tmp_path / "in-order", in_order, value)[1] == [value]
+
+
+def test_a_model_in_an_untyped_field_is_sent_beside_a_union_that_has_it(tmp_path):
+    ship = create_model("Ship", to=(Charge | dict[str, Any], ...), metadata=(dict[str, Any], ...))
+    value = ship(to=Charge(cents=1), metadata={"fee": Charge(cents=2)})
+    (got,) = sent(tmp_path, ship, value)[1]
+    assert (got.to, got.metadata) == (Charge(cents=1), {"fee": {"cents": 2}})
 
 
 def test_a_payload_that_its_defaults_would_make_another_member_is_not_sent(tmp_path):

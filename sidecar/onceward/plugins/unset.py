@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 
 from onceward.core.identity import rename_fields
 from onceward.shapes import Shape
-from onceward.unions import pairs
+from onceward.unions import SEQUENCE, pairs
 
 _TEXT = re.compile(rb'"((?:[^"\\]|\\.)*)"(: )?')
 _UNSET = "\ud800"
@@ -43,7 +43,7 @@ def set_unless_default(value: Any) -> Any:
         )
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, it.name) for it in dataclasses.fields(value)]
-    elif isinstance(value, dict | list | tuple | set | frozenset):
+    elif isinstance(value, (dict, *SEQUENCE, set, frozenset)):
         parts = value.values() if isinstance(value, dict) else value
     for part in parts:
         set_unless_default(part)
@@ -57,7 +57,7 @@ def leave_unset(value: Any, fresh: Any) -> bool:
     """
     found = False
     for own, other in pairs(value, fresh):
-        if type(own) is type(other) and isinstance(own, BaseModel):
+        if isinstance(own, BaseModel) and isinstance(other, type(own)):
             found |= not own.model_fields_set <= other.model_fields_set
             own.model_fields_set.intersection_update(other.model_fields_set)
     return found
@@ -96,7 +96,7 @@ def _fields(value: Any, written: Any, shape: Shape[Any]) -> Iterator[tuple[Any, 
     """Each model and field, with the JSON object and the key that hold it, the innermost first."""
     if isinstance(value, RootModel):
         yield from _fields(value.root, written, shape)
-    elif isinstance(value, list | tuple) and isinstance(written, list):
+    elif isinstance(value, SEQUENCE) and isinstance(written, list):
         for item, part in zip(value, written, strict=False):
             yield from _fields(item, part, shape)
     elif isinstance(value, dict) and isinstance(written, dict):
