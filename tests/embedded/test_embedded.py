@@ -1,6 +1,7 @@
 """`Embedded` answers as a sidecar's client does."""
 
 import asyncio
+import json
 import logging
 import sys
 import threading
@@ -8,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from onceward import ActionError, action, resource
+from onceward import ActionError, action, conversation, resource
 from onceward.client import Conflict, Refused, Unavailable
 from onceward.embedded import Embedded
 from onceward.errors import SetupError
+from tests.support import warm
+from tests.support.sidecars import environment
 
 
 def declare(ledger, before=lambda: None, **options):
@@ -161,3 +164,22 @@ async def test_sys_exit_in_a_task_does_not_end_the_applications_loop(tmp_path):
         with pytest.raises(ActionError, match="unknown"):
             await leave("exit")
         assert await leave("next") == "next"
+
+
+def test_a_repeat_of_an_erased_action_has_no_result(tmp_path):
+    ledger = []
+
+    @action("shop.refund", key="order", scope="customer")
+    def refund(order: str, customer: str) -> str | None:
+        ledger.append(order)
+        return "re_1"
+
+    with Embedded(refund, data_dir=tmp_path):
+        assert refund("A-1", "dora") == "re_1"
+    erase = ["erase", "--embedded", "--data-dir", str(tmp_path), "--scope", "dora"]
+    assert warm.run([*erase, "--why", "asked", "--yes"], environment({}), "", 120).returncode == 0
+    with Embedded(refund, data_dir=tmp_path), conversation(scope="dora"):
+        with pytest.raises(ActionError, match="content was erased") as raised:
+            refund("A-1", "dora")
+        assert "result" not in json.loads(refund.tool(order="A-1"))
+    assert (raised.value.state, ledger) == ("succeeded", ["A-1"])

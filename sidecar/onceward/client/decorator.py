@@ -287,7 +287,7 @@ def _target(type: str) -> Target | str:
 
 
 def _result(declared: Handler, answer: Action, result: bytes) -> Any:
-    if answer.state == "succeeded" and not answer.retired:
+    if wording.has_result(answer):
         try:
             return declared._result.load(result)
         except BadInput as error:  # It ended under another release of the function.

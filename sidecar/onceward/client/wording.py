@@ -52,6 +52,11 @@ class Outcome(Struct, frozen=True):
         return jsonvalue.dumps(self.as_dict()).decode()
 
 
+def has_result(action: Action) -> bool:
+    """After retention or an erasure, its `result` is a `None` that the handler never returned."""
+    return action.state == "succeeded" and not (action.retired or action.erased)
+
+
 def of_action(action: Action) -> Outcome:
     message = _ADVICE.get(action.state, _ENDED[action.partial] if action.ended else _UNDER_WAY)
     if action.state == "stalled":
@@ -62,7 +67,7 @@ def of_action(action: Action) -> Outcome:
         message = f"This action was asked for before, so it was not done a second time. {_STOP}"
     elif action.answer in ("duplicate", "stale"):
         message = f"This action was asked for before, so no second one was made. {message}"
-    if action.state == "succeeded" and not action.retired:
+    if has_result(action):
         return Outcome(action.state, message, {"id": action.id, "result": action.result}, action)
     more = {"id": action.id, "detail": action.explanation.summary}
     return Outcome(action.state, message, more, action)
