@@ -30,6 +30,7 @@ from onceward.store.records import Unreadable
 from onceward.transport.keyfile import KeyRow
 from onceward.transport.message import Event
 from tests.infra import renamed_shop
+from tests.support.kafka_clients import delete_topic
 from tests.support.provider import Act, Hold
 from tests.support.sidecars import PATIENCE_S, ROOT, Fleet, environment
 from tests.support.sidecars_topics import Topics, order
@@ -74,7 +75,8 @@ class World:
         return sidecar
 
     async def migrate(self, place, *more, die_at=""):
-        await self.command(place, "migrate", "--to", place["durability"], *more, die_at=die_at)
+        to = place["durability"]
+        return await self.command(place, "migrate", "--to", to, *more, die_at=die_at)
 
     async def command(self, place, *arguments, die_at=""):
         module = "tests.infra.dying_mover" if die_at else "onceward"
@@ -307,6 +309,28 @@ async def test_a_moved_store_says_how_to_change_its_durability(world, own_redis,
     await world.migrate(world.on(own_redis.url, "fsync"), "--from-dir", folder["data_dir"])
     with pytest.raises(SetupError, match="to change the durability, run `onceward migrate`"):
         await world.start(world.on(own_redis.url, "journal"))
+
+
+async def test_a_folder_is_moved_once_an_unused_store_is_deleted(
+    world, provider, own_redis, tmp_path
+):
+    old = await world.start({"embedded": True, "data_dir": str(tmp_path / "data")})
+    await deliver(old, ["a"])
+    await reach(old, {"a": "succeeded"})
+    await old.stop()
+    place = world.on(own_redis.url, "journal")
+    await (await world.start(place)).stop()
+    settings = world.settings(place)
+    with pytest.raises(SetupError, match="If a sidecar started before the move"):
+        await Mover(settings, "journal", tmp_path / "data", print).run()
+
+    for topic in (settings.topics.journal, settings.topics.outbox):
+        await delete_topic(settings, topic)
+    own_redis.call("FLUSHDB")
+    said = await world.migrate(place, "--from-dir", str(tmp_path / "data"))
+    assert f"--namespace {settings.namespace}, --durability journal" in said
+    assert await deliver(await world.start(place), ["a"]) == {"duplicate"}
+    assert provider.applied() == {"a": 1}
 
 
 async def test_an_old_pod_does_not_rebuild_the_emptied_source(world, provider, own_redis):

@@ -34,7 +34,7 @@ async def create_topic(settings, name, config, partitions=2):
         await until(lambda: is_led(admin, name))
 
 
-async def recreate_topic(settings, name, partitions=2):
+async def delete_topic(settings, name):
     async with administer(settings) as admin:
 
         async def is_gone():
@@ -42,6 +42,10 @@ async def recreate_topic(settings, name, partitions=2):
 
         await admin.delete_topics([name])
         await until(is_gone)
+
+
+async def recreate_topic(settings, name, partitions=2):
+    await delete_topic(settings, name)
     await create_topic(settings, name, {}, partitions)
 
 

@@ -136,7 +136,8 @@ class Mover:
         if own and identity not in ((own, target, "") if journaled else (own,)):
             raise SetupError(
                 "The source is not the store that Kafka knows for this namespace, and two stores "
-                "cannot be merged. Check the source, --kafka and --namespace."
+                "cannot be merged. Check the source, --kafka and --namespace. If they are right, "
+                'see "If a sidecar started before the move" in docs/migrate.md.'
             )
         if used and self._origin and there != target:
             raise SetupError(

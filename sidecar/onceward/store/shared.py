@@ -35,9 +35,10 @@ def not_migrated(what: str) -> SetupError:
 
 def moved(what: str) -> SetupError:
     return SetupError(
-        f"{what} was moved by `onceward migrate`, and nothing is sent with these settings. Use the "
-        "--redis and --durability of that command. To finish an interrupted move, or to change "
-        "the durability, run `onceward migrate` again."
+        f"{what} was moved by `onceward migrate`, to another place or durability than these "
+        "settings name, so nothing is sent. Use the --redis of that command, and its --to as "
+        "--durability. To finish an interrupted move, or to change the durability, run "
+        "`onceward migrate` again."
     )
 
 

@@ -48,6 +48,7 @@ def command(
                 say(f"  {kind}: {count:,}")
         else:
             say("Nothing was left to move.")
-        say(f"Start the sidecars with this --redis and --durability {to}.")
+        same = f"--namespace {settings.namespace}, --durability {to}, and this --redis and --kafka"
+        say(f"Start the sidecars with {same}. Another namespace would not know these keys.")
 
     asyncio.run(move())
