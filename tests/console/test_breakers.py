@@ -17,6 +17,9 @@ def test_the_console_and_the_command_line_name_a_braked_scope_and_metrics_do_not
         desk.acts["refused"] = Act(status=429)
         failed = desk.propose("shop.order.charge", "refused", customer=NAME)
         fleet.until(lambda: "breaker opened" in desk.sidecar.log)
+        rows = map(json.loads, desk.command("breakers", "--json").splitlines())
+        assert [it["holds"] for it in rows] == ["nothing", "scope"]
+        assert "may be down" in http.get(f"{desk.url}/pauses", headers=bearer("on-call")).text
         desk.until(desk.propose("shop.order.charge", "served"), "succeeded")
 
         def metrics():
@@ -35,6 +38,8 @@ def test_the_console_and_the_command_line_name_a_braked_scope_and_metrics_do_not
         other_type = http.get(f"{desk.url}/pauses", headers=bearer("payouts")).text
         assert "Nothing is paused" in other_type
         assert "acme" not in other_type
+        homes = [http.get(f"{desk.url}/", headers=bearer(it)).text for it in ("on-call", "payouts")]
+        assert ["A breaker is open</b> at acquirer" in it for it in homes] == [True, False]
 
         desk.command("cancel", failed, "--why", "they left")
         desk.until(failed, "canceled")

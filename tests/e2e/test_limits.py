@@ -97,7 +97,7 @@ def test_retry_after_is_honoured(fleet, provider):
 
 def breakers(fleet):
     found = operate(fleet, lambda backend: backend.operations.open_breakers())
-    return [it.provider for it in found if not it.of_scope]
+    return [it.provider for it in found if it.holds != "scope"]
 
 
 def test_an_outage_leaves_a_handful_of_open_effects(fleet, provider):

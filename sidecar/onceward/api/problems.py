@@ -41,7 +41,8 @@ def answer_to(error: Exception, correlation: str = "") -> Response:
         case Overloaded():
             return problem(429, "overloaded", f"{error}; nothing was done, so send it again later")
         case Unavailable():
-            return problem(503, "unavailable", f"{error}; it is safe to send this again")
+            cause = str(error).rstrip(".")
+            return problem(503, "unavailable", f"{cause}; it is safe to send this again")
         case HTTPException(status_code=404):
             where = "actions go to /v1/actions, and the console is at /console/"
             return problem(404, "no_route", f"there is no such route; {where}")

@@ -5,7 +5,7 @@ import asyncio
 from starlette.responses import Response
 
 from onceward.app.letters import describe
-from onceward.console import lookups
+from onceward.console import lookups, pauses
 from onceward.console.visit import PAGE, Visit
 from onceward.errors import SetupError, Unavailable
 from onceward.runtime.search import NEEDS
@@ -26,6 +26,7 @@ async def show(visit: Visit) -> Response:
         page=await search.to_show(page),
         counts=await search.counts(),
         paused=() if visit.caller.scopes else (await visit.halts()).pauses,
+        breakers=await pauses.visible_breakers(visit),
         lagging=[it for it in await lookups.visible(visit) if it.alarmed],
         letter_count=len(letters[:PAGE]),
         letters=await describe(visit.backend, letters[:_LETTERS_SHOWN]),

@@ -5,6 +5,7 @@ from starlette.responses import Response
 from onceward.access import Denied
 from onceward.console.visit import Visit, whole_number
 from onceward.core import pauses
+from onceward.core.breakers import Open
 from onceward.errors import BadInput, before_writing
 from onceward.runtime.operations import pause_targets
 
@@ -12,19 +13,19 @@ from onceward.runtime.operations import pause_targets
 async def show(visit: Visit) -> Response:
     halts, types = await visit.halts(), await visit.search.types()
     known = await pause_targets(visit.backend.engine)
-    breakers = [
-        it
-        for it in await visit.backend.operations.open_breakers()
-        if it.failed is None or visit.caller.covers(it.failed.handler_type)
-    ]
     return visit.page(
         "pauses",
         halts=halts,
-        breakers=breakers,
+        breakers=await visible_breakers(visit),
         types=types,
         known=known,
         liftable=[it for it in halts.pauses if _in_reach(visit, it)],
     )
+
+
+async def visible_breakers(visit: Visit) -> list[Open]:
+    found = [] if visit.caller.scopes else await visit.backend.operations.open_breakers()
+    return [it for it in found if it.failed is None or visit.caller.covers(it.failed.handler_type)]
 
 
 async def pause(visit: Visit) -> Response:

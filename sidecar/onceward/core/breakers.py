@@ -9,6 +9,7 @@ then holds back all that there is to hold, and the provider counts as open until
 """
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from msgspec import Struct
 
@@ -134,6 +135,8 @@ def holding(halts: Halts, provider: str, name: str, until_ms: int) -> Brake:
     reason = f"{provider} is failing, so its breaker is open"
     if provider not in halts.breakers:
         reason = f"{provider} is failing for this action's scope, so that scope's breaker is open"
+    elif provider not in halts.cooldowns:
+        reason = f"the store is being migrated, so the breaker of {provider} is open"
     return Brake("breaker", provider, reason, Wait("breaker", name, until_ms=until_ms))
 
 
@@ -206,15 +209,19 @@ class Open(Struct, frozen=True):
 
     provider: str
     probe_at_ms: int
-    of_scope: bool = False
+    holds: Literal["provider", "scope", "nothing"]
+    """It holds nothing if the provider only counts as open, since just one scope was sending."""
     failed: Record | None = None
     """An action of that scope whose send failed, unless it has been erased or retired."""
 
 
 def listed(halts: Halts, records: Mapping[str, Record], now_ms: int) -> list[Open]:
-    found = [Open(*it) for it in sorted(of_providers(halts, now_ms).items())]
+    found = [
+        Open(provider, at_ms, "provider" if provider in halts.breakers else "nothing")
+        for provider, at_ms in sorted(of_providers(halts, now_ms).items())
+    ]
     for name, it in sorted(of_scopes(halts, now_ms).items()):
         failed = records.get(it.action)
         named = failed if failed and failed.scope else None
-        found.append(Open(it.provider, probe_at(halts, name) or 0, True, named))
+        found.append(Open(it.provider, probe_at(halts, name) or 0, "scope", named))
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from onceward.core.history import Entry
+from onceward.core.history import WITHHELD, Entry
 from onceward.core.text import iso
 
 Detail = dict[str, Any]
@@ -31,7 +31,8 @@ def narrate(entry: Entry) -> str:
         text = _SENTENCES[entry.what](detail, who)
     except KeyError:
         opening = _MOVES.get(entry.what) or entry.what.replace("_", " ").capitalize()
-        rest = ", ".join(f"{name} {value}" for name, value in detail.items() if name != "reason")
+        shown = [name for name in detail if name not in ("reason", WITHHELD)]
+        rest = ", ".join(f"{name} {detail[name]}" for name in shown)
         text = opening + (f" ({rest})" if rest else "")
     reason = detail.get("reason")
     return f"{text}: {str(reason).rstrip('.')}." if reason else f"{text.rstrip('.')}."

@@ -36,7 +36,7 @@ _OPENINGS = {
 }
 _WAITS = {
     "pause": "It waits for a pause to be lifted",
-    "breaker": "It waits for a failing provider to recover",
+    "breaker": "It waits for a breaker to close",
     "limit": "It waits for room under a limit",
     "change": "It waits for another action",
 }
@@ -160,7 +160,7 @@ def tombstone_summary(record: Record) -> str:
         return f"{_IMPORTED} No result is kept."
     return (
         f"It ended as {record.state} on {since_of(record)}. {_KEPT_EFFECTS[record.had_effects]} "
-        "Its retention has passed, and no more is kept."
+        "Its retention has passed, so no more is kept, but a repeat is still not sent."
     )
 
 

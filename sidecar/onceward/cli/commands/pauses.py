@@ -74,7 +74,7 @@ async def breakers(backend: Backend, as_json: bool) -> None:
     rows = [
         {
             "provider": it.provider,
-            "holds": "scope" if it.of_scope else "provider",
+            "holds": it.holds,
             "scope": it.failed and it.failed.scope,
             "action": it.failed and it.failed.id,
             "probe_at": iso(it.probe_at_ms),
