@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import math
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
@@ -219,13 +219,12 @@ class Shape(Generic[T]):
     @cached_property
     def _unionless(self) -> set[tuple[type, str]]:
         """The fields of its models and dataclasses that cannot have a union in them."""
-        return {
-            (node["cls"], name)
-            for node in nodes_of(self.core_schema)
-            if node["type"] in ("model", "dataclass") and not node.get("root_model")
-            for name, field in (fields_of(node) or {}).items()
-            if not any(it["type"] in ("union", "definition-ref") for it in nodes_of(field))
-        }
+        kinds = defaultdict[tuple[type, str], set[str]](set)
+        for node in nodes_of(self.core_schema):  # A generic dataclass has a node for each use.
+            if node["type"] in ("model", "dataclass") and not node.get("root_model"):
+                for name, field in (fields_of(node) or {}).items():
+                    kinds[node["cls"], name] |= {it["type"] for it in nodes_of(field)}
+        return {field for field, it in kinds.items() if not it & {"union", "definition-ref"}}
 
     def _number(self, text: str) -> float | Decimal:
         number = jsonvalue.read_number(text)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 from pydantic import BaseModel
@@ -42,7 +43,9 @@ def require_same_members(
 
 def _members_in(part: Any, ambiguous: set[type]) -> set[type]:
     """Its ambiguous models. An instance of a subclass counts as what it is written as."""
-    items = part if isinstance(part, set | frozenset) else [part]
+    items = [part]
+    if isinstance(part, set | frozenset):  # Its members cannot be paired, so all their parts count.
+        items = [it for member in part for it, _ in pairs(member, member)]
     models = filter(_is_model, items)
     bases = [[it for it in type(model).__mro__ if it in ambiguous] for model in models]
     return {it[0] for it in bases if it}
@@ -86,7 +89,11 @@ def pairs(value: Any, other: Any, skip: Fields = ()) -> Iterator[tuple[Any, Any]
     if isinstance(value, SEQUENCE) and isinstance(other, SEQUENCE):
         parts = zip(value, other, strict=False)
     elif isinstance(value, dict) and isinstance(other, dict):
-        parts = [(item, other.get(name)) for name, item in value.items()]
+        # A key may have been respelled, and then only its position tells which it is.
+        placed = other.values() if len(other) == len(value) else repeat(None)
+        parts = [
+            (value[name], other.get(name, it)) for name, it in zip(value, placed, strict=False)
+        ]
     elif _is_model(value) and (isinstance(other, type(value)) or isinstance(value, type(other))):
         parts = [
             (getattr(value, name, None), getattr(other, name, None))
@@ -103,5 +110,5 @@ def _is_model(value: Any) -> bool:
 
 def _field_names(model: Any) -> Iterable[str]:
     if isinstance(model, BaseModel):
-        return vars(model)
+        return [*vars(model), *(model.model_extra or ())]
     return [it.name for it in dataclasses.fields(model)]

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 import pytest
-from pydantic import BaseModel, Field, RootModel, create_model
+from pydantic import BaseModel, Field, RootModel, StringConstraints, create_model
 from typing_extensions import TypedDict
 
 from onceward import ActionError, Clear, Context, Rejected, action, effect, handler
 from onceward.embedded import Embedded
 
 QUICK = {"max_skew": 0.5, "backoff": 0.01, "max_attempts": 2}
+T = TypeVar("T")
+Lowered = Annotated[str, StringConstraints(to_lower=True)]
 
 
 class Address(BaseModel):
@@ -137,6 +139,17 @@ def test_unset_fields_are_kept_where_a_value_is_read_back_as_another_class(kind,
     assert given(got) == {"city": "Oslo"}
 
 
+class Places(BaseModel, extra="allow"):
+    __pydantic_extra__: dict[str, Address]
+
+
+def test_unset_fields_are_kept_in_an_extra_field_and_under_a_respelled_key():
+    made = taking(tuple[Places, dict[Lowered, Address]])
+    oslo = Address(city="Oslo")
+    ((places, by_name),) = made._arguments(made._stored((Places(home=oslo), {"HOME": oslo})))
+    assert [given(places.home), given(by_name["home"])] == [{"city": "Oslo"}] * 2
+
+
 def test_a_deploy_changes_neither_a_stored_default_nor_whether_it_was_set():
     before = create_model("Before", cents=(int, 5), note=(str, ""))
     stored = taking(before)._stored(before(note=""))
@@ -172,6 +185,15 @@ class RushOrder(Order):
     pass
 
 
+@dataclass
+class Box(Generic[T]):
+    content: T
+
+
+class Bookings(BaseModel, extra="allow"):
+    __pydantic_extra__: dict[str, Charge | Refund]
+
+
 @pytest.mark.parametrize(
     ("kind", "first", "second"),
     [
@@ -181,6 +203,10 @@ class RushOrder(Order):
         (set[Debit | Credit], {Debit(5)}, {Debit(5), Credit(6)}),
         (dict[str, Any] | Charge, {"a": 1}, Charge(cents=5)),
         (Order, Order(booking=Charge(cents=5)), RushOrder(booking=Refund(cents=5))),
+        (set[tuple[Debit | Credit]], {(Debit(5),)}, {(Credit(5),)}),
+        (dict[Lowered, Debit | Credit], {"a": Debit(5)}, {"A": Credit(5)}),
+        (Bookings, Bookings(a=Charge(cents=5)), Bookings(a=Refund(cents=5))),
+        (tuple[Box[Debit | Credit], Box[int]], (Box(Debit(5)), Box(1)), (Box(Credit(5)), Box(1))),
         (datetime | str, "soon", "12"),
         (Decimal | str, "none", "007"),
         (list[UUID | str], [UUID(int=1)], [UUID(int=1).hex]),

@@ -35,7 +35,8 @@ def set_unless_default(value: Any) -> Any:
     """A union's tag must be written too, as must a field that a factory or the caller changed."""
     parts: Any = ()
     if isinstance(value, BaseModel):
-        fields, parts = type(value).model_fields, vars(value).values()
+        fields = type(value).model_fields
+        parts = [*vars(value).values(), *(value.model_extra or {}).values()]
         value.model_fields_set.update(
             name
             for name, it in fields.items()
@@ -103,6 +104,9 @@ def _fields(value: Any, written: Any, shape: Shape[Any]) -> Iterator[tuple[Any, 
         for (name, item), part in zip(value.items(), written.values(), strict=False):
             yield from _fields(item, written.get(name, part), shape)
     elif isinstance(written, dict):
+        if isinstance(value, BaseModel):
+            for name, item in (value.model_extra or {}).items():
+                yield from _fields(item, written.get(name), shape)
         for name, key in shape.json_keys.get(type(value), {}).items():
             if key in written:
                 yield from _fields(getattr(value, name, None), written[key], shape)
