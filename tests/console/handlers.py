@@ -101,3 +101,15 @@ async def send_wire(ctx: Context, order: Order) -> Wire:
 @handler("shop.booking", key="order", scope="customer")
 async def make_booking(ctx: Context, order: Order) -> str:
     return await ctx.perform(book, order)
+
+
+@effect(timeout=3, settle=0, provider="bank")
+async def statement(key: str, order: Order) -> str | None:
+    """Its result is too large to store."""
+    await shop().charge("writeonly", key, order)
+    return "x" * 300_000
+
+
+@handler("shop.statement", key="order", scope="customer")
+async def send_statement(ctx: Context, order: Order) -> object:
+    return await ctx.perform(statement, order) or await ctx.perform(transfer, order)

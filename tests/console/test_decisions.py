@@ -114,6 +114,21 @@ def test_a_result_that_is_wrong_can_be_corrected_without_a_second_send(desk, vis
     assert desk.provider.applied()[action["key"]] == 1
 
 
+def test_a_result_that_could_not_be_stored_must_be_given(desk, visit):
+    action = desk.until(desk.propose("shop.statement"), "unknown")
+    assert "resolve statement as applied" in action["explanation"]["next"]
+    page = visit("on-call", f"/actions/{action['id']}")
+    expect(page.locator("#cancel")).to_contain_text("Correct the result of statement first")
+    page.locator("#correct-1 summary").click()
+    expect(page.locator("#correct-1")).not_to_contain_text("optional")
+    assert submit(page, "correct-1", "Correct and retry", "it is there").status == 400
+    expect(page.get_by_role("alert")).to_contain_text("ive a result")
+    page.get_by_label("Result").fill("st_1")
+    submit(page, "correct-1", "Correct and retry", "it is there")
+    assert desk.until(action["id"], "succeeded")["result"] == "st_1"
+    assert desk.provider.applied()[action["key"]] == 1
+
+
 def test_not_there_sends_again_and_is_offered_only_once_the_send_cannot_land(desk, visit):
     desk.acts[order := new_key()] = Act(status=500)
     id = desk.propose("shop.payout", order)

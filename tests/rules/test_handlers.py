@@ -190,6 +190,8 @@ async def test_a_result_that_could_not_be_stored_is_not_replayed_as_none():
         action = await sidecar.resolve(action, "recheck")
         assert (action.state, ledger) == ("unknown", ["card"])
         assert "its result could not be stored" in action.reason
+        with pytest.raises(BadInput, match="give a result"):
+            await sidecar.resolve(action, "applied")
         assert (await sidecar.resolve(action, "applied", "ch_1")).result == "ch_1"
     assert ledger == ["card"]
 

@@ -428,6 +428,11 @@ class Record(Struct, kw_only=True, array_like=True, forbid_unknown_fields=True, 
         return [step for step in self.steps if step.matches]
 
     @property
+    def unstored_step(self) -> Step | None:
+        """One that was applied, but whose result could not be stored."""
+        return next((step for step in self.steps if step.result == NOT_STORED), None)
+
+    @property
     def handler_type(self) -> str:
         return self.type.removesuffix(UNDO_SUFFIX) if self.kind == "compensation" else self.type
 

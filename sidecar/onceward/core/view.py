@@ -118,6 +118,11 @@ def explain(record: Record, policy: Policy) -> Explanation:
         told.next = "fix the cause and retry it, which goes on from its stored steps, or cancel it"
         if record.kind in _MEANWHILE:
             told.next += f"; until it succeeds, {_MEANWHILE[record.kind]}"
+    elif record.state is State.UNKNOWN and record.unstored_step:
+        told.next = (
+            f"resolve {record.unstored_step.name} as applied, with its result; do so before any "
+            "cancel, since an undo cannot run without that result"
+        )
     elif record.state is State.UNKNOWN:
         told.next = "deploy the handler that began it and recheck it, or cancel it"
         if record.applied:
