@@ -111,6 +111,22 @@ def test_typed_keys_take_their_normal_spelling_and_bad_rows_are_named(load, tmp_
     assert done == [7]
 
 
+def test_the_keys_that_a_folder_lists_can_be_imported_elsewhere(load, shop, tmp_path):
+    with Embedded(pay, line, data_dir=tmp_path / "data"):
+        pay(order="A-1")
+        line(id=UUID(ID), line=7, customer="acme")
+    listing = ["list", "--state", "succeeded", "--limit", "0", "--json", "--type"]
+    paid, lines = [shop(*listing, type).stdout for type in ("t.pay", "t.line")]
+    other = ["--data-dir", str(tmp_path / "other")]
+    assert load(paid, *other, "--column", "order=key").exit_code == 0
+    several = ["--pattern", '["{id}","{line}"]', "--column", "customer=scope"]
+    assert load(lines, *other, *several, type="t.line").exit_code == 0
+    with Embedded(pay, line, data_dir=tmp_path / "other"):
+        assert pay(order="A-1") == {"paid": "A-1"}
+        assert "done before" in refusal(line, id=UUID(ID), line=7, customer="acme")
+    assert done == ["A-1", 7]
+
+
 def test_damaged_rows_do_not_hold_up_the_rest(load):
     told = load("order,cents\n1.23E+17,1\n,2\n#REF!,3\nA,1,2\nA-1,4\n", "--json")
     *rows, counts = map(json.loads, told.stdout.splitlines())
