@@ -204,6 +204,14 @@ def of_providers(halts: Halts, now_ms: int) -> dict[str, int]:
     return silent | halts.breakers
 
 
+class Failed(Struct, frozen=True):
+    """An action whose send failed."""
+
+    id: str
+    handler_type: str
+    scope: str
+
+
 class Open(Struct, frozen=True):
     """An open breaker, as operators see it."""
 
@@ -211,17 +219,17 @@ class Open(Struct, frozen=True):
     probe_at_ms: int
     holds: Literal["provider", "scope", "nothing"]
     """It holds nothing if the provider only counts as open, since just one scope was sending."""
-    failed: Record | None = None
+    failed: Failed | None = None
     """An action of that scope whose send failed, unless it has been erased or retired."""
 
 
-def listed(halts: Halts, records: Mapping[str, Record], now_ms: int) -> list[Open]:
+def listed(halts: Halts, actions: Mapping[str, Failed], now_ms: int) -> list[Open]:
     found = [
         Open(provider, at_ms, "provider" if provider in halts.breakers else "nothing")
         for provider, at_ms in sorted(of_providers(halts, now_ms).items())
     ]
     for name, it in sorted(of_scopes(halts, now_ms).items()):
-        failed = records.get(it.action)
+        failed = actions.get(it.action)
         named = failed if failed and failed.scope else None
         found.append(Open(it.provider, probe_at(halts, name) or 0, "scope", named))
     return found

@@ -25,7 +25,7 @@ from onceward.plugins.catalog import Catalog
 from onceward.runtime.committer import Rule
 from onceward.runtime.engine import Engine, no_action
 from onceward.runtime.keyrules import ActionType
-from onceward.runtime.paging import load
+from onceward.runtime.paging import load_each
 from onceward.runtime.program import Program
 from onceward.runtime.stops import name_cancel
 from onceward.runtime.waker import wake_all
@@ -232,8 +232,9 @@ class Operations:
     async def open_breakers(self) -> list[breakers.Open]:
         """Those of providers, and then those of scopes."""
         halts, now_ms = await self.halts(), self._engine.clock.now_ms()
-        page = await load(self._engine.store, [it.action for it in halts.scopes.values()])
-        return breakers.listed(halts, {it.id: it for it in page.records}, now_ms)
+        records = load_each(self._engine.store, [it.action for it in halts.scopes.values()])
+        failed = {it.id: breakers.Failed(it.id, it.handler_type, it.scope) async for it in records}
+        return breakers.listed(halts, failed, now_ms)
 
     async def pause(self, target: str, decision: Decision, *, force: bool = False) -> None:
         """Stop new sends across the fleet. `target` comes from `pauses.target`."""
