@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from onceward import handler
 from onceward.core import indexes
+from onceward.core.history import WITHHELD, history_of
 from onceward.core.identity import external_key
+from onceward.core.narration import narrate
 from onceward.core.record import Record
 from onceward.core.rules.operator import Decision
 from onceward.core.rules.sends import Callback
@@ -96,6 +98,17 @@ async def test_an_erased_action_still_deduplicates_and_takes_no_new_content(offi
         await assert_nothing_private(office, [record.id])
     assert sum(bank.sends.values()) == 1
     assert office.verify(office.outbox, await asyncio.to_thread(office.export)) == []
+
+
+async def test_the_timeline_of_an_erased_action_shows_no_digest(office):
+    async with office.open():
+        record = await office.run("post", "priv-a", "failed", customer="dora", fate="declined")
+        await erase(office)
+        history = history_of(await office.sidecar.engine.record(record.id))
+    digests = [it.detail[WITHHELD] for it in history if WITHHELD in it.detail]
+    timeline = " ".join(map(narrate, history))
+    assert digests
+    assert [it for it in digests if it in timeline] == []
 
 
 async def test_content_that_leaves_no_entry_is_dropped_too(office):

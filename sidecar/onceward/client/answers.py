@@ -55,7 +55,10 @@ class Action(Struct, frozen=True, kw_only=True):
     version: int
     state: State
     result: Any = None
-    """The handler's result, once it has succeeded. A number that no float holds is a Decimal."""
+    """The handler's result, once it has succeeded, and until it is `retired` or `erased`.
+
+    A number that no float holds is a Decimal.
+    """
     reason: str
     partial: bool | None
     """It did not succeed, although some effects were applied. None if that is not known."""
