@@ -222,7 +222,8 @@ class Shape(Generic[T]):
         kinds = defaultdict[tuple[type, str], set[str]](set)
         for node in nodes_of(self.core_schema):  # A generic dataclass has a node for each use.
             if node["type"] in ("model", "dataclass") and not node.get("root_model"):
-                for name, field in (fields_of(node) or {}).items():
+                extra = [it.get("extras_schema") for it in nodes_of(node)]
+                for name, field in {**(fields_of(node) or {}), unions.EXTRA: extra}.items():
                     kinds[node["cls"], name] |= {it["type"] for it in nodes_of(field)}
         return {field for field, it in kinds.items() if not it & {"union", "definition-ref"}}
 

@@ -17,6 +17,8 @@ _FORMS = {
 }
 """What each kind of core schema looks like in JSON. Any other kind may look like anything."""
 SEQUENCE = (list, tuple, deque)
+EXTRA = "__pydantic_extra__"
+"""The attribute of a model that holds the fields that it does not declare."""
 Fields = Container[tuple[type, str]]
 """Each is a class and the name of one of its fields."""
 
@@ -28,7 +30,8 @@ def require_same_members(
     for given, back in pairs(value, read, unionless):
         if back is None or (type(back) is dict and dict not in ambiguous):
             continue  # An untyped field turns a model into a dict, with no union at work.
-        if lost := _members_in(given, ambiguous) - _members_in(back, ambiguous):
+        deep = isinstance(given, set | frozenset)  # Its items have no order to be paired by.
+        if lost := _members_in(given, ambiguous, deep) - _members_in(back, ambiguous, deep):
             what = lost.pop().__name__
             remedy = "give each model a Literal field of its own, put models first"
         elif texts and _was_converted(given, back):
@@ -41,11 +44,11 @@ def require_same_members(
         )
 
 
-def _members_in(part: Any, ambiguous: set[type]) -> set[type]:
+def _members_in(part: Any, ambiguous: set[type], deep: bool) -> set[type]:
     """Its ambiguous models. An instance of a subclass counts as what it is written as."""
     items = [part]
-    if isinstance(part, set | frozenset):  # Its members cannot be paired, so all their parts count.
-        items = [it for member in part for it, _ in pairs(member, member)]
+    if deep and isinstance(part, (*SEQUENCE, set, frozenset)):
+        items = [it for item in part for it, _ in pairs(item, item)]
     models = filter(_is_model, items)
     bases = [[it for it in type(model).__mro__ if it in ambiguous] for model in models]
     return {it[0] for it in bases if it}
@@ -110,5 +113,5 @@ def _is_model(value: Any) -> bool:
 
 def _field_names(model: Any) -> Iterable[str]:
     if isinstance(model, BaseModel):
-        return [*vars(model), *(model.model_extra or ())]
+        return [*vars(model), EXTRA]
     return [it.name for it in dataclasses.fields(model)]

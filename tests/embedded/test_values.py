@@ -15,6 +15,8 @@ from typing_extensions import TypedDict
 
 from onceward import ActionError, Clear, Context, Rejected, action, effect, handler
 from onceward.embedded import Embedded
+from tests.support import warm
+from tests.support.sidecars import environment
 
 QUICK = {"max_skew": 0.5, "backoff": 0.01, "max_attempts": 2}
 T = TypeVar("T")
@@ -61,6 +63,28 @@ def test_a_lookup_finds_a_partial_update_by_the_fields_that_were_sent(tmp_path, 
 
     updating = handler("t", consequence="low")(update.as_handler() if declared else perform)
     assert (run(tmp_path, updating, payload).state, ledger) == ("succeeded", [payload])
+
+
+def test_an_unstored_result_is_resolved_as_none_once_the_effect_returns_nothing(tmp_path):
+    ledger = []
+
+    def mailing(returns):
+        @effect(timeout=5, settle=0)
+        async def mail(key: str, letter: dict) -> returns:
+            ledger.append(letter)
+            return "x" * 300_000
+
+        return handler("t", key="k")(mail.as_handler())
+
+    with Embedded(mailing(str), data_dir=tmp_path) as onceward:
+        stopped = onceward.submit("t", {"k": 1}, wait=30)
+    assert stopped.state == "unknown"
+    with Embedded(mailing(None), data_dir=tmp_path) as onceward:
+        resolve = ["resolve", stopped.id, "--applied", "--result", "null", "--why", "it is there"]
+        done = warm.run(resolve, environment({"embedded": True, "data_dir": tmp_path}), "", 60)
+        assert done.returncode == 0, done.stderr
+        assert onceward.get(stopped.id, wait=30).state == "succeeded"
+    assert ledger == [{"k": 1}]
 
 
 def test_a_check_budgets_and_an_undo_get_only_the_fields_that_were_sent(tmp_path):
@@ -205,7 +229,7 @@ class Bookings(BaseModel, extra="allow"):
         (Order, Order(booking=Charge(cents=5)), RushOrder(booking=Refund(cents=5))),
         (set[tuple[Debit | Credit]], {(Debit(5),)}, {(Credit(5),)}),
         (dict[Lowered, Debit | Credit], {"a": Debit(5)}, {"A": Credit(5)}),
-        (Bookings, Bookings(a=Charge(cents=5)), Bookings(a=Refund(cents=5))),
+        (Bookings, Bookings(a=Charge(cents=5)), Bookings(copy=Refund(cents=5))),
         (tuple[Box[Debit | Credit], Box[int]], (Box(Debit(5)), Box(1)), (Box(Credit(5)), Box(1))),
         (datetime | str, "soon", "12"),
         (Decimal | str, "none", "007"),
@@ -261,6 +285,21 @@ def test_the_advice_of_a_refusal_gets_the_request_sent(tmp_path, kind, value):
     assert ('union_mode="left_to_right"' in reason, ledger) == (True, [])
     in_order = Annotated[kind, Field(union_mode="left_to_right")]
     assert sent(tmp_path / "in-order", in_order, value)[1] == [value]
+
+
+class Noted(BaseModel, extra="allow"):
+    note: dict[str, Any] | Charge = {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "arrives"),
+    [
+        (Noted, Noted(more=Charge(cents=5)), Noted(more={"cents": 5})),
+        (list[tuple[Debit | Credit]] | set[tuple[Debit | Credit]], {(Debit(5),)}, [(Debit(5),)]),
+    ],
+)
+def test_a_value_in_which_no_model_becomes_another_is_sent(tmp_path, kind, value, arrives):
+    assert sent(tmp_path, kind, value)[1] == [arrives]
 
 
 def test_a_model_in_an_untyped_field_is_sent_beside_a_union_that_has_it(tmp_path):

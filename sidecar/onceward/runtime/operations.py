@@ -14,7 +14,7 @@ from onceward.core.control import CallbackData, IncidentData, take_once
 from onceward.core.facts import encode_over
 from onceward.core.identity import action_of, external_key, is_action_id
 from onceward.core.reach import EVERYWHERE, Reach
-from onceward.core.record import Record, RepairRequest, Step, Wait
+from onceward.core.record import NOT_STORED, Record, RepairRequest, Step, Wait
 from onceward.core.rules import endings, operator, reconciliation, sends, waits
 from onceward.core.rules.operator import Command, Decision, Finding, Resolve
 from onceward.core.rules.staleness import why_stale
@@ -104,6 +104,10 @@ class Operations:
             if current and (step := operator.step_meant(record, command.step)):
                 pinned = await self.result_outline(record, step)
                 self._require_fit(record, step, command.result, pinned)
+                returns_nothing = pinned and pinned["type"] == "none"  # Since a later deploy.
+                if (step.result, command.result) == (NOT_STORED, b"null") and not returns_nothing:
+                    reason = f"give a result, since {step.name!r} returned one"
+                    raise BadInput("invalid_payload", reason)
         elif isinstance(command, Resolve) and command.finding == "recheck":
             record, rules = await self._engine.record(id), self._engine.key_rules
             current = not why_stale(record, decision.revision, "action", self._engine.policy)

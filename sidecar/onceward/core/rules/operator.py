@@ -14,7 +14,7 @@ from onceward.core.change import Change, Policy, clip
 from onceward.core.control import DECISION, take_once
 from onceward.core.history import history_of
 from onceward.core.identity import digest
-from onceward.core.record import NOT_STORED, Record, SendStatus, Step
+from onceward.core.record import Record, SendStatus, Step
 from onceward.core.rules import approvals, endings, gate, reconciliation, samples, sends
 from onceward.core.rules.staleness import Subject, why_stale
 from onceward.core.states import State
@@ -129,8 +129,6 @@ def _resolve(change: Change, decision: Decision, it: Resolve) -> None:
         raise BadInput("refused", "no effect is open; recheck the action, or cancel it")
     if step and finding in ("applied", "not_applied"):
         _check_step(record, decision, step, it.step)
-    if step and finding == "applied" and (step.result, it.result) == (NOT_STORED, b"null"):
-        raise BadInput("invalid_payload", f"give a result, since {step.name!r} returned one")
     if step and finding == "not_applied":
         _check_negative(change, step, it.send)
 
