@@ -119,8 +119,10 @@ def test_the_keys_that_a_folder_lists_can_be_imported_elsewhere(load, shop, tmp_
     paid, lines = [shop(*listing, type).stdout for type in ("t.pay", "t.line")]
     other = ["--data-dir", str(tmp_path / "other")]
     assert load(paid, *other, "--column", "order=key").exit_code == 0
-    several = ["--pattern", '["{id}","{line}"]', "--column", "customer=scope"]
-    assert load(lines, *other, *several, type="t.line").exit_code == 0
+    row = json.loads(lines)
+    row["id"], row["line"] = json.loads(row.pop("key"))
+    scope = ["--column", "customer=scope"]
+    assert load(json.dumps(row), *other, *scope, type="t.line").exit_code == 0
     with Embedded(pay, line, data_dir=tmp_path / "other"):
         assert pay(order="A-1") == {"paid": "A-1"}
         assert "done before" in refusal(line, id=UUID(ID), line=7, customer="acme")
